@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.25)
+project(moerun VERSION 0.1.0 LANGUAGES CXX)
+
+option(MOERUN_TESTS "Build the tests" ON)
+set(MOERUN_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO to look for nvcc")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+include(cmake/targets.cmake)
+include(cmake/cuda.cmake)
+
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+
+# The layers, lowest first. Each links only to those before it.
+foreach(layer base checkpoint text model backend engine cli)
+  add_subdirectory(src/${layer})
+endforeach()
+
+if(MOERUN_TESTS)
+  enable_testing()
+  find_package(GTest REQUIRED)
+  foreach(suite base checkpoint hub text jinja model backend conformance engine cli)
+    add_subdirectory(tests/${suite})
+  endforeach()
+endif()

@@ -1,0 +1,43 @@
+// Finds the device that the user named, and makes its backend.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "backend/backend.h"
+#include "model/description.h"
+
+namespace moerun {
+
+struct Device {
+  DeviceKind kind = DeviceKind::reference;
+  int ordinal = 0;  // Among the GPUs.
+  int threads = 0;  // On the host; 0 for the default.
+  std::string name;
+  Tier best_tier = Tier::portable;
+  std::int64_t free_bytes = 0;  // When it was found.
+};
+
+// `request` is auto, cuda, cuda:N, cpu or reference. Throws an Error that says why a device that
+// was asked for cannot be used; `auto` takes the CPU then.
+Device find_device(std::string_view request, int threads = 0);
+
+// The bytes that a backend on the device needs.
+struct MemoryNeed {
+  std::int64_t weights = 0;
+  std::int64_t cache = 0;
+  std::int64_t scratch = 0;
+
+  [[nodiscard]] std::int64_t total() const { return weights + cache + scratch; }
+};
+
+MemoryNeed memory_need(const Device& device, const ModelDescription& model,
+                       const Capacity& capacity);
+
+// Reads and repacks the weights. The description need not outlive the call.
+std::unique_ptr<Backend> make_backend(const Device& device, const ModelDescription& model,
+                                      const Capacity& capacity, const KernelPolicy& policy);
+
+}  // namespace moerun

@@ -1,0 +1,28 @@
+// Stands in for the GPU backend in a build without CUDA.
+#include "backend/gpu/gpu.h"
+#include "base/error.h"
+
+namespace moerun::gpu {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw Error("this moerun was built without CUDA: install the CUDA toolkit and build it again");
+}
+
+}  // namespace
+
+Device find_device(int /*ordinal*/) {
+  refuse();
+}
+
+MemoryNeed memory_need(const ModelDescription& /*model*/, const Capacity& /*capacity*/) {
+  refuse();
+}
+
+std::unique_ptr<Backend> make_backend(const Device& /*device*/, const ModelDescription& /*model*/,
+                                      const Capacity& /*capacity*/,
+                                      const KernelPolicy& /*policy*/) {
+  refuse();
+}
+
+}  // namespace moerun::gpu

@@ -1,0 +1,62 @@
+// The one place that picks kernels. Everything here is pure, except overrides_from_environment.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace moerun {
+
+enum class DeviceKind : std::uint8_t { reference, cpu, cuda };
+
+// Sets of instructions. Within a device kind, a later tier includes the earlier ones.
+enum class Tier : std::uint8_t { portable, avx2, sm80, sm90 };
+
+enum class MoePath : std::uint8_t { none, fused, grouped, gather };
+
+std::string_view tier_name(Tier tier);
+std::string_view path_name(MoePath path);
+
+// The MOERUN_ variables. An empty field leaves the backend's default.
+struct KernelOverrides {
+  std::optional<bool> fused;
+  std::optional<bool> grouped;
+  std::optional<int> fused_max_width;
+  std::optional<Tier> tier;
+
+  // Takes one variable. Throws an Error that names an unknown variable or a bad value.
+  void set(std::string_view variable, std::string_view value);
+};
+
+KernelOverrides overrides_from_environment();
+
+// A backend's defaults with the overrides applied.
+struct KernelPolicy {
+  DeviceKind device = DeviceKind::reference;
+  Tier tier = Tier::portable;
+  bool fused = false;
+  bool grouped = false;
+  int fused_max_tokens = 0;   // The largest step that is fused.
+  int fused_max_width = 0;    // The widest expert that is fused.
+  int vector_max_tokens = 0;  // The largest step whose dense products run token by token.
+};
+
+// `best_tier` is the highest that the device has. Throws an Error if the overrides ask for a tier
+// of another kind of device.
+KernelPolicy make_policy(DeviceKind device, Tier best_tier, const KernelOverrides& overrides);
+
+struct MoeChoice {
+  MoePath path = MoePath::gather;
+  std::string_view reason;  // Static text, for `inspect`.
+};
+
+// Every format has every path, so the format is not an argument.
+MoeChoice choose_moe_path(const KernelPolicy& policy, int expert_width, int tokens);
+
+// Whether a dense product streams the weights for each token, or for a tile of tokens.
+enum class ProductPath : std::uint8_t { vector, tiled };
+
+ProductPath choose_product_path(const KernelPolicy& policy, int tokens);
+
+}  // namespace moerun

@@ -1,0 +1,3 @@
+moerun_library(moerun_base
+  SOURCES files.cpp
+  LINKS fmt::fmt-header-only nlohmann_json::nlohmann_json Threads::Threads)

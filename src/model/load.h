@@ -1,0 +1,22 @@
+// Makes model descriptions. No matrix is read until a backend asks for its rows.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "checkpoint/format.h"
+#include "model/description.h"
+
+namespace moerun {
+
+// Describes the checkpoint in a folder, and checks every tensor's presence, type and shape.
+// With `quantize`, float matrices are quantized as they are read.
+ModelDescription load_checkpoint(const std::filesystem::path& folder,
+                                 std::optional<Format> quantize = std::nullopt);
+
+// Random weights at a config's shapes: q4 with an 8-bit router, and MXFP4 experts where the config
+// has them, unless `quantize` says otherwise. `layers` keeps the first layers alone; 0 keeps all.
+ModelDescription load_synthetic(const std::filesystem::path& config_file, int layers = 0,
+                                std::optional<Format> quantize = std::nullopt);
+
+}  // namespace moerun

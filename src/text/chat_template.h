@@ -1,0 +1,30 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/files.h"
+
+namespace moerun {
+
+// A checkpoint's Jinja chat template, with the special tokens that it may name.
+class ChatTemplate {
+ public:
+  // Finds the template in any of its usual places in the folder, or takes it from `file`. Throws an
+  // Error if there is none, or if it does not parse.
+  static ChatTemplate load(const std::filesystem::path& folder,
+                           const std::optional<std::filesystem::path>& file = std::nullopt);
+
+  // The exact prompt, generation prompt included, for an object with `messages` and perhaps `tools`
+  // and `chat_template_kwargs`. If the template rejects them, throws an Error with its message.
+  [[nodiscard]] std::string render(const Json& request) const;
+
+ private:
+  struct Parts;
+  explicit ChatTemplate(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+  std::shared_ptr<const Parts> parts_;
+};
+
+}  // namespace moerun

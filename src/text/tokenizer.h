@@ -1,0 +1,43 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/numeric.h"
+
+namespace moerun {
+
+// Byte-level or SentencePiece BPE, as a tokenizer.json describes it. Safe to share among threads.
+class Tokenizer {
+ public:
+  // Reads tokenizer.json in the folder. Throws an Error that names the file and the field.
+  static Tokenizer load(const std::filesystem::path& folder);
+
+  // Token i is byte i, for synthetic models.
+  static Tokenizer of_bytes();
+
+  // Recognises added tokens in the text. With `add_special`, also adds those that the
+  // post-processor asks for, such as a BOS.
+  [[nodiscard]] std::vector<TokenId> encode(std::string_view text, bool add_special = false) const;
+
+  // The bytes that a token adds to a text, which may end inside a UTF-8 character. Empty for an id
+  // outside the vocabulary, since models pad theirs.
+  [[nodiscard]] std::string_view bytes_of(TokenId token) const;
+
+  // Whether decoding drops a space at the very start of a text, as SentencePiece does.
+  [[nodiscard]] bool strips_leading_space() const;
+
+  [[nodiscard]] bool is_special(TokenId token) const;
+  [[nodiscard]] std::optional<TokenId> find(std::string_view token_text) const;
+
+ private:
+  struct Parts;
+  explicit Tokenizer(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+  std::shared_ptr<const Parts> parts_;
+};
+
+}  // namespace moerun
