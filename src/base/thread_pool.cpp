@@ -1,0 +1,214 @@
+#include "base/thread_pool.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cmath>
+#include <condition_variable>
+#include <exception>
+#include <filesystem>
+#include <fstream>
+#include <limits>
+#include <mutex>
+#include <set>
+#include <string>
+#include <system_error>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "base/fail.h"
+
+namespace moerun {
+namespace {
+
+int physical_cores() {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) {
+    return static_cast<int>(std::thread::hardware_concurrency());
+  }
+  std::set<std::string> cores;  // Each is named by its list of hardware threads.
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &allowed)) {
+      std::string siblings = std::to_string(cpu);
+      std::ifstream(
+          fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu)) >>
+          siblings;
+      cores.insert(siblings);
+    }
+  }
+  return static_cast<int>(cores.size());
+}
+
+constexpr double kUnlimited = std::numeric_limits<int>::max();
+
+// The cores' worth of time that one cgroup allows, in version 2 or 1.
+double quota_of(const std::filesystem::path& group) {
+  double quota = 0;
+  double period = 0;
+  if (!(std::ifstream(group / "cpu.max") >> quota >> period)) {
+    std::ifstream(group / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(group / "cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? quota / period : kUnlimited;
+}
+
+// The tightest quota among this process's cgroups and their ancestors.
+double cgroup_quota() {
+  double quota = kUnlimited;
+  std::ifstream groups("/proc/self/cgroup");
+  std::string id;
+  std::string controllers;
+  std::string path;
+  while (std::getline(groups, id, ':') && std::getline(groups, controllers, ':') &&
+         std::getline(groups, path)) {
+    std::filesystem::path group = "/sys/fs/cgroup/" + controllers;
+    quota = std::min(quota, quota_of(group));
+    for (const auto& part : std::filesystem::path(path).relative_path()) {
+      group /= part;
+      quota = std::min(quota, quota_of(group));
+    }
+  }
+  return quota;
+}
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// A condition on atomics that threads wait for. They poll it for a moment, giving way to any other
+// thread that wants the core, and then sleep.
+class Signal {
+ public:
+  template <class Condition>
+  void wait(Condition condition) {
+    constexpr auto kPatience = std::chrono::microseconds(200);
+    constexpr int kPollsBetweenYields = 64;
+    const auto start = std::chrono::steady_clock::now();
+    do {
+      for (int poll = 0; poll < kPollsBetweenYields; ++poll) {
+        if (condition()) {
+          return;
+        }
+        relax();
+      }
+      std::this_thread::yield();
+    } while (std::chrono::steady_clock::now() - start < kPatience);
+
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    wake_.wait(lock, condition);
+    --sleepers_;
+  }
+
+  // Call after making the condition true.
+  void notify() {
+    if (sleepers_ > 0) {
+      const std::scoped_lock lock(mutex_);
+      wake_.notify_all();
+    }
+  }
+
+ private:
+  std::atomic<int> sleepers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+};
+
+}  // namespace
+
+int default_thread_count() {
+  return std::max(1, std::min(physical_cores(), static_cast<int>(std::ceil(cgroup_quota()))));
+}
+
+// A job ends when its tasks have run, whichever threads ran them, so a worker that is asleep or
+// descheduled delays nothing. Only a thread that holds a task reads `task` and `count`.
+struct ThreadPool::State {
+  alignas(64) std::atomic<std::int64_t> unclaimed = 0;
+  const Task* task = nullptr;
+  std::int64_t count = 0;
+  std::atomic<bool> stopping = false;
+  std::atomic<bool> failed = false;
+  alignas(64) std::atomic<std::int64_t> unfinished = 0;
+  std::exception_ptr error;
+  Signal work_ready;
+  Signal work_done;
+  std::vector<std::jthread> workers;
+
+  ~State() {
+    stopping = true;
+    work_ready.notify();
+  }
+
+  void run_tasks(int thread) {
+    std::int64_t finished = 0;
+    for (std::int64_t ticket = unclaimed--; ticket > 0; ticket = unclaimed--) {
+      try {
+        if (!failed) {
+          (*task)(count - ticket, thread);
+        }
+      } catch (...) {
+        if (!failed.exchange(true)) {
+          error = std::current_exception();
+        }
+      }
+      ++finished;
+    }
+    if (finished > 0 && (unfinished -= finished) == 0) {
+      work_done.notify();
+    }
+  }
+
+  void serve(int thread) {
+    while (!stopping) {
+      work_ready.wait([this] { return unclaimed > 0 || stopping; });
+      run_tasks(thread);
+    }
+  }
+};
+
+ThreadPool::ThreadPool(int threads) : state_(std::make_unique<State>()) {
+  const int total = threads > 0 ? threads : default_thread_count();
+  try {
+    for (int thread = 1; thread < total; ++thread) {
+      state_->workers.emplace_back(&State::serve, state_.get(), thread);
+    }
+  } catch (const std::system_error& error) {
+    fail("cannot start {} threads: {}", total, error.what());
+  }
+}
+
+ThreadPool::~ThreadPool() = default;
+
+int ThreadPool::size() const {
+  return static_cast<int>(state_->workers.size()) + 1;
+}
+
+void ThreadPool::parallel_for(std::int64_t count, const Task& task) {
+  State& state = *state_;
+  if (count <= 1 || state.workers.empty()) {
+    for (std::int64_t index = 0; index < count; ++index) {
+      task(index, 0);
+    }
+    return;
+  }
+  state.task = &task;
+  state.count = count;
+  state.unfinished = count;
+  state.unclaimed = count;
+  state.work_ready.notify();
+  state.run_tasks(0);
+  state.work_done.wait([&state] { return state.unfinished == 0; });
+  if (state.failed) {
+    state.failed = false;
+    std::rethrow_exception(std::exchange(state.error, nullptr));
+  }
+}
+
+}  // namespace moerun

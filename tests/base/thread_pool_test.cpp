@@ -1,0 +1,68 @@
+#include "base/thread_pool.h"
+
+#include <gtest/gtest.h>
+#include <sched.h>
+
+#include <atomic>
+#include <chrono>
+#include <latch>
+#include <thread>
+#include <vector>
+
+#include "base/error.h"
+
+namespace moerun {
+namespace {
+
+TEST(ThreadPool, RunsEveryIndexOnceOverManyJobs) {
+  ThreadPool pool(5);
+  ASSERT_EQ(pool.size(), 5);
+  for (int job = 0; job < 2000; ++job) {
+    std::vector<int> runs(job % 23);
+    pool.parallel_for(std::ssize(runs), [&](std::int64_t index, int) { ++runs[index]; });
+    ASSERT_EQ(runs, std::vector<int>(runs.size(), 1));
+  }
+}
+
+// Each task blocks until all have started, so this ends only if every sleeper wakes.
+TEST(ThreadPool, WakesSleepersAndGivesEachItsOwnNumber) {
+  ThreadPool pool(4);
+  for (int job = 0; job < 3; ++job) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    std::latch started(4);
+    std::atomic<int> numbers = 0;
+    pool.parallel_for(4, [&](std::int64_t, int thread) {
+      numbers |= 1 << thread;
+      started.arrive_and_wait();
+    });
+    EXPECT_EQ(numbers, 0b1111);
+  }
+}
+
+TEST(ThreadPool, RethrowsAndStaysUsable) {
+  ThreadPool pool(3);
+  const auto throw_at_seven = [](std::int64_t index, int) {
+    if (index == 7) {
+      throw Error("seven");
+    }
+  };
+  EXPECT_THROW(pool.parallel_for(100, throw_at_seven), Error);
+  std::atomic<std::int64_t> sum = 0;
+  pool.parallel_for(100, [&](std::int64_t index, int) { sum += index; });
+  EXPECT_EQ(sum, 4950);
+}
+
+TEST(ThreadPool, DefaultCountFollowsTheAffinityMask) {
+  int count = 0;
+  std::jthread([&count] {
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    ASSERT_EQ(sched_setaffinity(0, sizeof one, &one), 0);
+    count = default_thread_count();
+  }).join();
+  EXPECT_EQ(count, 1);
+}
+
+}  // namespace
+}  // namespace moerun
