@@ -18,7 +18,11 @@ struct Device {
   std::string name;
   Tier best_tier = Tier::portable;
   std::int64_t free_bytes = 0;  // When it was found.
+  std::string why_no_gpu{};     // Set if `auto` took the CPU.
 };
+
+// Whether the request names a device at all, usable or not.
+bool is_device_name(std::string_view request);
 
 // `request` is auto, cuda, cuda:N, cpu or reference. Throws an Error that says why a device that
 // was asked for cannot be used; `auto` takes the CPU then.

@@ -46,6 +46,8 @@ class HostBackend : public Backend {
     TokenId last_sampled = 0;
   };
 
+  TokenId sample(const StepSequence& sequence, std::span<float> logits);
+
   int vocab_size_;
   KernelPolicy policy_;
   std::vector<Slot> slots_;

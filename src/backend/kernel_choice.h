@@ -15,6 +15,7 @@ enum class Tier : std::uint8_t { portable, avx2, sm80, sm90 };
 
 enum class MoePath : std::uint8_t { none, fused, grouped, gather };
 
+std::string_view device_kind_name(DeviceKind device);
 std::string_view tier_name(Tier tier);
 std::string_view path_name(MoePath path);
 
@@ -43,7 +44,7 @@ struct KernelPolicy {
 };
 
 // `best_tier` is the highest that the device has. Throws an Error if the overrides ask for a tier
-// of another kind of device.
+// of another kind of device. The reference has nothing to choose, and ignores them.
 KernelPolicy make_policy(DeviceKind device, Tier best_tier, const KernelOverrides& overrides);
 
 struct MoeChoice {

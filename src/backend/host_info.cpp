@@ -1,0 +1,90 @@
+#include "backend/host_info.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <optional>
+#include <sstream>
+#include <string_view>
+
+namespace moerun {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct CgroupFiles {
+  std::string_view marker;  // Comes before the group's path in /proc/self/cgroup.
+  std::string_view mount;
+  std::string_view limit;
+  std::string_view usage;
+  std::string_view stat_prefix;  // Of the lines of memory.stat that count subgroups too.
+};
+
+constexpr std::array<CgroupFiles, 2> kCgroupVersions{{
+    {":memory:/", "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes",
+     "total_"},
+    {"0::/", "sys/fs/cgroup", "memory.max", "memory.current", ""},
+}};
+
+// The rest of the first line that holds the marker.
+std::optional<std::string> text_after(const fs::path& path, std::string_view marker) {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    if (const std::size_t at = line.find(marker); at != std::string::npos) {
+      return line.substr(at + marker.size());
+    }
+  }
+  return std::nullopt;
+}
+
+// The number on the line that starts with the label. A limit of "max" is no number.
+std::optional<std::int64_t> number_in(const fs::path& path, std::string_view label = "") {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    std::int64_t number = 0;
+    if (line.starts_with(label) && std::istringstream(line.substr(label.size())) >> number) {
+      return number;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<std::int64_t> room_in_cgroup(const fs::path& folder, const CgroupFiles& files) {
+  const std::optional<std::int64_t> limit = number_in(folder / files.limit);
+  if (!limit) {
+    return std::nullopt;
+  }
+  std::int64_t used = number_in(folder / files.usage).value_or(0);
+  for (const char* cached : {"active_file ", "inactive_file "}) {
+    used -= number_in(folder / "memory.stat", std::string(files.stat_prefix) + cached).value_or(0);
+  }
+  return *limit - std::clamp<std::int64_t>(used, 0, *limit);
+}
+
+}  // namespace
+
+std::string processor_name(const fs::path& root) {
+  return text_after(root / "proc/cpuinfo", "model name\t: ").value_or("CPU");
+}
+
+std::int64_t free_host_bytes(const fs::path& root) {
+  const std::optional<std::int64_t> available_kb =
+      number_in(root / "proc/meminfo", "MemAvailable:");
+  std::int64_t bytes =
+      available_kb ? *available_kb * 1024 : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const CgroupFiles& files : kCgroupVersions) {
+    // A container mounts its own group at the top, whatever its path is called.
+    fs::path folder = root / files.mount;
+    bytes = std::min(bytes, room_in_cgroup(folder, files).value_or(bytes));
+    const fs::path group = text_after(root / "proc/self/cgroup", files.marker).value_or("");
+    for (const fs::path& name : group) {
+      folder /= name;
+      bytes = std::min(bytes, room_in_cgroup(folder, files).value_or(bytes));
+    }
+  }
+  return bytes;
+}
+
+}  // namespace moerun

@@ -1,0 +1,118 @@
+#include "backend/host_sampling.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <vector>
+
+#include "backend/backend.h"
+
+namespace moerun {
+namespace {
+
+// random_unit stays 2^-24 below one, so gumbel_noise stays below 24 ln 2.
+constexpr float kMoreThanAnyNoise = 16.7F;
+
+TokenId largest_or_not_finite(std::span<const float> logits) {
+  std::size_t winner = 0;
+  float largest = logits[0];
+  bool finite = true;
+  for (std::size_t token = 0; token < logits.size(); ++token) {
+    finite &= std::isfinite(logits[token]);
+    if (logits[token] > largest) [[unlikely]] {
+      largest = logits[token];
+      winner = token;
+    }
+  }
+  return finite ? static_cast<TokenId>(winner) : kNotFinite;
+}
+
+// Turns a logit into the logarithm of its probability over the largest one's.
+struct Tempering {
+  float largest;
+  float temperature;
+
+  [[nodiscard]] float log_odds(float logit) const { return (logit - largest) / temperature; }
+
+  [[nodiscard]] double mass(std::span<const float> logits) const {
+    double sum = 0;
+    for (const float logit : logits) {
+      sum += std::exp(log_odds(logit));
+    }
+    return sum;
+  }
+};
+
+// Drops the logits that top_k does not keep. Those that tie with the k-th stay.
+void keep_top_k(std::vector<float>& logits, int top_k) {
+  std::ranges::nth_element(logits, logits.begin() + top_k - 1, std::greater());
+  const float lowest = logits[top_k - 1];
+  std::erase_if(logits, [lowest](float logit) { return logit < lowest; });
+}
+
+// The lowest logit that top_p keeps. Halving the range around its median takes linear time, where
+// sorting a vocabulary would take longer than a small model's step.
+float lowest_in_top_p(std::span<float> logits, float top_p, const Tempering& tempering) {
+  double mass_left = top_p * tempering.mass(logits);
+  while (logits.size() > 1) {
+    const std::size_t half = logits.size() / 2;
+    std::ranges::nth_element(logits, logits.begin() + half, std::greater());
+    const double upper_mass = tempering.mass(logits.first(half));
+    if (upper_mass < mass_left) {
+      mass_left -= upper_mass;
+      logits = logits.subspan(half);
+    } else {
+      logits = logits.first(half);
+    }
+  }
+  return logits[0];
+}
+
+// The lowest logit that top_k and top_p both keep.
+float lowest_kept(std::span<const float> logits, const SamplingRule& rule,
+                  const Tempering& tempering) {
+  const bool has_top_k = rule.top_k > 0 && static_cast<std::size_t>(rule.top_k) < logits.size();
+  if (!has_top_k && rule.top_p >= 1) {
+    return std::numeric_limits<float>::lowest();
+  }
+  std::vector<float> kept(logits.begin(), logits.end());
+  if (has_top_k) {
+    keep_top_k(kept, rule.top_k);
+  }
+  return rule.top_p < 1 ? lowest_in_top_p(kept, rule.top_p, tempering) : std::ranges::min(kept);
+}
+
+}  // namespace
+
+TokenId sample_token(std::span<float> logits, std::span<const TokenUse> uses,
+                     const SamplingRule& rule, int position) {
+  if (rule.penalizes()) {
+    for (std::size_t token = 0; token < logits.size(); ++token) {
+      logits[token] = penalized(logits[token], uses[token], rule);
+    }
+  }
+  TokenId winner = largest_or_not_finite(logits);
+  if (winner == kNotFinite || rule.temperature == 0) {
+    return winner;
+  }
+  const Tempering tempering{logits[winner], rule.temperature};
+  const float lowest_logit = lowest_kept(logits, rule, tempering);
+  const float lowest_log_odds = std::log(rule.min_p);
+  float best_score = gumbel_noise(rule.seed, position, winner);
+  for (TokenId token = 0; token < std::ssize(logits); ++token) {
+    const float log_odds = tempering.log_odds(logits[token]);
+    if (logits[token] < lowest_logit || log_odds < lowest_log_odds ||
+        log_odds + kMoreThanAnyNoise < best_score) {
+      continue;
+    }
+    const float score = log_odds + gumbel_noise(rule.seed, position, token);
+    if (score > best_score) {
+      best_score = score;
+      winner = token;
+    }
+  }
+  return winner;
+}
+
+}  // namespace moerun

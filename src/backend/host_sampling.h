@@ -1,0 +1,15 @@
+// The rule of sampling.h, on the host.
+#pragma once
+
+#include <span>
+
+#include "backend/sampling.h"
+
+namespace moerun {
+
+// Draws a token, or returns kNotFinite. `uses` is [vocab_size] if the rule penalizes, and the
+// penalties are applied to `logits` in place. `position` is that of the token that gave the logits.
+TokenId sample_token(std::span<float> logits, std::span<const TokenUse> uses,
+                     const SamplingRule& rule, int position);
+
+}  // namespace moerun

@@ -1,0 +1,156 @@
+#include "backend/kernel_choice.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstdlib>
+#include <limits>
+#include <memory>
+
+#include "base/fail.h"
+
+namespace moerun {
+namespace {
+
+struct Defaults {
+  std::string_view device_name;
+  int fused_max_tokens;
+  int fused_max_width;
+  int vector_max_tokens;
+  Tier lowest_tier;
+  Tier highest_tier;
+};
+
+// By DeviceKind.
+constexpr std::array<Defaults, 3> kDefaults{{
+    {"reference", 0, 0, std::numeric_limits<int>::max(), Tier::portable, Tier::portable},
+    {"cpu", 1, 16384, 1, Tier::portable, Tier::avx2},
+    {"cuda", 8, 16384, 8, Tier::sm80, Tier::sm90},
+}};
+
+constexpr std::array<std::string_view, 4> kTierNames{"portable", "avx2", "sm80", "sm90"};
+constexpr std::array<std::string_view, 4> kPathNames{"none", "fused", "grouped", "gather"};
+
+constexpr const char* kFusedVariable = "MOERUN_FUSED_MOE";
+constexpr const char* kWidthVariable = "MOERUN_FUSED_MOE_MAX_DFF";
+constexpr const char* kGroupedVariable = "MOERUN_GROUPED_MOE";
+constexpr const char* kTierVariable = "MOERUN_KERNEL_TIER";
+
+const Defaults& defaults_of(DeviceKind device) {
+  return kDefaults.at(static_cast<std::size_t>(device));
+}
+
+bool parse_switch(std::string_view variable, std::string_view value) {
+  if (value != "0" && value != "1") {
+    fail("{} must be 0 or 1, not '{}'", variable, value);
+  }
+  return value == "1";
+}
+
+int parse_width(std::string_view value) {
+  int width = 0;
+  const char* const last = std::to_address(value.end());
+  const auto [end, error] = std::from_chars(std::to_address(value.begin()), last, width);
+  if (error != std::errc() || end != last || width < 0) {
+    fail("{} must be a whole number from 0 to {}, not '{}'", kWidthVariable,
+         std::numeric_limits<int>::max(), value);
+  }
+  return width;
+}
+
+Tier parse_tier(std::string_view value) {
+  const auto* const found = std::ranges::find(kTierNames, value);
+  if (found == kTierNames.end()) {
+    fail("{} must be portable or avx2 on a CPU, or sm80 or sm90 on a GPU, not '{}'", kTierVariable,
+         value);
+  }
+  return static_cast<Tier>(found - kTierNames.begin());
+}
+
+MoeChoice choose_unfused(const KernelPolicy& policy, int tokens, std::string_view reason) {
+  // Sorting one token's rows by expert gains nothing: no expert has two.
+  return {tokens > 1 && policy.grouped ? MoePath::grouped : MoePath::gather, reason};
+}
+
+}  // namespace
+
+std::string_view device_kind_name(DeviceKind device) {
+  return defaults_of(device).device_name;
+}
+
+std::string_view tier_name(Tier tier) {
+  return kTierNames.at(static_cast<std::size_t>(tier));
+}
+
+std::string_view path_name(MoePath path) {
+  return kPathNames.at(static_cast<std::size_t>(path));
+}
+
+void KernelOverrides::set(std::string_view variable, std::string_view value) {
+  if (variable == kFusedVariable) {
+    fused = parse_switch(variable, value);
+  } else if (variable == kGroupedVariable) {
+    grouped = parse_switch(variable, value);
+  } else if (variable == kWidthVariable) {
+    fused_max_width = parse_width(value);
+  } else if (variable == kTierVariable) {
+    tier = parse_tier(value);
+  } else {
+    fail("unknown variable '{}': kernels are chosen by {}, {}, {} and {}", variable, kFusedVariable,
+         kWidthVariable, kGroupedVariable, kTierVariable);
+  }
+}
+
+KernelOverrides overrides_from_environment() {
+  KernelOverrides overrides;
+  for (const char* variable : {kFusedVariable, kWidthVariable, kGroupedVariable, kTierVariable}) {
+    const char* value = std::getenv(variable);
+    if (value != nullptr && *value != '\0') {
+      overrides.set(variable, value);
+    }
+  }
+  return overrides;
+}
+
+KernelPolicy make_policy(DeviceKind device, Tier best_tier, const KernelOverrides& overrides) {
+  const Defaults& defaults = defaults_of(device);
+  if (device == DeviceKind::reference) {
+    return {.vector_max_tokens = defaults.vector_max_tokens};
+  }
+  const Tier ceiling = overrides.tier.value_or(defaults.highest_tier);
+  if (ceiling < defaults.lowest_tier || ceiling > defaults.highest_tier) {
+    fail("{}={} is not a tier of the {} backend, whose tiers run from {} to {}", kTierVariable,
+         tier_name(ceiling), defaults.device_name, tier_name(defaults.lowest_tier),
+         tier_name(defaults.highest_tier));
+  }
+  return {.device = device,
+          .tier = std::min(best_tier, ceiling),
+          .fused = overrides.fused.value_or(true),
+          .grouped = overrides.grouped.value_or(true),
+          .fused_max_tokens = defaults.fused_max_tokens,
+          .fused_max_width = overrides.fused_max_width.value_or(defaults.fused_max_width),
+          .vector_max_tokens = defaults.vector_max_tokens};
+}
+
+MoeChoice choose_moe_path(const KernelPolicy& policy, int expert_width, int tokens) {
+  if (policy.device == DeviceKind::reference) {
+    return {MoePath::gather, "the reference has no other path"};
+  }
+  if (tokens > policy.fused_max_tokens) {
+    return policy.grouped ? MoeChoice{MoePath::grouped, "too many tokens to fuse"}
+                          : MoeChoice{MoePath::gather, "MOERUN_GROUPED_MOE=0"};
+  }
+  if (!policy.fused) {
+    return choose_unfused(policy, tokens, "MOERUN_FUSED_MOE=0");
+  }
+  if (expert_width > policy.fused_max_width) {
+    return choose_unfused(policy, tokens, "the experts are wider than MOERUN_FUSED_MOE_MAX_DFF");
+  }
+  return {MoePath::fused, "few tokens, and experts within the width that is fused"};
+}
+
+ProductPath choose_product_path(const KernelPolicy& policy, int tokens) {
+  return tokens <= policy.vector_max_tokens ? ProductPath::vector : ProductPath::tiled;
+}
+
+}  // namespace moerun
