@@ -1,0 +1,36 @@
+#include "checkpoint/hub/checksum.h"
+
+#include <fmt/format.h>
+
+#include <vector>
+
+namespace moerun::hub {
+
+Checksum::Checksum(const RemoteFile& file) : lfs_(file.lfs) {
+  if (lfs_) {
+    SHA256_Init(&sha256_);
+  } else {
+    SHA1_Init(&sha1_);
+    add(fmt::format("blob {}{}", file.size, '\0'));
+  }
+}
+
+void Checksum::add(std::string_view bytes) {
+  if (lfs_) {
+    SHA256_Update(&sha256_, bytes.data(), bytes.size());
+  } else {
+    SHA1_Update(&sha1_, bytes.data(), bytes.size());
+  }
+}
+
+std::string Checksum::finish() {
+  std::vector<unsigned char> digest(lfs_ ? SHA256_DIGEST_LENGTH : SHA_DIGEST_LENGTH);
+  if (lfs_) {
+    SHA256_Final(digest.data(), &sha256_);
+  } else {
+    SHA1_Final(digest.data(), &sha1_);
+  }
+  return fmt::format("{:02x}", fmt::join(digest, ""));
+}
+
+}  // namespace moerun::hub

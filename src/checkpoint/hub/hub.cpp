@@ -1,0 +1,173 @@
+#include "checkpoint/hub/hub.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cstdio>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/fail.h"
+#include "base/files.h"
+#include "checkpoint/hub/cache.h"
+#include "checkpoint/hub/remote.h"
+#include "checkpoint/hub/settings.h"
+
+namespace moerun {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kConfig = "config.json";
+constexpr const char* kTokenizer = "tokenizer.json";
+constexpr const char* kSingleWeights = "model.safetensors";
+constexpr const char* kWeightIndex = "model.safetensors.index.json";
+
+// The tokenizer comes last, so that a snapshot which has it has the optional files too.
+constexpr std::array kTextFiles = {
+    kConfig,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    kTokenizer,
+};
+
+// With a whole copy at hand, the hub gets one short try to name a newer one.
+constexpr long kCachedStallSeconds = 3;
+constexpr int kAttempts = 3;
+
+// Whether the name is safe as one part of a path and of a URL.
+bool is_plain_name(std::string_view name) {
+  return !name.empty() && name.front() != '.' && std::ranges::all_of(name, [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.';
+  });
+}
+
+bool is_hub_id(std::string_view model) {
+  const std::size_t slash = model.find('/');
+  return slash != model.npos && is_plain_name(model.substr(0, slash)) &&
+         is_plain_name(model.substr(slash + 1)) && model.find("--") == model.npos;
+}
+
+// The files of weights that a snapshot's index names, or the single file if it has no index.
+std::set<std::string> weight_files(const fs::path& snapshot) {
+  const fs::path path = snapshot / kWeightIndex;
+  if (!fs::exists(path)) {
+    return {kSingleWeights};
+  }
+  const Json index = read_json_file(path);
+  if (!index.contains("weight_map") || index["weight_map"].empty()) {
+    fail("{} has no weight_map", path.string());
+  }
+  std::set<std::string> names;
+  for (const Json& name : index["weight_map"]) {
+    if (!name.is_string() || !is_plain_name(name.get<std::string>())) {
+      fail("{} names {}, which is not a file in the model's folder", path.string(), name.dump());
+    }
+    names.insert(name.get<std::string>());
+  }
+  return names;
+}
+
+// The snapshot of the main branch, if it holds what is asked for.
+std::optional<fs::path> cached_snapshot(const hub::Cache& cache, ModelFiles files) {
+  const std::optional<std::string> commit = cache.main_commit();
+  if (!commit) {
+    return std::nullopt;
+  }
+  const fs::path snapshot = cache.snapshot(*commit);
+  const auto has = [&](const std::string& name) { return fs::exists(snapshot / name); };
+  try {
+    if (has(kTokenizer) && (files == ModelFiles::text ||
+                            (has(kConfig) && std::ranges::all_of(weight_files(snapshot), has)))) {
+      return snapshot;
+    }
+  } catch (const Error&) {
+    return std::nullopt;  // A download replaces a damaged index.
+  }
+  return std::nullopt;
+}
+
+fs::path download(hub::Remote& remote, const std::string& commit, const hub::Cache& cache,
+                  ModelFiles files) {
+  const std::map<std::string, hub::RemoteFile> listing = remote.list(commit);
+  const auto listed = [&](const std::string& name) {
+    if (!listing.contains(name)) {
+      fail("the model has no {}; moerun needs safetensors weights, {} and {}", name, kConfig,
+           kTokenizer);
+    }
+    return listing.at(name);
+  };
+  std::vector<hub::RemoteFile> wanted;
+  for (const std::string name : kTextFiles) {
+    if (listing.contains(name) || name == kTokenizer ||
+        (name == kConfig && files == ModelFiles::all)) {
+      wanted.push_back(listed(name));
+    }
+  }
+  if (files == ModelFiles::all) {
+    if (listing.contains(kWeightIndex)) {
+      cache.fill(remote, commit, {listed(kWeightIndex)});
+    }
+    std::ranges::transform(weight_files(cache.snapshot(commit)), back_inserter(wanted), listed);
+  }
+  cache.fill(remote, commit, wanted);
+  // A newer commit's text alone must not hide a whole model from offline use.
+  if (files == ModelFiles::all || !cached_snapshot(cache, ModelFiles::all)) {
+    cache.set_main_commit(commit);
+  }
+  return cache.snapshot(commit);
+}
+
+fs::path locate_on_hub(const std::string& id, ModelFiles files) {
+  const hub::Settings settings = hub::Settings::from_environment();
+  const hub::Cache cache(settings.cache, id);
+  const std::optional<fs::path> cached = cached_snapshot(cache, files);
+  if (settings.offline) {
+    if (!cached) {
+      fail("HF_HUB_OFFLINE is set, and the cache {} has no whole copy", settings.cache.string());
+    }
+    return *cached;
+  }
+  try {
+    hub::Remote remote(settings, id);
+    hub::Settings hurried = settings;
+    hurried.stall_seconds = std::min(settings.stall_seconds, kCachedStallSeconds);
+    const std::string commit = cached ? hub::Remote(hurried, id).head(1) : remote.head(kAttempts);
+    return download(remote, commit, cache, files);
+  } catch (const std::runtime_error& error) {
+    if (!cached) {
+      throw;
+    }
+    fmt::print(stderr, "Using the cached copy of {}: {}\n", id, error.what());
+    return *cached;
+  }
+}
+
+}  // namespace
+
+fs::path locate_model(const std::string& model, ModelFiles files) {
+  std::error_code error;
+  const fs::file_status status = fs::status(model, error);
+  if (fs::is_directory(status)) {
+    return model;
+  }
+  if (fs::exists(status)) {
+    fail("{} is a file; give the folder that holds the model", model);
+  }
+  if (!fs::status_known(status)) {
+    fail("cannot open the folder {}: {}", model, error.message());
+  }
+  if (!is_hub_id(model)) {
+    fail("there is no folder {}, and it is not a Hugging Face id (owner/name)", model);
+  }
+  try {
+    return locate_on_hub(model, files);
+  } catch (const std::runtime_error& cause) {
+    fail("there is no folder {}, and it cannot be downloaded: {}", model, cause.what());
+  }
+}
+
+}  // namespace moerun

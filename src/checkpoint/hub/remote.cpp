@@ -1,0 +1,160 @@
+#include "checkpoint/hub/remote.h"
+
+#include <chrono>
+#include <nlohmann/json.hpp>
+#include <thread>
+#include <utility>
+
+#include "base/fail.h"
+#include "base/files.h"
+
+namespace moerun::hub {
+namespace {
+
+constexpr int kListingAttempts = 3;
+constexpr int kFileAttempts = 7;  // In a row with no byte gained: half a minute of pauses.
+constexpr std::chrono::milliseconds kFirstPause(500);
+constexpr int kMaxPages = 100;
+constexpr std::size_t kMaxPageBytes = 64 << 20;
+constexpr std::size_t kSha1Digits = 40;
+constexpr std::size_t kSha256Digits = 64;
+
+std::string checked_digest(const Json& value, std::size_t digits, const std::string& url) {
+  auto digest = value.get<std::string>();
+  if (digest.size() != digits || digest.find_first_not_of("0123456789abcdef") != digest.npos) {
+    fail("{} gives {} where a hash should be", url, value.dump());
+  }
+  return digest;
+}
+
+std::string header(const Reply& reply, const std::string& name) {
+  const auto found = reply.headers.find(name);
+  return found == reply.headers.end() ? "" : found->second;
+}
+
+// Takes the query alone from `<URL?query>; rel="next"`, so that a link cannot lead to another host.
+std::string next_query(const std::string& link) {
+  const std::size_t end = link.find(">; rel=\"next\"");
+  const std::size_t start = link.rfind('?', end);
+  return end == link.npos || start == link.npos ? "" : link.substr(start, end - start);
+}
+
+}  // namespace
+
+Remote::Remote(const Settings& settings, std::string id)
+    : http_(settings),
+      endpoint_(settings.endpoint),
+      id_(std::move(id)),
+      has_token_(!settings.token.empty()) {}
+
+std::string Remote::head(int attempts) {
+  const std::string url = fmt::format("{}/api/models/{}/revision/main", endpoint_, id_);
+  const Json model = parse_json(get_page(url, attempts).body, url);
+  try {
+    return checked_digest(model.at("sha"), kSha1Digits, url);
+  } catch (const Json::exception& error) {
+    fail("{} does not describe a model: {}", url, error.what());
+  }
+}
+
+std::map<std::string, RemoteFile> Remote::list(const std::string& commit) {
+  const std::string url = fmt::format("{}/api/models/{}/tree/{}", endpoint_, id_, commit);
+  std::map<std::string, RemoteFile> files;
+  const auto add = [&](const Json& entry) {
+    const bool lfs = entry.contains("lfs");
+    const Json& digest = (lfs ? entry.at("lfs") : entry).at("oid");
+    if (digest.get<std::string>().starts_with('*')) {
+      refuse_gated();  // The hub masks the hashes of files that it would not serve.
+    }
+    const auto name = entry.at("path").get<std::string>();
+    files[name] = {.name = name,
+                   .size = entry.at("size").get<std::uint64_t>(),
+                   .digest = checked_digest(digest, lfs ? kSha256Digits : kSha1Digits, url),
+                   .lfs = lfs};
+  };
+  Page page;
+  for (int pages = 0; pages < kMaxPages; ++pages) {
+    page = get_page(url + page.next_query, kListingAttempts);
+    try {
+      for (const Json& entry : parse_json(page.body, url)) {
+        if (entry.at("type") == "file") {
+          add(entry);
+        }
+      }
+    } catch (const Json::exception& error) {
+      fail("{} is not a list of files: {}", url, error.what());
+    }
+    if (page.next_query.empty()) {
+      return files;
+    }
+  }
+  fail("{} goes on for more than {} pages", url, kMaxPages);
+}
+
+void Remote::read(const std::string& commit, const RemoteFile& file, std::uint64_t offset,
+                  const ByteSink& sink) {
+  const std::string url = fmt::format("{}/{}/resolve/{}/{}", endpoint_, id_, commit, file.name);
+  for (int failures = 0; offset < file.size;) {
+    const std::uint64_t start = offset;
+    Reply reply = http_.get(url, start, [&](std::string_view bytes) {
+      if (bytes.size() > file.size - offset) {
+        fail("{} is longer than the {} bytes that the hub lists", url, file.size);
+      }
+      sink(bytes);
+      offset += bytes.size();
+    });
+    if (offset < file.size) {
+      if (reply.accepted() && reply.fault.empty()) {
+        reply.fault = "the file ended early";
+      }
+      failures = offset > start ? 1 : failures + 1;
+      prepare_retry(reply, url, failures, kFileAttempts);
+    }
+  }
+}
+
+Remote::Page Remote::get_page(const std::string& url, int attempts) {
+  for (int failures = 1;; ++failures) {
+    std::string body;
+    const Reply reply = http_.get(url, 0, [&](std::string_view bytes) {
+      body += bytes;
+      if (body.size() > kMaxPageBytes) {
+        fail("{} is too long for a listing", url);
+      }
+    });
+    if (reply.accepted() && reply.fault.empty()) {
+      return {.body = std::move(body), .next_query = next_query(header(reply, "link"))};
+    }
+    prepare_retry(reply, url, failures, attempts);
+  }
+}
+
+// Pauses before the next attempt, or throws if there should be none.
+void Remote::prepare_retry(const Reply& reply, const std::string& url, int failures,
+                           int attempts) const {
+  const long status = reply.status;
+  const std::string code = header(reply, "x-error-code");
+  if (code == "GatedRepo") {
+    refuse_gated();
+  }
+  // To hide private models, the hub answers an unknown id as it answers a missing token.
+  if (status == 401 || status == 403 || (status == 404 && code != "EntryNotFound")) {
+    fail("the hub has no such model, or keeps it private (HTTP {} from {}). Check the spelling; {}",
+         status, url,
+         has_token_ ? "also check that your token is valid and may read it"
+                    : "for a private model, set HF_TOKEN");
+  }
+  const bool passing = !reply.fault.empty() || status == 408 || status == 429 || status >= 500;
+  if (!passing || failures >= attempts) {
+    fail("cannot get {}: {}", url,
+         reply.fault.empty() ? fmt::format("HTTP {}", status) : reply.fault);
+  }
+  std::this_thread::sleep_for(kFirstPause * (1 << (failures - 1)));
+}
+
+void Remote::refuse_gated() const {
+  fail("the model is gated. Ask for access at {}/{}, and set HF_TOKEN to a token of that account",
+       endpoint_, id_);
+}
+
+}  // namespace moerun::hub

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "checkpoint/hub/http.h"
+#include "checkpoint/hub/settings.h"
+
+namespace moerun::hub {
+
+struct RemoteFile {
+  std::string name;
+  std::uint64_t size = 0;
+  std::string digest;  // Checked to be hexadecimal, since it names the file in the cache.
+  bool lfs = false;    // Whether `digest` is a SHA-256, or else git's SHA-1 of a blob.
+};
+
+// A model's repository on the hub. Requests are tried again when the network or the server falters.
+class Remote {
+ public:
+  Remote(const Settings& settings, std::string id);
+
+  // The commit at the head of the main branch, checked to be hexadecimal.
+  std::string head(int attempts);
+
+  // The files at the top of the repository, by name.
+  std::map<std::string, RemoteFile> list(const std::string& commit);
+
+  // Gives `sink` the file's bytes from `offset` to its listed size, each once and in order.
+  void read(const std::string& commit, const RemoteFile& file, std::uint64_t offset,
+            const ByteSink& sink);
+
+ private:
+  struct Page {
+    std::string body;
+    std::string next_query;  // Empty on the last page.
+  };
+  Page get_page(const std::string& url, int attempts);
+  void prepare_retry(const Reply& reply, const std::string& url, int failures, int attempts) const;
+  [[noreturn]] void refuse_gated() const;
+
+  Http http_;
+  std::string endpoint_;
+  std::string id_;
+  bool has_token_;
+};
+
+}  // namespace moerun::hub

@@ -1,0 +1,81 @@
+#include "checkpoint/hub/settings.h"
+
+#include <pwd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+
+#include "base/fail.h"
+#include "base/files.h"
+
+namespace moerun::hub {
+namespace {
+
+namespace fs = std::filesystem;
+
+// An empty variable counts as unset.
+std::string variable(const char* name, const std::string& fallback = "") {
+  const char* value = std::getenv(name);
+  return value != nullptr && *value != '\0' ? value : fallback;
+}
+
+std::string home_folder() {
+  if (std::string home = variable("HOME"); !home.empty()) {
+    return home;
+  }
+  const passwd* user = getpwuid(getuid());
+  if (user == nullptr) {
+    fail("there is no home folder to keep models in: set HF_HOME");
+  }
+  return user->pw_dir;
+}
+
+// A tilde survives quotes, .env files and Dockerfiles, and Python's client expands it.
+fs::path path_variable(const char* name, const fs::path& fallback) {
+  const std::string value = variable(name, fallback);
+  return value == "~" || value.starts_with("~/") ? home_folder() + value.substr(1) : value;
+}
+
+std::string find_token(const fs::path& token_file) {
+  std::string token = variable("HF_TOKEN");
+  if (token.empty() && access(token_file.c_str(), R_OK) == 0) {
+    token = read_file(token_file);
+  }
+  std::erase_if(token, [](unsigned char c) { return std::isgraph(c) == 0; });
+  return token;
+}
+
+bool is_true(std::string value) {
+  std::ranges::transform(value, value.begin(), [](unsigned char c) { return std::tolower(c); });
+  return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
+long seconds_variable(const char* name, const std::string& fallback) {
+  constexpr long kDay = 24 * 60 * 60;
+  const std::string value = variable(name, fallback);
+  char* end = nullptr;
+  const long seconds = std::strtol(value.c_str(), &end, 10);
+  if (*end != '\0' || seconds < 1) {
+    fail("{} must be a whole number of seconds, 1 or more, not '{}'", name, value);
+  }
+  return std::min(seconds, kDay);
+}
+
+}  // namespace
+
+Settings Settings::from_environment() {
+  const fs::path caches = variable("XDG_CACHE_HOME", "~/.cache");
+  const fs::path home = path_variable("HF_HOME", caches / "huggingface");
+  std::string endpoint = variable("HF_ENDPOINT", "https://huggingface.co");
+  endpoint.erase(endpoint.find_last_not_of('/') + 1);
+  return {.cache = path_variable("HF_HUB_CACHE", home / "hub"),
+          .endpoint = endpoint,
+          .token = find_token(path_variable("HF_TOKEN_PATH", home / "token")),
+          .certificates = variable("SSL_CERT_FILE"),
+          .stall_seconds = seconds_variable("HF_HUB_DOWNLOAD_TIMEOUT", "30"),
+          .offline = is_true(variable("HF_HUB_OFFLINE"))};
+}
+
+}  // namespace moerun::hub
