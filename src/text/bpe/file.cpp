@@ -1,0 +1,240 @@
+#include "text/bpe/file.h"
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+
+namespace moerun::bpe {
+namespace {
+
+using nlohmann::json;
+
+// Tables are indexed by id, so a damaged id must not size them. Real ones stay under 300,000.
+constexpr std::uint64_t kIdLimit = 1U << 22U;
+constexpr std::size_t kMaxDepth = 64;
+
+// Receives nlohmann's SAX events. Builds the document, but diverts the long tables.
+class Reader {
+ public:
+  Reader(const std::string& name, json& document, Tables& tables)
+      : name_(name), document_(document), tables_(tables) {}
+
+  bool null() { return add(nullptr); }
+  bool boolean(bool value) { return add(value); }
+  bool number_integer(std::int64_t value) { return add(value); }
+  bool number_float(double value, const std::string& /*text*/) { return add(value); }
+  bool binary(json::binary_t& value) { return add(value); }
+
+  bool number_unsigned(std::uint64_t value) {
+    if (place_ != Place::kVocab || value >= kIdLimit) {
+      return add(value);
+    }
+    tables_.vocab.emplace_back(key_, static_cast<TokenId>(value));
+    return true;
+  }
+
+  bool string(std::string& value) {
+    if (place_ == Place::kMergePair) {
+      pair_lengths_.push_back(value.size());
+      tables_.merge_text += value;
+    } else if (place_ == Place::kMerges) {
+      add_spaced_merge(value);
+    } else {
+      add(value);
+    }
+    return true;
+  }
+
+  bool key(std::string& value) {
+    key_ = value;
+    return true;
+  }
+
+  bool start_object(std::size_t /*size*/) {
+    open(json::object(), "vocab", Place::kVocab);
+    return true;
+  }
+
+  bool start_array(std::size_t /*size*/) {
+    if (place_ == Place::kMerges) {
+      place_ = Place::kMergePair;
+      pair_lengths_.clear();
+    } else {
+      open(json::array(), "merges", Place::kMerges);
+    }
+    return true;
+  }
+
+  bool end_object() {
+    open_.pop_back();
+    place_ = Place::kDocument;
+    return true;
+  }
+
+  bool end_array() {
+    if (place_ != Place::kMergePair) {
+      return end_object();
+    }
+    if (pair_lengths_.size() != 2) {
+      reject_merge();
+    }
+    tables_.merges.push_back({pair_lengths_[0], pair_lengths_[1]});
+    place_ = Place::kMerges;
+    return true;
+  }
+
+  bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
+                   const json::exception& error) {
+    fail("{} is not valid JSON: {}", name_, error.what());
+  }
+
+ private:
+  enum class Place { kDocument, kVocab, kMerges, kMergePair };
+
+  json& insert(json value) {
+    if (place_ == Place::kVocab) {
+      fail("{}: model.vocab[\"{}\"] must be an id below {}", name_, key_, kIdLimit);
+    }
+    if (place_ != Place::kDocument) {
+      reject_merge();
+    }
+    if (open_.empty()) {
+      return document_ = std::move(value);
+    }
+    json& parent = *open_.back();
+    return (parent.is_array() ? parent.emplace_back() : parent[key_]) = std::move(value);
+  }
+
+  bool add(json value) {
+    insert(std::move(value));
+    return true;
+  }
+
+  // Enters an object or a list, which is the table `table` if it is the model's `table_key`.
+  void open(json container, std::string_view table_key, Place table) {
+    if (open_.size() == kMaxDepth) {
+      fail("{} nests more than {} levels deep", name_, kMaxDepth);
+    }
+    open_.push_back(&insert(std::move(container)));
+    if (open_.size() == 2) {
+      in_model_ = key_ == "model";
+    } else if (open_.size() == 3 && in_model_ && key_ == table_key) {
+      place_ = table;
+    }
+  }
+
+  // Older files spell a merge as one string, "left right", and may keep merges.txt's first line.
+  void add_spaced_merge(std::string_view merge) {
+    if (merge.starts_with("#version")) {
+      return;
+    }
+    const std::size_t space = merge.find(' ');
+    if (space == std::string_view::npos || space != merge.rfind(' ')) {
+      reject_merge();
+    }
+    tables_.merge_text.append(merge.substr(0, space)).append(merge.substr(space + 1));
+    tables_.merges.push_back({space, merge.size() - space - 1});
+  }
+
+  [[noreturn]] void reject_merge() const {
+    fail("{}: model.merges[{}] must be a pair of tokens", name_, tables_.merges.size());
+  }
+
+  const std::string& name_;
+  json& document_;
+  Tables& tables_;
+  std::vector<json*> open_;
+  std::string key_;
+  std::vector<std::size_t> pair_lengths_;
+  Place place_ = Place::kDocument;
+  bool in_model_ = false;
+};
+
+}  // namespace
+
+File::File(std::string_view text, std::string name)
+    : document_(std::make_shared<json>()), name_(std::move(name)) {
+  Reader reader(name_, *document_, tables);
+  json::sax_parse(text, &reader);
+}
+
+Field::Field(const json* value, std::string file, std::string path)
+    : value_(value), file_(std::move(file)), path_(std::move(path)) {}
+
+Field Field::operator[](const std::string& key) const {
+  static const json missing;
+  require(value_->is_object(), "an object");
+  const auto member = value_->find(key);
+  return {member == value_->end() ? &missing : &*member, file_,
+          path_.empty() ? key : path_ + "." + key};
+}
+
+std::vector<Field> Field::items() const {
+  require(value_->is_array(), "a list");
+  std::vector<Field> items;
+  for (const json& item : *value_) {
+    items.emplace_back(&item, file_, fmt::format("{}[{}]", path_, items.size()));
+  }
+  return items;
+}
+
+std::vector<Field> Field::steps(const std::string& key) const {
+  if (is_null()) {
+    return {};
+  }
+  if ((*this)["type"].text() != "Sequence") {
+    return {*this};
+  }
+  std::vector<Field> steps;
+  for (const Field& item : (*this)[key].items()) {
+    const std::vector<Field> inner = item.steps(key);
+    steps.insert(steps.end(), inner.begin(), inner.end());
+  }
+  return steps;
+}
+
+bool Field::is_null() const {
+  return value_->is_null();
+}
+
+std::string Field::text() const {
+  require(value_->is_string(), "a string");
+  return value_->get<std::string>();
+}
+
+bool Field::flag_or(bool if_null) const {
+  require(is_null() || value_->is_boolean(), "true or false");
+  return is_null() ? if_null : value_->get<bool>();
+}
+
+double Field::number() const {
+  require(value_->is_number(), "a number");
+  return value_->get<double>();
+}
+
+TokenId Field::id() const {
+  require(value_->is_number_unsigned() && value_->get<std::uint64_t>() < kIdLimit,
+          fmt::format("an id below {}", kIdLimit));
+  return value_->get<TokenId>();
+}
+
+std::string Field::place() const {
+  return path_.empty() ? file_ : file_ + ": " + path_;
+}
+
+void Field::reject(std::string_view problem) const {
+  fail("{} {}", place(), problem);
+}
+
+void Field::unsupported() const {
+  fail("{} is {}, which is not supported", place(), value_->dump());
+}
+
+void Field::require(bool holds, std::string_view kind) const {
+  if (!holds) {
+    fail("{} {} {}", place(), is_null() ? "is missing: it must be" : "must be", kind);
+  }
+}
+
+}  // namespace moerun::bpe
