@@ -1,1 +1,11 @@
+moerun_library(moerun_checkpoint
+  SOURCES
+    config.cpp file_weights.cpp format.cpp matrix.cpp quantization_block.cpp quantize.cpp
+    safetensors.cpp stored_matrix.cpp synthetic_matrix.cpp synthetic_weights.cpp
+  LINKS moerun_base)
+
+# Every weight passes through these loops, which -O2 does not vectorize.
+set_source_files_properties(matrix.cpp quantize.cpp synthetic_matrix.cpp
+  PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+
 add_subdirectory(hub)

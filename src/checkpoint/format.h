@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/numeric.h"
 
@@ -52,6 +53,11 @@ struct Format {
 
   bool operator==(const Format&) const = default;
 
+  // Whether a row of that width holds whole groups.
+  [[nodiscard]] constexpr bool fits(int columns) const {
+    return group == 0 || columns % group == 0;
+  }
+
   // The bytes of one row's three parts.
   [[nodiscard]] MOERUN_HOST_DEVICE constexpr std::int64_t code_bytes(std::int64_t columns) const {
     return columns * bits / 8;
@@ -78,7 +84,11 @@ struct RowBuffers {
 // "bf16", "q4", "q8", "mxfp4"; an affine group other than 64 is appended, as in "q4g32".
 std::string format_name(const Format& format);
 
-// The inverse, for the formats that weights can be quantized to. Throws an Error that lists them.
+// The formats that weights can be quantized to, and their names with commas between.
+std::vector<Format> quantized_formats();
+std::string quantized_format_names();
+
+// The inverse of format_name, for those formats. Throws an Error that lists them.
 Format parse_format(std::string_view name);
 
 }  // namespace moerun

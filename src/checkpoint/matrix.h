@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "checkpoint/format.h"
 #include "checkpoint/synthetic_values.h"
@@ -45,6 +46,10 @@ class Matrix {
   // Set for random weights, which a GPU makes itself instead of reading them.
   [[nodiscard]] virtual std::optional<SyntheticRecipe> recipe() const { return std::nullopt; }
 
+ protected:
+  // How many rows to convert at a time, so that they stay in a core's cache.
+  [[nodiscard]] int rows_per_batch() const { return ceil_div(1 << 15, columns()); }
+
  private:
   std::string name_;
   MatrixShape shape_;
@@ -52,6 +57,11 @@ class Matrix {
 };
 
 using MatrixPtr = std::shared_ptr<const Matrix>;
+
+struct Linear {
+  MatrixPtr weight;
+  std::vector<float> bias;  // [experts, rows], or empty.
+};
 
 // Random weights; see synthetic_values.h. The format's type is bf16, and a row's codes fill whole
 // eight-byte words.

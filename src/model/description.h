@@ -11,11 +11,6 @@
 
 namespace moerun {
 
-struct Linear {
-  MatrixPtr weight;
-  std::vector<float> bias;  // [experts, rows], or empty.
-};
-
 // gain * x / sqrt(mean(x^2) + epsilon)
 struct Norm {
   std::vector<float> gain;

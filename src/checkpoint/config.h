@@ -1,0 +1,57 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/files.h"
+
+namespace moerun {
+
+// An object of config.json. A null field counts as absent. Every Error names the file and field.
+class Config {
+ public:
+  explicit Config(const std::filesystem::path& file);
+
+  [[nodiscard]] bool has(std::string_view key) const { return field(key) != nullptr; }
+  [[nodiscard]] bool has_section(std::string_view key) const;
+
+  // T is bool, int, double, std::string, or a vector of ints or strings.
+  template <class T>
+  [[nodiscard]] T get(std::string_view key, std::optional<T> fallback = std::nullopt) const;
+
+  // A whole number from 1 to kMaxSize. The fallback is not checked.
+  [[nodiscard]] int size(std::string_view key, std::optional<int> fallback = std::nullopt) const;
+
+  // A number above zero that a float holds. The fallback is not checked.
+  [[nodiscard]] double positive(std::string_view key,
+                                std::optional<double> fallback = std::nullopt) const;
+
+  [[nodiscard]] Config section(std::string_view key) const;
+
+  // Throws "FILE: KEY is VALUE, but `complaint`".
+  [[noreturn]] void reject(std::string_view key, std::string_view complaint) const;
+
+  // Rejects a field that is present with any other value than the one that we implement.
+  template <class T>
+  void allow_only(std::string_view key, const T& value) const {
+    if (get<T>(key, value) != value) {
+      reject(key, "that is not supported");
+    }
+  }
+
+  [[nodiscard]] const std::string& file() const { return file_; }
+
+  static constexpr int kMaxSize = 1 << 24;
+
+ private:
+  [[nodiscard]] const Json* field(std::string_view key) const;
+
+  std::string file_;
+  std::string scope_;  // The keys that lead here, each followed by a dot.
+  std::shared_ptr<const Json> object_;
+};
+
+}  // namespace moerun

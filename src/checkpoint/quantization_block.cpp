@@ -1,0 +1,71 @@
+#include "checkpoint/quantization_block.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+
+namespace moerun {
+namespace {
+
+// What an entry leaves out comes from its mode, never from the block's defaults.
+Format read_format(const Config& entry) {
+  const auto mode = entry.get<std::string>("mode", "affine");
+  if (mode != "affine" && mode != "mxfp4") {
+    entry.reject("mode", "only affine and mxfp4 are supported");
+  }
+  Format format = mode == "mxfp4" ? Format::mxfp4() : Format::affine(4);
+  const auto read_field = [&](std::string_view key, int& field) {
+    field = entry.size(key, field);
+    if (std::ranges::count(quantized_formats(), format) == 0) {
+      entry.reject(key, fmt::format("the supported formats are {}", quantized_format_names()));
+    }
+  };
+  read_field("bits", format.bits);
+  read_field("group_size", format.group);
+  return format;
+}
+
+}  // namespace
+
+QuantizationBlock::QuantizationBlock(const Config& config) : config_(config) {
+  if (config.has("quantization")) {
+    block_ = config.section("quantization");
+  } else if (config.has("quantization_config")) {
+    const Config section = config.section("quantization_config");
+    if (!section.has("quant_method")) {
+      block_ = section;
+    } else if (section.get<std::string>("quant_method") == "mxfp4") {
+      mxfp4_ = true;
+    } else {
+      section.reject("quant_method", "only mxfp4 and MLX's formats are supported");
+    }
+  }
+  if (block_) {
+    mxfp4_ = block_->get<std::string>("mode", "affine") == "mxfp4";
+  }
+}
+
+bool QuantizationBlock::overrides(const std::string& module) const {
+  return block_ && block_->has(module);
+}
+
+Format QuantizationBlock::format_of(const std::string& module) const {
+  if (!block_) {
+    config_.reject("quantization", fmt::format("the weights have scales for {}", module));
+  }
+  if (block_->has_section(module)) {
+    return read_format(block_->section(module));
+  }
+  if (!block_->get<bool>(module, true)) {
+    block_->reject(module, "the weights have scales for that module");
+  }
+  return read_format(*block_);
+}
+
+void QuantizationBlock::expect_floats(const std::string& module) const {
+  if (overrides(module) && (block_->has_section(module) || block_->get<bool>(module))) {
+    block_->reject(module, "the weights have no scales for that module");
+  }
+}
+
+}  // namespace moerun

@@ -1,0 +1,116 @@
+#include "checkpoint/synthetic_weights.h"
+
+#include <cmath>
+#include <string_view>
+
+#include "checkpoint/quantize.h"
+
+namespace moerun {
+namespace {
+
+// The embedding starts the residual stream at a deviation of 1. These are deviations on that scale.
+
+// Of attention scores. Lower, and a long context averages attention's output away; higher, and the
+// softmax amplifies rounding.
+constexpr float kScores = 2;
+
+// Attention passes on in full what all tokens share, and feed-forwards do not. It must therefore
+// add less than they do, or a shared direction grows with depth and all tokens pick the same
+// experts.
+constexpr float kMixerOutput = 0.4F;
+constexpr float kFeedForwardOutput = 1.2F;  // The activation and routing leave about 0.4 of it.
+
+// Sharp enough that the last expert chosen, which rounding can swap, has little weight.
+constexpr float kRouterLogits = 2;
+
+// Wide enough that some positions of a trace are decided.
+constexpr float kLogits = 4;
+
+struct Deviations {
+  float output = 1;  // For inputs of deviation 1.
+  float bias = 0;    // As a share of that.
+};
+
+// Biases that move all tokens the same way are small, again for the sake of even routing.
+Deviations deviations_of(Role role) {
+  switch (role) {
+    case Role::query:
+      return {kScores, 0.2F};
+    case Role::value:
+      return {1, 0.07F};
+    case Role::mixer_output:
+      return {kMixerOutput, 0.07F};
+    case Role::router:
+      return {kRouterLogits, 0.05F};
+    case Role::down:
+      return {kFeedForwardOutput, 0.1F};
+    default:
+      return {1, 0.2F};
+  }
+}
+
+std::uint64_t seed_of(std::string_view name) {
+  std::uint64_t seed = 0;
+  for (const unsigned char letter : name) {
+    seed = random_bits(seed, letter);
+  }
+  return seed;
+}
+
+// Uniform between the bounds, and exact in bf16 as a checkpoint's values are.
+std::vector<float> uniform_values(std::string_view name, std::int64_t count, float low,
+                                  float high) {
+  const std::uint64_t seed = seed_of(name);
+  std::vector<float> values(count);
+  for (std::int64_t i = 0; i < count; ++i) {
+    values[i] = from_bf16(to_bf16(low + (high - low) * random_unit(seed, i)));
+  }
+  return values;
+}
+
+}  // namespace
+
+Linear SyntheticWeights::linear(const LinearRequest& request) {
+  const MatrixShape& shape = request.shape;
+  Format format = format_for_role(request.role, request.stacked() ? experts_ : dense_);
+  if (!format.fits(shape.columns)) {
+    format = Format::floats(FloatType::bf16);
+  }
+  const Deviations deviations = deviations_of(request.role);
+  const float output = deviations.output / request.multiplier;
+  // A head is sized like the embedding that it may be tied to; the final norm sizes the logits.
+  const bool is_table = request.role == Role::embedding || request.role == Role::head;
+  const float deviation = is_table ? output : output / std::sqrt(static_cast<float>(shape.columns));
+  Linear result;
+  result.weight =
+      synthetic_matrix(request.name(), shape, format, {seed_of(request.name()), deviation});
+  if (request.biased) {
+    const float bound = std::sqrt(3.0F) * deviations.bias * output;
+    result.bias = uniform_values(request.name() + ".bias", std::int64_t{shape.experts} * shape.rows,
+                                 -bound, bound);
+  }
+  return result;
+}
+
+std::vector<float> SyntheticWeights::vector(const VectorRequest& request) {
+  if (request.role == Role::sinks) {
+    // A sink then weighs about as much as 1 to 20 keys.
+    return uniform_values(request.tensor, request.size, kScores, kScores + 3);
+  }
+  float gain = 1 / request.multiplier;
+  if (request.role == Role::query_norm) {
+    gain *= kScores;
+  } else if (request.role == Role::final_norm) {
+    gain *= kLogits / std::sqrt(static_cast<float>(request.size));
+  }
+  // With random signs, a tied head does not just predict its own input for ever.
+  std::vector<float> gains =
+      uniform_values(request.tensor, request.size, 0.75F * gain, 1.25F * gain);
+  const std::uint64_t sign_seed = ~seed_of(request.tensor);
+  for (int i = 0; i < request.size; ++i) {
+    gains[i] *= random_bits(sign_seed, i) % 2 == 0 ? 1 : -1;
+  }
+  return gains;
+}
+
+}  // namespace moerun

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <vector>
+
+#include "checkpoint/format.h"
+#include "checkpoint/weight_source.h"
+
+namespace moerun {
+
+// Random weights that depend on their names and shapes alone, sized so that a model made of them
+// behaves: every block matters, routing is even, and rounding is not amplified.
+class SyntheticWeights final : public WeightSource {
+ public:
+  // Routers get 8 bits, and a matrix that its format does not fit gets bf16.
+  SyntheticWeights(Format dense, Format experts) : dense_(dense), experts_(experts) {}
+
+  Linear linear(const LinearRequest& request) override;
+  std::vector<float> vector(const VectorRequest& request) override;
+
+ private:
+  Format dense_;
+  Format experts_;
+};
+
+}  // namespace moerun

@@ -1,0 +1,92 @@
+// How a model asks for its weights. Files, quantize-on-load and random weights all answer.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "checkpoint/matrix.h"
+
+namespace moerun {
+
+// What a weight does. Files ignore it; it picks formats, and the sizes of random values.
+enum class Role : std::uint8_t {
+  embedding,
+  head,
+  query,
+  key,
+  value,
+  mixer_output,
+  router,
+  gate,
+  up,
+  down,
+  norm,
+  query_norm,
+  final_norm,
+  sinks,
+};
+
+// The same matrix under another module's name.
+struct OtherModule {
+  std::string module;
+};
+
+// One module for each expert, named `list`.N.`projection`.
+struct ModulePerExpert {
+  std::string list;
+  std::string projection;
+};
+
+enum class RowShare : std::uint8_t { all, first_half, second_half, even, odd };
+
+// Some or all of the rows of one tensor of floats, [experts, rows, columns]. `tensor`_blocks and
+// `tensor`_scales stand in for it in MXFP4, and `tensor`_bias is its bias.
+struct FusedStack {
+  std::string tensor;
+  RowShare share = RowShare::all;
+  bool transposed = false;  // The floats are [experts, columns, rows]. Blocks never are.
+};
+
+using Layout = std::variant<std::monostate, OtherModule, ModulePerExpert, FusedStack>;
+
+struct LinearRequest {
+  std::string scope;   // Goes before every name here: "model.layers.3.", or nothing.
+  std::string module;  // As MLX names it.
+  MatrixShape shape;
+  Role role = Role::head;
+  bool biased = false;
+  float multiplier = 1;  // What the model multiplies the outputs by; random weights undo it.
+  Layout fallback = {};  // Where it is, if not under `module`. Experts always have one.
+
+  [[nodiscard]] std::string name() const { return scope + module; }
+  [[nodiscard]] bool stacked() const {
+    return std::holds_alternative<ModulePerExpert>(fallback) ||
+           std::holds_alternative<FusedStack>(fallback);
+  }
+};
+
+struct VectorRequest {
+  std::string tensor;
+  int size = 0;
+  Role role = Role::norm;
+  float multiplier = 1;  // As for a matrix.
+};
+
+class WeightSource {
+ public:
+  WeightSource() = default;
+  virtual ~WeightSource() = default;
+  WeightSource(const WeightSource&) = delete;
+  WeightSource& operator=(const WeightSource&) = delete;
+
+  // What these return outlives the source. An Error names the tensor at fault.
+  virtual Linear linear(const LinearRequest& request) = 0;
+  virtual std::vector<float> vector(const VectorRequest& request) = 0;
+
+  // Says that the model has no use for this module, which a file may hold all the same.
+  virtual void skip(const std::string& /*module*/) {}
+};
+
+}  // namespace moerun
