@@ -1,0 +1,166 @@
+#include "backend/reference/blocks.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+
+namespace moerun::reference {
+namespace {
+
+float activate(const Activation& activation, float gate, float up) {
+  const float g = std::min(gate, activation.limit);
+  const float u = std::clamp(up, -activation.limit, activation.limit);
+  return g / (1 + std::exp(-activation.sharpness * g)) * (u + activation.up_offset);
+}
+
+// The indices of the largest values, largest first. The lower index wins a tie.
+std::vector<int> largest(std::span<const float> values, int count) {
+  std::vector<int> left(values.size());
+  std::iota(left.begin(), left.end(), 0);
+  std::vector<int> chosen;
+  while (std::ssize(chosen) < count) {
+    const auto best = std::ranges::max_element(left, {}, [&](int i) { return values[i]; });
+    chosen.push_back(*best);
+    left.erase(best);
+  }
+  return chosen;
+}
+
+}  // namespace
+
+float dot(std::span<const float> a, std::span<const float> b) {
+  // Separate sums, which the compiler may keep in vector registers without reordering anything.
+  constexpr std::size_t kLanes = 16;
+  std::array<float, kLanes> sums{};
+  const std::size_t whole = a.size() / kLanes * kLanes;
+  for (std::size_t i = 0; i < whole; i += kLanes) {
+    for (std::size_t lane = 0; lane < kLanes; ++lane) {
+      sums[lane] += a[i + lane] * b[i + lane];
+    }
+  }
+  const float rest = std::inner_product(a.begin() + whole, a.end(), b.begin() + whole, 0.0F);
+  return std::accumulate(sums.begin(), sums.end(), rest);
+}
+
+void add_scaled(std::span<float> sum, float weight, std::span<const float> addend) {
+  for (std::size_t i = 0; i < sum.size(); ++i) {
+    sum[i] += weight * addend[i];
+  }
+}
+
+void normalize(const Norm& norm, std::span<float> x) {
+  const float factor = 1 / std::sqrt(dot(x, x) / static_cast<float>(x.size()) + norm.epsilon);
+  for (std::size_t i = 0; i < x.size(); ++i) {
+    x[i] = norm.gain[i] * (x[i] * factor);
+  }
+}
+
+Vectors normalized(const Norm& norm, Vectors x) {
+  for (std::vector<float>& token : x) {
+    normalize(norm, token);
+  }
+  return x;
+}
+
+void rotate(const Rope& rope, int position, std::span<float> head) {
+  const std::size_t half = head.size() / 2;
+  for (std::size_t i = 0; i < half; ++i) {
+    const float angle = static_cast<float>(position) * rope.frequencies[i];
+    const float cosine = rope.amplitude * std::cos(angle);
+    const float sine = rope.amplitude * std::sin(angle);
+    const float first = head[i];
+    const float second = head[i + half];
+    head[i] = first * cosine - second * sine;
+    head[i + half] = second * cosine + first * sine;
+  }
+}
+
+void softmax(std::span<float> logits) {
+  const float peak = std::ranges::max(logits);
+  float sum = 0;
+  for (float& value : logits) {
+    value = std::exp(value - peak);
+    sum += value;
+  }
+  for (float& value : logits) {
+    value /= sum;
+  }
+}
+
+Vectors project(ThreadPool& pool, const Linear& linear, const Vectors& x, int expert) {
+  constexpr int kRowsPerTask = 16;
+  const Matrix& matrix = *linear.weight;
+  const std::size_t columns = matrix.columns();
+  const std::int64_t first_bias = std::int64_t{expert} * matrix.rows();
+  Vectors y(x.size(), std::vector<float>(matrix.rows()));
+  Vectors buffers(pool.size());
+  pool.parallel_for(ceil_div(matrix.rows(), kRowsPerTask), [&](std::int64_t task, int thread) {
+    const int first = static_cast<int>(task) * kRowsPerTask;
+    const int end = std::min(first + kRowsPerTask, matrix.rows());
+    buffers[thread].resize((end - first) * columns);
+    const std::span<float> weights = buffers[thread];
+    matrix.read_values(expert, first, weights);
+    for (std::size_t token = 0; token < x.size(); ++token) {
+      for (int row = first; row < end; ++row) {
+        const float bias = linear.bias.empty() ? 0 : linear.bias[first_bias + row];
+        y[token][row] = dot(weights.subspan((row - first) * columns, columns), x[token]) + bias;
+      }
+    }
+  });
+  return y;
+}
+
+Vectors run_mlp(ThreadPool& pool, const GatedMlp& mlp, const Vectors& x, int expert) {
+  Vectors inner = project(pool, mlp.gate, x, expert);
+  const Vectors up = project(pool, mlp.up, x, expert);
+  for (std::size_t token = 0; token < x.size(); ++token) {
+    for (int i = 0; i < mlp.width(); ++i) {
+      inner[token][i] = activate(mlp.activation, inner[token][i], up[token][i]);
+    }
+  }
+  return project(pool, mlp.down, inner, expert);
+}
+
+Routing route(ThreadPool& pool, const RoutedExperts& block, const Vectors& x) {
+  Routing routing;
+  for (std::vector<float>& scores : project(pool, block.router, x)) {
+    const std::vector<int> chosen = largest(scores, block.top_k);
+    if (block.rule == RouterRule::softmax_of_all) {
+      softmax(scores);
+    }
+    for (const int expert : chosen) {
+      routing.experts.push_back(expert);
+      routing.weights.push_back(scores[expert]);
+    }
+    if (block.rule == RouterRule::softmax_of_chosen) {
+      softmax(std::span(routing.weights).last(block.top_k));
+    }
+  }
+  return routing;
+}
+
+Vectors run_experts(ThreadPool& pool, const RoutedExperts& block, const Routing& routing,
+                    const Vectors& x) {
+  Vectors y(x.size(), std::vector<float>(block.experts.down.weight->rows()));
+  for (int expert = 0; expert < block.count(); ++expert) {
+    std::vector<std::size_t> choices;
+    Vectors inputs;
+    for (std::size_t choice = 0; choice < routing.experts.size(); ++choice) {
+      if (routing.experts[choice] == expert) {
+        choices.push_back(choice);
+        inputs.push_back(x[choice / block.top_k]);
+      }
+    }
+    if (inputs.empty()) {
+      continue;
+    }
+    const Vectors outputs = run_mlp(pool, block.experts, inputs, expert);
+    for (std::size_t i = 0; i < choices.size(); ++i) {
+      add_scaled(y[choices[i] / block.top_k], routing.weights[choices[i]], outputs[i]);
+    }
+  }
+  return y;
+}
+
+}  // namespace moerun::reference

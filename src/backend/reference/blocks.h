@@ -1,0 +1,40 @@
+// The arithmetic of the model's blocks, in plain f32. Each token's result depends on that token's
+// inputs alone, bit for bit.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "model/description.h"
+
+namespace moerun::reference {
+
+// One vector for each token.
+using Vectors = std::vector<std::vector<float>>;
+
+float dot(std::span<const float> a, std::span<const float> b);
+
+// sum += weight * addend
+void add_scaled(std::span<float> sum, float weight, std::span<const float> addend);
+
+void normalize(const Norm& norm, std::span<float> x);
+Vectors normalized(const Norm& norm, Vectors x);
+void rotate(const Rope& rope, int position, std::span<float> head);
+void softmax(std::span<float> logits);
+
+Vectors project(ThreadPool& pool, const Linear& linear, const Vectors& x, int expert = 0);
+Vectors run_mlp(ThreadPool& pool, const GatedMlp& mlp, const Vectors& x, int expert = 0);
+
+// [tokens, top_k], each token's best expert first.
+struct Routing {
+  std::vector<int> experts;
+  std::vector<float> weights;
+};
+
+Routing route(ThreadPool& pool, const RoutedExperts& block, const Vectors& x);
+Vectors run_experts(ThreadPool& pool, const RoutedExperts& block, const Routing& routing,
+                    const Vectors& x);
+
+}  // namespace moerun::reference
