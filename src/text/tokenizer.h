@@ -21,7 +21,7 @@ class Tokenizer {
   static Tokenizer of_bytes();
 
   // Recognises added tokens in the text. With `add_special`, also adds those that the
-  // post-processor asks for, such as a BOS.
+  // post-processor asks for, such as a BOS. Throws an Error if the text is not UTF-8.
   [[nodiscard]] std::vector<TokenId> encode(std::string_view text, bool add_special = false) const;
 
   // The bytes that a token adds to a text, which may end inside a UTF-8 character. Empty for an id

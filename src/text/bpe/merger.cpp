@@ -36,6 +36,8 @@ void require_plain_bpe(const Field& model) {
 
 Merger::Merger(const Field& model, Tables tables)
     : vocab_(std::move(tables.vocab)),
+      ids_(vocab_.size()),
+      merges_(tables.merges.size()),
       unknown_place_(model["unk_token"].place()),
       fuse_unknown_(model["fuse_unk"].flag_or(false)),
       ignore_merges_(model["ignore_merges"].flag_or(false)) {
@@ -43,9 +45,8 @@ Merger::Merger(const Field& model, Tables tables)
   if (vocab_.empty()) {
     model["vocab"].reject("must be an object of tokens and their ids");
   }
-  ids_.reserve(vocab_.size());
   for (const auto& [token, id] : vocab_) {
-    if (!ids_.emplace(token, id).second) {
+    if (!ids_.assign(token, id)) {
       fail("{} lists \"{}\" twice", model["vocab"].place(), token);
     }
   }
@@ -62,7 +63,6 @@ Merger::Merger(const Field& model, Tables tables)
 
 void Merger::index_merges(const Field& field, const Tables& tables) {
   std::ignore = field.items();  // Throws unless the file has a list here.
-  merges_.reserve(tables.merges.size());
   std::string_view text = tables.merge_text;
   std::uint32_t rank = 0;
   const auto id_of = [&](std::string_view token) {
@@ -75,15 +75,15 @@ void Merger::index_merges(const Field& field, const Tables& tables) {
   for (const auto [left_length, right_length] : tables.merges) {
     const TokenId left = id_of(text.substr(0, left_length));
     const TokenId right = id_of(text.substr(left_length, right_length));
-    merges_[pack(left, right)] = {rank, id_of(text.substr(0, left_length + right_length))};
+    merges_.assign(pack(left, right), {rank, id_of(text.substr(0, left_length + right_length))});
     text.remove_prefix(left_length + right_length);
     ++rank;
   }
 }
 
 std::optional<TokenId> Merger::find(std::string_view token) const {
-  const auto found = ids_.find(token);
-  return found == ids_.end() ? std::nullopt : std::optional(found->second);
+  const TokenId* id = ids_.find(token);
+  return id == nullptr ? std::nullopt : std::optional(*id);
 }
 
 void Merger::encode(std::string_view word, Scratch& scratch, std::vector<TokenId>& ids) const {
@@ -152,10 +152,9 @@ void Merger::merge(Scratch& scratch) const {
   auto& heap = scratch.heap;
   const auto offer = [&](std::uint32_t at) {
     Scratch::Symbol& symbol = symbols[at];
-    const auto found = symbol.next == kNone
-                           ? merges_.end()
+    symbol.with_next = symbol.next == kNone
+                           ? nullptr
                            : merges_.find(pack(symbol.token, symbols[symbol.next].token));
-    symbol.with_next = found == merges_.end() ? nullptr : &found->second;
     if (symbol.with_next != nullptr) {
       heap.push_back(pack(symbol.with_next->rank, at));
       std::ranges::push_heap(heap, std::greater());

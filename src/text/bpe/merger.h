@@ -5,12 +5,12 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "base/numeric.h"
 #include "text/bpe/file.h"
+#include "text/bpe/flat_map.h"
 
 namespace moerun::bpe {
 
@@ -53,8 +53,8 @@ class Merger {
   void merge(Scratch& scratch) const;
 
   std::vector<std::pair<std::string, TokenId>> vocab_;
-  std::unordered_map<std::string_view, TokenId> ids_;  // Its keys point into vocab_.
-  std::unordered_map<std::uint64_t, Merge> merges_;
+  FlatMap<std::string_view, TokenId> ids_;  // Its keys point into vocab_.
+  FlatMap<std::uint64_t, Merge> merges_;
   std::array<std::optional<TokenId>, 256> fallback_bytes_;
   std::optional<std::string> unknown_token_;
   std::string unknown_place_;
