@@ -1,0 +1,3 @@
+moerun_test(conformance_test
+  SOURCES attention_test.cpp feed_forward_test.cpp harness.cpp sampling_test.cpp weights.cpp
+  LINKS moerun_backend)

@@ -1,0 +1,186 @@
+#include "conformance/harness.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <ostream>
+
+#include "base/error.h"
+
+namespace moerun::conformance {
+
+ModelDescription silent_model(int hidden_size, int vocab_size) {
+  constexpr int kInner = 64;
+  const Linear into{zero_matrix({1, kInner, hidden_size}), {}};
+  const Linear out_of{zero_matrix({1, hidden_size, kInner}), {}};
+  Attention attention;
+  attention.heads = 1;
+  attention.kv_heads = 1;
+  attention.head_size = kInner;
+  attention.scale = 1;
+  attention.query = attention.key = attention.value = into;
+  attention.output = out_of;
+
+  ModelDescription model;
+  model.hidden_size = hidden_size;
+  model.vocab_size = vocab_size;
+  model.max_context = 1 << 16;
+  model.embedding_scale = 0x1p-10F;
+  model.residual_scale = 0.7F;
+  model.logit_scale = 1.3F;
+  model.rope.frequencies.assign(kInner / 2, 1);
+  model.embedding =
+      matrix_of(random_values(std::int64_t{vocab_size} * hidden_size, 1, 1), hidden_size);
+  model.layers.push_back({random_norm(hidden_size, 2), attention, random_norm(hidden_size, 3),
+                          GatedMlp{into, into, out_of, {}}});
+  model.final_norm = {std::vector<float>(hidden_size, 64), 64 * 64};
+  model.head.weight = selector_matrix({1, vocab_size, hidden_size}, kBf16);
+  return model;
+}
+
+Norm random_norm(int size, std::uint64_t seed) {
+  Norm norm{std::vector<float>(size), 1e-7F};
+  for (int index = 0; index < size; ++index) {
+    norm.gain[index] = 0.75F + 0.5F * random_unit(seed, index);
+  }
+  return norm;
+}
+
+std::vector<TokenId> random_tokens(int count, int vocab_size, std::uint64_t seed) {
+  std::vector<TokenId> tokens(count);
+  for (int index = 0; index < count; ++index) {
+    tokens[index] = static_cast<TokenId>(random_bits(seed, index) % vocab_size);
+  }
+  return tokens;
+}
+
+std::vector<int> first_numbers(int count) {
+  std::vector<int> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}
+
+StepResult run_step(Backend& backend, Step step) {
+  backend.submit(step);
+  return backend.collect();
+}
+
+Capacity capacity_for(int tokens) {
+  return {tokens, 1, ceil_div(tokens, kPageTokens), tokens};
+}
+
+std::vector<float> logits_of(Backend& backend, std::span<const TokenId> tokens) {
+  const std::vector<int> pages = first_numbers(capacity_for(static_cast<int>(tokens.size())).pages);
+  const StepSequence sequence{0, 0, tokens, pages, StepOutput::logits};
+  return run_step(backend, {&sequence, 1}).logits;
+}
+
+const std::vector<float>& reference_logits(const std::string& label, const ModelDescription& model,
+                                           std::span<const TokenId> tokens, int first_row) {
+  // A test runs on every target before the next test starts.
+  static std::string cached_test;
+  static std::map<std::string, std::vector<float>> cache;
+  const std::string name = ::testing::UnitTest::GetInstance()->current_test_info()->name();
+  if (const std::string test = name.substr(0, name.find('/')); test != cached_test) {
+    cached_test = test;
+    cache.clear();
+  }
+  std::vector<float>& logits = cache[label];
+  if (logits.empty()) {
+    const Device device = find_device("reference");
+    const Capacity capacity = capacity_for(static_cast<int>(tokens.size()));
+    const auto backend =
+        make_backend(device, model, capacity, make_policy(device.kind, device.best_tier, {}));
+    const std::vector<int> pages = first_numbers(capacity.pages);
+    if (first_row > 0) {
+      const StepSequence unseen{0, 0, tokens.first(first_row), pages, StepOutput::none};
+      run_step(*backend, {&unseen, 1});
+    }
+    const StepSequence seen{0, first_row, tokens.subspan(first_row), pages, StepOutput::logits};
+    logits = run_step(*backend, {&seen, 1}).logits;
+  }
+  return logits;
+}
+
+::testing::AssertionResult rows_agree(std::span<const float> got, std::span<const float> expected,
+                                      int width, double limit) {
+  if (got.size() != expected.size() || got.empty()) {
+    return ::testing::AssertionFailure() << got.size() << " logits, not " << expected.size();
+  }
+  constexpr double kPeakOverLimit = 4;  // Eight deviations of the expected noise.
+  for (std::size_t first = 0; first < got.size(); first += width) {
+    double signal = 0;
+    double noise = 0;
+    std::size_t worst = first;
+    const auto miss = [&](std::size_t index) { return std::abs(got[index] - expected[index]); };
+    for (std::size_t index = first; index < first + width; ++index) {
+      signal += std::pow(expected[index], 2);
+      noise += std::pow(miss(index), 2);
+      worst = miss(index) > miss(worst) ? index : worst;
+    }
+    const double error = std::sqrt(noise / signal);
+    const double peak = miss(worst) / std::sqrt(signal / width);
+    if (!(error <= limit && peak <= kPeakOverLimit * limit)) {
+      return ::testing::AssertionFailure()
+             << "row " << first / width << " is off by " << error << " (limit " << limit
+             << "); its value " << worst - first << " is " << got[worst] << ", not "
+             << expected[worst] << ", off by " << peak << " of a typical one";
+    }
+  }
+  return ::testing::AssertionSuccess();
+}
+
+void Conformance::SetUp() {
+  try {
+    device_ = find_device(GetParam().device);
+  } catch (const Error& error) {
+    GTEST_SKIP() << error.what();
+  }
+  if (device_.best_tier < GetParam().tier) {
+    GTEST_SKIP() << device_.name << " lacks " << tier_name(GetParam().tier);
+  }
+}
+
+KernelPolicy Conformance::policy(KernelOverrides overrides) const {
+  overrides.tier = GetParam().tier;
+  return make_policy(device_.kind, device_.best_tier, overrides);
+}
+
+std::unique_ptr<Backend> Conformance::load(const ModelDescription& model, const Capacity& capacity,
+                                           int threads) const {
+  Device device = device_;
+  device.threads = threads;
+  return make_backend(device, model, capacity, policy());
+}
+
+// Independent errors add as variances, and rounding to a step s has the variance s^2 / 12.
+double Conformance::error_limit(const std::vector<Product>& products, double roundings) const {
+  // The step of bf16 is 2^-7 of a power of two, which on average is 0.74 of the value.
+  const double bf16 = std::pow(0.74 * 0x1p-7, 2) / 12;
+  // The largest of 32 activations, about three deviations, becomes 127.
+  const double int8 = std::pow(3.0 / 127, 2) / 12;
+  const double f32_sum = std::pow(5e-6, 2);
+  const auto variance_of = [&](const Format& format) {
+    if (on_gpu()) {
+      return 3 * bf16;  // Inputs, weights and outputs.
+    }
+    return format.encoding == Encoding::floats ? f32_sum : int8;
+  };
+  double variance = variance_of(kBf16) + roundings * bf16;
+  for (const Product& product : products) {
+    variance += product.gain * product.gain * variance_of(product.format);
+  }
+  return 2 * std::sqrt(variance);
+}
+
+std::ostream& operator<<(std::ostream& out, const Target& target) {
+  return out << target.device << '_' << tier_name(target.tier);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Conformance,
+                         ::testing::Values(Target{"cpu", Tier::portable}, Target{"cpu", Tier::avx2},
+                                           Target{"cuda", Tier::sm80}, Target{"cuda", Tier::sm90}),
+                         ::testing::PrintToStringParamName());
+
+}  // namespace moerun::conformance

@@ -1,0 +1,34 @@
+// Matrices, in any format, whose contents a test controls.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "model/description.h"
+
+namespace moerun::conformance {
+
+// Floats of each type, 4 and 8 bits in each group and type of scale, and MXFP4.
+std::vector<Format> all_formats();
+
+// Like format_name, with the type of the scales.
+std::string describe(const Format& format);
+
+// Uniform, with a mean of zero.
+std::vector<float> random_values(std::int64_t count, float deviation, std::uint64_t seed);
+
+// Keeps the magnitude of what it multiplies.
+MatrixPtr random_matrix(MatrixShape shape, Format format, std::uint64_t seed);
+
+Linear random_linear(MatrixShape shape, Format format, bool biased, std::uint64_t seed);
+
+// Row r copies input (r + shift) % columns.
+MatrixPtr selector_matrix(MatrixShape shape, Format format, int shift = 0);
+
+MatrixPtr zero_matrix(MatrixShape shape);
+
+// One f32 matrix of these rows.
+MatrixPtr matrix_of(std::vector<float> values, int columns);
+
+}  // namespace moerun::conformance
