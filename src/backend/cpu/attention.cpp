@@ -1,0 +1,224 @@
+#include "backend/cpu/attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace moerun::cpu {
+namespace {
+
+constexpr int kTaskQueries = 48;  // Their scores and sums stay in the first-level cache.
+constexpr int kMostSplits = 16;
+constexpr int kFewestSplitPages = 4;
+
+const Attention& attention_of(const Layer& layer) {
+  return std::get<Attention>(layer.mixer);
+}
+
+void turn(const float* __restrict turns, int head_size, float scale, float* __restrict head) {
+  const int half = head_size / 2;
+  for (int i = 0; i < half; ++i) {
+    const float first = head[i] * scale;
+    const float second = head[i + half] * scale;
+    head[i] = first * turns[i] - second * turns[i + half];
+    head[i + half] = second * turns[i] + first * turns[i + half];
+  }
+}
+
+}  // namespace
+
+AttentionBlock::AttentionBlock(const Layer& layer, const Capacity& capacity, Arena& arena,
+                               ThreadPool& pool)
+    : norm_(layer.mixer_norm),
+      heads_(attention_of(layer).heads),
+      kv_heads_(attention_of(layer).kv_heads),
+      head_size_(attention_of(layer).head_size),
+      window_(attention_of(layer).window),
+      scale_(attention_of(layer).scale),
+      query_norm_(attention_of(layer).query_norm),
+      key_norm_(attention_of(layer).key_norm),
+      sinks_(attention_of(layer).sinks),
+      query_(attention_of(layer).query, arena, pool),
+      key_(attention_of(layer).key, arena, pool),
+      value_(attention_of(layer).value, arena, pool),
+      output_(attention_of(layer).output, arena, pool),
+      cache_(attention_of(layer), capacity, arena) {}
+
+ScratchSizes AttentionBlock::scratch_sizes(const Layer& layer, const Capacity& capacity) {
+  const Attention& attention = attention_of(layer);
+  const std::int64_t tokens = capacity.step_tokens;
+  const std::int64_t parts = tokens + std::int64_t{capacity.slots} * kMostSplits;
+  const int width = attention.heads * attention.head_size;
+  return {tokens * width, tokens * (width + 2 * attention.key.weight->rows()) + parts * width};
+}
+
+void AttentionBlock::run(const Machine& machine, std::span<const TokenPlace> places,
+                         const Residual& residual, Scratch& scratch) {
+  const std::vector<Batch> batches = dense_batches(machine, residual.rows);
+  const std::int64_t stride = projected_width();
+  float* const queries = scratch.floats;
+  float* const keys = queries + heads_ * head_size_;
+  float* const values = keys + kv_heads_ * head_size_;
+  scratch.normalized.prepare_for({&query_, &key_, &value_});
+  residual.normalize_into(machine, norm_, scratch.normalized);
+  project(machine,
+          {{query_, {queries, stride}}, {key_, {keys, stride}}, {value_, {values, stride}}},
+          scratch.normalized, batches);
+  machine.for_ranges(residual.rows, [&](std::int64_t first, std::int64_t last) {
+    for (std::int64_t token = first; token < last; ++token) {
+      prepare(places[token], queries + token * stride);
+    }
+  });
+
+  const Plan work = plan(places);
+  Parts parts{std::vector<RunningSoftmax>(std::int64_t{work.first_parts.back()} * heads_),
+              queries + residual.rows * stride};
+  // Later tokens see more, so they start first; a head's tasks are together, to share its cache.
+  const std::int64_t tasks = std::ssize(work.tasks);
+  machine.pool.parallel_for(tasks * kv_heads_, [&](std::int64_t index, int) {
+    const Task& task = work.tasks[tasks - 1 - index % tasks];
+    attend(machine.kernels, task, static_cast<int>(index / tasks), places[task.first_token],
+           queries + task.first_token * stride, parts);
+  });
+
+  scratch.inner.prepare_for({&output_});
+  machine.for_ranges(residual.rows, [&](std::int64_t first, std::int64_t last) {
+    std::vector<float> merged(std::int64_t{heads_} * head_size_);
+    for (std::int64_t token = first; token < last; ++token) {
+      merge(parts, work.first_parts[token], work.first_parts[token + 1], merged);
+      scratch.inner.store(machine.kernels, token, 0, merged);
+    }
+  });
+  project(machine, {{output_, residual.destination()}}, scratch.inner, batches);
+}
+
+int AttentionBlock::first_visible(int position) const {
+  return window_ > 0 ? std::max(0, position + 1 - window_) : 0;
+}
+
+AttentionBlock::Plan AttentionBlock::plan(std::span<const TokenPlace> places) const {
+  const int most_tokens = std::max(1, kTaskQueries / (heads_ / kv_heads_));
+  const int count = static_cast<int>(places.size());
+  const auto continues = [&](int token) {
+    return token > 0 && token < count && places[token].view.slot == places[token - 1].view.slot;
+  };
+  Plan work{{}, {0}};
+  for (int token = 0; token < count;) {
+    int tokens = 1;
+    while (tokens < most_tokens && continues(token + tokens)) {
+      ++tokens;
+    }
+    const int first = first_visible(places[token].position);
+    const int last = places[token].position + tokens;
+    const int first_page = first / kPageTokens;
+    const int pages = ceil_div(last, kPageTokens) - first_page;
+    const bool alone = !continues(token) && !continues(token + 1);
+    const int splits = alone ? std::clamp(pages / kFewestSplitPages, 1, kMostSplits) : 1;
+    const int first_part = work.first_parts.back();
+    const auto bound = [&](int split) {
+      return std::clamp((first_page + pages * split / splits) * kPageTokens, first, last);
+    };
+    for (int split = 0; split < splits; ++split) {
+      work.tasks.push_back({token, tokens, bound(split), bound(split + 1), first_part + split});
+    }
+    for (int index = 1; index <= tokens; ++index) {
+      work.first_parts.push_back(first_part + index * splits);
+    }
+    token += tokens;
+  }
+  return work;
+}
+
+void AttentionBlock::prepare(const TokenPlace& place, float* projected) {
+  for (int head = 0; head < heads_ + kv_heads_; ++head) {
+    const bool is_query = head < heads_;
+    float* const elements = projected + head * head_size_;
+    if (const std::optional<Norm>& norm = is_query ? query_norm_ : key_norm_) {
+      normalize(*norm, elements, elements);
+    }
+    turn(place.turns, head_size_, is_query ? scale_ : 1, elements);
+    if (!is_query) {
+      cache_.store(place.view, place.position, head - heads_, elements,
+                   elements + kv_heads_ * head_size_);
+    }
+  }
+}
+
+void AttentionBlock::attend(const Kernels& kernels, const Task& task, int kv_head,
+                            const TokenPlace& first_place, const float* projected,
+                            Parts& parts) const {
+  constexpr float kMasked = -std::numeric_limits<float>::infinity();
+  const int group = heads_ / kv_heads_;
+  const std::int64_t count = task.tokens * group;  // Of queries, token by token.
+  const std::int64_t width = round_up(head_size_, kPanelRows);
+  std::vector<float> scores(count * kPageTokens);
+  std::vector<float> sums(count * width);
+  std::vector<RunningSoftmax> softmaxes(count);
+  std::vector<const float*> queries(count);
+  std::vector<const float*> weights(count);
+  for (std::int64_t query = 0; query < count; ++query) {
+    const std::int64_t head = kv_head * group + query % group;
+    queries[query] = projected + query / group * projected_width() + head * head_size_;
+    weights[query] = &scores[query * kPageTokens];
+  }
+
+  for (int page = task.first_position / kPageTokens; page * kPageTokens < task.last_position;
+       ++page) {
+    const auto in_page = [page](int position) {
+      return std::clamp(position - page * kPageTokens, 0, kPageTokens);
+    };
+    const int first = in_page(task.first_position);
+    const int last = in_page(task.last_position);
+    std::ranges::fill(scores, 0.0F);
+    for (int start = first - first % kPanelRows; start < last; start += kPanelRows) {
+      kernels.multiply_floats({cache_.keys(first_place.view, page, kv_head, start),
+                               KeyValueCache::kFormat, 0, head_size_, queries, &scores[start],
+                               kPageTokens});
+    }
+    for (int token = 0; token < task.tokens; ++token) {
+      const int position = first_place.position + token;
+      for (std::int64_t query = token * group; query < (token + 1) * group; ++query) {
+        const std::span<float, kPageTokens> row(&scores[query * kPageTokens], kPageTokens);
+        std::ranges::fill(row.first(in_page(first_visible(position))), kMasked);
+        std::ranges::fill(row.subspan(in_page(position + 1)), kMasked);
+        kernels.absorb_scores(row, softmaxes[query], std::span(sums).subspan(query * width, width));
+      }
+    }
+    // Positions outside the task's range are not read: they may hold another sequence's NaNs.
+    for (int element = 0; element < head_size_; element += kPanelRows) {
+      kernels.multiply_floats({cache_.values(first_place.view, page, kv_head, element),
+                               KeyValueCache::kFormat, first, last, weights, &sums[element],
+                               width});
+    }
+  }
+
+  for (std::int64_t query = 0; query < count; ++query) {
+    const std::int64_t index =
+        (task.first_part + query / group) * heads_ + kv_head * group + query % group;
+    parts.softmaxes[index] = softmaxes[query];
+    std::copy_n(&sums[query * width], head_size_, parts.sums + index * head_size_);
+  }
+}
+
+void AttentionBlock::merge(const Parts& parts, int first_part, int last_part,
+                           std::span<float> out) const {
+  std::ranges::fill(out, 0.0F);
+  const std::int64_t end = std::int64_t{last_part} * heads_;
+  for (int head = 0; head < heads_; ++head) {
+    const std::int64_t begin = std::int64_t{first_part} * heads_ + head;
+    RunningSoftmax all = sinks_.empty() ? RunningSoftmax{} : RunningSoftmax{sinks_[head], 1};
+    for (std::int64_t index = begin; index < end; index += heads_) {
+      const RunningSoftmax& part = parts.softmaxes[index];
+      const float largest = std::max(all.largest, part.largest);
+      all = {largest, all.total * std::exp(all.largest - largest) +
+                          part.total * std::exp(part.largest - largest)};
+    }
+    for (std::int64_t index = begin; index < end; index += heads_) {
+      const float share = std::exp(parts.softmaxes[index].largest - all.largest) / all.total;
+      const std::span sums(parts.sums + index * head_size_, head_size_);
+      Destination{out.data(), head_size_, share, true}.write(head, 0, sums);
+    }
+  }
+}
+
+}  // namespace moerun::cpu

@@ -1,0 +1,84 @@
+// The inner loops that each tier provides, and the layouts that they read.
+//
+// A matrix is cut into panels of kPanelRows rows, interleaved so that a vector's lanes are rows and
+// no product needs a sum across lanes. A panel is one run of memory, read from start to end:
+//
+// - Floats: for each column, the rows' values in the order of panel_slot.
+// - Codes: for each group, the rows' scales, their biases if affine, and then words of four bytes,
+//   one for each row in turn. A word holds four 8-bit columns, or eight 4-bit ones: the first four
+//   in its bytes' low halves, and the next four in the high halves.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "backend/cache_layout.h"
+#include "checkpoint/format.h"
+
+namespace moerun {
+struct Activation;
+}
+
+namespace moerun::cpu {
+
+constexpr int kPanelRows = 16;
+constexpr int kBlockColumns = 32;
+
+// Where a row's float lies among those of its panel. A word of two bf16 values holds rows r and
+// r + 8, so a shift and a mask widen all sixteen.
+constexpr int panel_slot(FloatType type, int row) {
+  constexpr int kHalf = kPanelRows / 2;
+  return type == FloatType::bf16 ? row % kHalf * 2 + row / kHalf : row;
+}
+
+// What MXFP4's doubled values, -12 to 12, are raised by to make them unsigned.
+constexpr int kMxfp4Offset = 12;
+
+// Consecutive activations, as scale * code.
+struct InputBlock {
+  std::array<std::int8_t, kBlockColumns> codes;
+  float scale;
+  float sum;  // Of the rounded values: what an affine bias multiplies.
+  // -kMxfp4Offset times the sums of the first two, and of the last two, of every four codes.
+  std::array<std::int16_t, 2> mxfp4_correction;
+};
+
+// sums[i][r] += the panel's row r times input i, over a range of columns.
+template <class Input>
+struct PanelProduct {
+  const std::uint8_t* panel = nullptr;
+  Format format;
+  int first_column = 0;  // 0 for codes.
+  int last_column = 0;
+  std::span<const Input* const> inputs;
+  float* sums = nullptr;
+  std::int64_t sums_stride = 0;
+};
+
+// A softmax over the scores seen so far.
+struct RunningSoftmax {
+  float largest = -1e30F;  // Finite, so that a page of masked scores changes nothing.
+  float total = 0;         // Of exp(score - largest).
+};
+
+struct Kernels {
+  void (*multiply_codes)(const PanelProduct<InputBlock>& product);
+  void (*multiply_floats)(const PanelProduct<float>& product);
+
+  // A NaN or an infinity among the values makes the block's scale one too.
+  void (*quantize)(const float* values, std::span<InputBlock> blocks);
+
+  // Replaces the gates, a multiple of kPanelRows, by the activation's results.
+  void (*activate)(const Activation& activation, std::span<float> gates, const float* ups);
+
+  // Turns a page's scores into exp(score - largest), and rescales the weighted sums of earlier
+  // pages, a multiple of kPanelRows, to the new largest.
+  void (*absorb_scores)(std::span<float, kPageTokens> scores, RunningSoftmax& softmax,
+                        std::span<float> sums);
+};
+
+const Kernels& portable_kernels();
+const Kernels& avx2_kernels();  // On x86-64 alone.
+
+}  // namespace moerun::cpu

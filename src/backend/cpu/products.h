@@ -1,0 +1,138 @@
+// Matrix products, cut into pieces that threads share. No result depends on the number of threads.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <span>
+#include <vector>
+
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/packed_matrix.h"
+#include "backend/kernel_choice.h"
+#include "model/description.h"
+
+namespace moerun::cpu {
+
+// What runs a step.
+struct Machine {
+  ThreadPool& pool;
+  const Kernels& kernels;
+  const KernelPolicy& policy;
+
+  // Covers [0, count) with ranges that shrink: long runs of memory first, and then short ones that
+  // let the threads finish together.
+  void for_ranges(std::int64_t count,
+                  const std::function<void(std::int64_t first, std::int64_t last)>& work) const;
+};
+
+// A piece of a product is a strip of a matrix's rows times a batch of inputs. A strip's results are
+// one block of the next product's input, and a batch's inputs stay in a core's own cache.
+constexpr int kStripRows = kBlockColumns;
+constexpr int kBatchInputs = 64;
+
+inline int strip_count(const PackedLinear& linear) {
+  return ceil_div(linear.weight->rows(), kStripRows);
+}
+
+// Places [first, first + count) of a list of inputs, which go through the same expert.
+struct Batch {
+  int expert = 0;
+  int first = 0;
+  int count = 0;
+};
+
+// Appends `whole`, cut into even batches of at most `limit`.
+void append_batches(const Batch& whole, int limit, std::vector<Batch>& batches);
+
+// The batches of a dense product, by the policy.
+std::vector<Batch> dense_batches(const Machine& machine, int count);
+
+// Rows of activations, kept in the forms that their readers need: as they are for float weights,
+// and as int8 blocks for quantized ones.
+class Inputs {
+ public:
+  // With room for this many values, in rows of any width.
+  Inputs(Arena& arena, std::int64_t values);
+  static std::int64_t bytes(std::int64_t values);
+
+  // Starts over, for these readers, which have the same number of columns.
+  void prepare_for(std::initializer_list<const PackedLinear*> readers);
+
+  // `first_column` starts a block. Threads may store different blocks at once.
+  void store(const Kernels& kernels, std::int64_t row, int first_column,
+             std::span<const float> values);
+
+  [[nodiscard]] const float* floats(std::int64_t row) const { return floats_ + row * width_; }
+  [[nodiscard]] const InputBlock* blocks(std::int64_t row) const {
+    return blocks_ + row * (width_ / kBlockColumns);
+  }
+
+ private:
+  float* floats_;
+  InputBlock* blocks_;
+  int width_ = 0;
+  bool keeps_floats_ = false;
+  bool keeps_blocks_ = false;
+};
+
+// One strip times one batch, with the bias added.
+class StripProduct {
+ public:
+  // `rows` gives the row of `inputs` for each place. If it is empty, a place is its own row.
+  StripProduct(const Kernels& kernels, const PackedLinear& linear, int strip, const Batch& batch,
+               const Inputs& inputs, std::span<const int> rows = {});
+
+  // The results for the batch's index-th input: fewer than kStripRows at the end of a matrix.
+  [[nodiscard]] std::span<const float> of(int index) const {
+    return {&sums_[index * kStripRows], static_cast<std::size_t>(width_)};
+  }
+
+  // All of them, each padded to kStripRows.
+  [[nodiscard]] std::span<float> padded() { return std::span(sums_).first(count_ * kStripRows); }
+
+ private:
+  alignas(64) std::array<float, kBatchInputs * kStripRows> sums_;
+  int count_;
+  int width_;
+};
+
+// Where a product's results go: row p of `values` gets `scale` times those of place p.
+struct Destination {
+  float* values = nullptr;
+  std::int64_t stride = 0;
+  float scale = 1;
+  bool adds = false;  // To what is there.
+
+  void write(std::int64_t row, int strip, std::span<const float> results) const;
+};
+
+struct Projection {
+  const PackedLinear& linear;
+  Destination destination;
+};
+
+// Multiplies the same inputs by each matrix, all in one job.
+void project(const Machine& machine, std::initializer_list<Projection> projections,
+             const Inputs& inputs, std::span<const Batch> batches);
+
+// `out` may be `values`.
+void normalize(const Norm& norm, const float* values, float* out);
+
+// The residual stream of a step, which each block reads through its norm and adds to.
+struct Residual {
+  float* values = nullptr;  // [rows, hidden_size]
+  int rows = 0;
+  int hidden_size = 0;
+  float scale = 1;  // Of what a block adds.
+
+  [[nodiscard]] float* row(std::int64_t index) const { return values + index * hidden_size; }
+  [[nodiscard]] Destination destination(float weight = 1) const {
+    return {values, hidden_size, scale * weight, true};
+  }
+
+  void normalize_into(const Machine& machine, const Norm& norm, Inputs& inputs) const;
+};
+
+}  // namespace moerun::cpu
