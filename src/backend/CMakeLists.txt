@@ -1,5 +1,5 @@
 moerun_library(moerun_backend_core
-  SOURCES host_backend.cpp host_sampling.cpp kernel_choice.cpp
+  SOURCES host_backend.cpp host_info.cpp host_sampling.cpp kernel_choice.cpp
   LINKS moerun_base moerun_model)
 
 add_subdirectory(reference)
@@ -7,5 +7,5 @@ add_subdirectory(cpu)
 add_subdirectory(gpu)
 
 moerun_library(moerun_backend
-  SOURCES device.cpp host_info.cpp
+  SOURCES device.cpp
   LINKS moerun_reference moerun_cpu moerun_gpu)

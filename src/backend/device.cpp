@@ -1,12 +1,11 @@
 #include "backend/device.h"
 
-#include <charconv>
-
 #include "backend/cpu/cpu.h"
 #include "backend/gpu/gpu.h"
 #include "backend/host_info.h"
 #include "backend/reference/reference.h"
 #include "base/fail.h"
+#include "base/parse_number.h"
 
 namespace moerun {
 namespace {
@@ -36,11 +35,8 @@ std::optional<int> cuda_ordinal(std::string_view request) {
   if (!request.starts_with(kPrefix)) {
     return request == "cuda" ? std::optional(0) : std::nullopt;
   }
-  int ordinal = 0;
-  const char* const last = std::to_address(request.end());
-  const auto [end, error] = std::from_chars(request.data() + kPrefix.size(), last, ordinal);
-  const bool valid = error == std::errc() && end == last && ordinal >= 0;
-  return valid ? std::optional(ordinal) : std::nullopt;
+  const std::optional<int> ordinal = parse_number<int>(request.substr(kPrefix.size()));
+  return ordinal >= 0 ? ordinal : std::nullopt;
 }
 
 Device named_device(std::string_view request) {

@@ -1,11 +1,10 @@
 #include "backend/host_backend.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <stdexcept>
 #include <utility>
 
+#include "backend/host_info.h"
 #include "backend/host_sampling.h"
 
 namespace moerun {
@@ -95,10 +94,8 @@ StepResult HostBackend::collect() {
 }
 
 BackendReport HostBackend::report() const {
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
   BackendReport report = report_;
-  report.peak_memory_bytes = std::int64_t{usage.ru_maxrss} * 1024;
+  report.peak_memory_bytes = peak_resident_bytes();
   return report;
 }
 

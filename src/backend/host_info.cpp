@@ -87,4 +87,8 @@ std::int64_t free_host_bytes(const fs::path& root) {
   return bytes;
 }
 
+std::int64_t peak_resident_bytes() {
+  return number_in("/proc/self/status", "VmHWM:").value_or(0) * 1024;
+}
+
 }  // namespace moerun

@@ -14,4 +14,7 @@ std::string processor_name(const std::filesystem::path& root = "/");
 // files count as free, since the kernel gives them up.
 std::int64_t free_host_bytes(const std::filesystem::path& root = "/");
 
+// Of this program alone, where getrusage would count what its parent held before the exec.
+std::int64_t peak_resident_bytes();
+
 }  // namespace moerun

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstdlib>
 #include <limits>
-#include <memory>
 
 #include "base/fail.h"
+#include "base/parse_number.h"
 
 namespace moerun {
 namespace {
@@ -48,10 +47,8 @@ bool parse_switch(std::string_view variable, std::string_view value) {
 }
 
 int parse_width(std::string_view value) {
-  int width = 0;
-  const char* const last = std::to_address(value.end());
-  const auto [end, error] = std::from_chars(std::to_address(value.begin()), last, width);
-  if (error != std::errc() || end != last || width < 0) {
+  const int width = parse_number<int>(value).value_or(-1);
+  if (width < 0) {
     fail("{} must be a whole number from 0 to {}, not '{}'", kWidthVariable,
          std::numeric_limits<int>::max(), value);
   }

@@ -1,0 +1,115 @@
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+#include "base/files.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/setup.h"
+#include "engine/benchmark.h"
+
+namespace moerun::cli {
+namespace {
+
+constexpr std::string_view kTableRow =
+    "{:8}{:>7}{:>7}{:>8}{:>11}{:>8}{:>8}{:>8}{:>10}  {:9}{:8}{}\n";
+
+// One arm's result of one test.
+struct Line {
+  const BenchTest& test;
+  const BenchResult& result;
+  std::string_view arm;
+  Tier tier;
+};
+
+std::string_view phase_name(Phase phase) {
+  return phase == Phase::decode ? "decode" : "prefill";
+}
+
+std::vector<BenchTest> tests_of(const BenchOptions& options) {
+  const SamplingRule sampling = options.sampling.applied_to({});
+  std::vector<BenchTest> tests;
+  tests.reserve(options.prompts.size() + 1);
+  for (const int tokens : options.prompts) {
+    tests.push_back({Phase::prefill, tokens, options.depth, options.streams, sampling});
+  }
+  if (options.tokens > 0) {
+    tests.push_back({Phase::decode, options.tokens, options.depth, options.streams, sampling});
+  }
+  return tests;
+}
+
+double rounded(double value, double per_unit) {
+  return std::round(value * per_unit) / per_unit;
+}
+
+std::string json_line(const Setup& setup, const Line& line) {
+  const Json object = {
+      {"model", setup.model.name},
+      {"device", setup.device.name},
+      {"backend", device_kind_name(setup.device.kind)},
+      {"arm", line.arm},
+      {"test", phase_name(line.test.phase)},
+      {"tokens", line.test.tokens},
+      {"depth", line.test.depth},
+      {"streams", line.test.streams},
+      {"tokens_per_s", rounded(line.result.tokens_per_s, 1e3)},
+      {"spread", rounded(line.result.spread, 1e4)},
+      {"runs", line.result.runs},
+      {"bytes_per_token", line.result.bytes_per_token},
+      {"peak_memory_bytes", line.result.peak_memory_bytes},
+      {"experts_per_step", rounded(line.result.experts_per_step, 1e3)},
+      {"format", setup.expert_format()},
+      {"tier", tier_name(line.tier)},
+      {"moe_path", path_name(line.result.moe_path)},
+  };
+  return object.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+std::string table_line(const Line& line, const BenchResult& baseline) {
+  const BenchResult& result = line.result;
+  std::string arm(line.arm);
+  if (&result != &baseline) {
+    const double ratio = result.tokens_per_s / baseline.tokens_per_s;
+    const bool tie = std::abs(ratio - 1) <= std::max(result.spread, baseline.spread);
+    arm += fmt::format(": {:.2f} times{}", ratio, tie ? ", a tie" : "");
+  }
+  const double bytes_per_s = result.tokens_per_s * static_cast<double>(result.bytes_per_token);
+  return fmt::format(
+      kTableRow, phase_name(line.test.phase), line.test.tokens, line.test.depth, line.test.streams,
+      fmt::format("{:.1f}", result.tokens_per_s), fmt::format("{:.1f}%", 100 * result.spread),
+      fmt::format("{:.1f}", bytes_per_s / 1e9), fmt::format("{:.1f}", result.experts_per_step),
+      size_text(result.peak_memory_bytes), tier_name(line.tier), path_name(result.moe_path), arm);
+}
+
+}  // namespace
+
+int bench(const BenchOptions& options) {
+  const std::vector<BenchTest> tests = tests_of(options);
+  const Setup setup(options.model);
+  std::vector<KernelPolicy> arms{setup.policy};
+  if (options.versus) {
+    arms.push_back(make_policy(setup.device.kind, setup.device.best_tier,
+                               with_assignment(overrides_from_environment(), *options.versus)));
+  }
+  const Capacity capacity = setup.plan(bench_demand(tests));
+  const std::unique_ptr<Backend> backend = setup.load(capacity);
+  if (!options.json) {
+    print(fmt::format(kTableRow, "test", "tokens", "depth", "streams", "tok/s", "spread", "GB/s",
+                      "experts", "memory", "tier", "path", "arm"));
+  }
+  for (const BenchTest& test : tests) {
+    const auto results = run_bench_test(*backend, setup.model, capacity, test, arms);
+    for (std::size_t arm = 0; arm < arms.size(); ++arm) {
+      const std::string name = arm == 0 ? "default" : *options.versus;
+      const Line line{test, results[arm], name, arms[arm].tier};
+      if (!print(options.json ? json_line(setup, line) : table_line(line, results[0]))) {
+        return 0;
+      }
+    }
+  }
+  return 0;
+}
+
+}  // namespace moerun::cli

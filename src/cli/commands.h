@@ -1,0 +1,89 @@
+// The commands, with their options as the command line gave them. Each returns its exit status,
+// or throws an Error.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/sampling.h"
+#include "checkpoint/format.h"
+
+namespace moerun::cli {
+
+struct ModelOptions {
+  std::string model;  // A folder or a hub id; empty if synthetic.
+  std::optional<std::string> synthetic;
+  int layers = 0;
+  std::optional<Format> quantize;
+  std::string device = "auto";
+  int threads = 0;
+  std::optional<int> context;
+};
+
+// What the user set, over the defaults.
+struct SamplingOptions {
+  std::map<int, float> parameters;  // By index in kSamplingParameters.
+  std::optional<int> top_k;
+  std::optional<std::uint64_t> seed;
+
+  [[nodiscard]] SamplingRule applied_to(SamplingRule rule) const;
+};
+
+struct GenerateOptions {
+  ModelOptions model;
+  SamplingOptions sampling;
+  std::string prompt;
+  std::optional<int> max_tokens;
+  bool raw = false;
+  std::vector<std::string> stops;
+  std::optional<std::string> system;
+  std::optional<bool> think;
+  std::optional<std::string> chat_template;
+};
+
+struct TokenizeOptions {
+  std::string model;
+  std::optional<std::string> text_file;  // Or else the request.
+  std::optional<std::string> request_file;
+  bool render = false;
+  std::optional<std::string> chat_template;
+};
+
+struct TraceOptions {
+  ModelOptions model;
+  std::optional<std::string> text_file;  // Or else the ids.
+  std::optional<std::string> ids_file;
+  int prefill = 0;
+  int width = 1;
+  std::optional<int> batch;
+  std::optional<std::string> logits_file;
+};
+
+struct CompareOptions {
+  std::string first_file;
+  std::string second_file;
+  double decided = 2;
+};
+
+struct BenchOptions {
+  ModelOptions model;
+  SamplingOptions sampling;
+  std::vector<int> prompts{512};  // Their lengths, none of them 0.
+  int tokens = 128;
+  int depth = 0;
+  int streams = 1;
+  std::optional<std::string> versus;  // VAR=VALUE
+  bool json = false;
+};
+
+int generate(const GenerateOptions& options);
+int tokenize(const TokenizeOptions& options);
+int inspect(const ModelOptions& options);
+int trace(const TraceOptions& options);
+int compare(const CompareOptions& options);
+int bench(const BenchOptions& options);
+
+}  // namespace moerun::cli

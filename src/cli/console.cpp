@@ -1,0 +1,65 @@
+#include "cli/console.h"
+
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <cstdint>
+#include <cstdio>
+#include <ctime>
+#include <string>
+#include <system_error>
+
+#include "base/fail.h"
+
+namespace moerun::cli {
+namespace {
+
+// A parent such as `timeout` sends one interruption twice, to the program and to its group.
+constexpr std::int64_t kSameInterruptMs = 250;
+
+std::atomic<std::int64_t> interrupt_ms = -1;
+
+void on_interrupt(int signal_number) {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  const std::int64_t now_ms = now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
+  const std::int64_t last_ms = interrupt_ms.exchange(now_ms);
+  if (last_ms >= 0 && now_ms - last_ms > kSameInterruptMs) {
+    std::signal(signal_number, SIG_DFL);
+    std::raise(signal_number);
+  }
+}
+
+}  // namespace
+
+bool print(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) == text.size() && std::fflush(stdout) == 0) {
+    return true;
+  }
+  if (errno != EPIPE) {
+    fail("cannot write to standard output: {}", std::generic_category().message(errno));
+  }
+  return false;
+}
+
+void tell(std::string_view line) {
+  const std::string text = fmt::format("{}\n", line);
+  std::fwrite(text.data(), 1, text.size(), stderr);
+}
+
+std::string count_text(std::int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+void catch_interrupt() {
+  struct sigaction action{};
+  action.sa_handler = on_interrupt;
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGINT, &action, nullptr);
+}
+
+bool interrupted() {
+  return interrupt_ms >= 0;
+}
+
+}  // namespace moerun::cli

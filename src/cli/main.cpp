@@ -1,0 +1,352 @@
+// The command line. CLI11 is slow to compile, so this file alone includes it.
+#include <fmt/core.h>
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <algorithm>
+#include <csignal>
+#include <cstdint>
+#include <cstdio>
+#include <limits>
+#include <memory>
+#include <new>
+
+#include "base/fail.h"
+#include "base/parse_number.h"
+#include "checkpoint/format.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/fields.h"
+#include "cli/setup.h"
+#include "engine/generation_config.h"
+
+namespace moerun::cli {
+namespace {
+
+constexpr int kBadInput = 1;
+constexpr int kWrongUsage = 2;
+
+constexpr int kMaxThreads = 1024;
+constexpr int kMaxSequences = 4096;
+
+constexpr const char* kModelHelp = "A checkpoint folder, or a Hugging Face id";
+constexpr const char* kTemplateHelp = "A Jinja chat template to use in place of the model's";
+
+// Takes a flag's value exactly as typed. An Error that it throws is wrong usage.
+using Reader = std::function<void(const std::string& value)>;
+
+CLI::Option* add_value(CLI::App& command, const std::string& flag, const std::string& placeholder,
+                       const std::string& help, Reader read) {
+  const auto take = [read = std::move(read), flag](const CLI::results_t& values) {
+    try {
+      std::ranges::for_each(values, read);
+    } catch (const Error& error) {
+      throw CLI::ValidationError(flag, error.what());
+    }
+    return true;
+  };
+  return command.add_option(flag, CLI::callback_t(take), help)->type_name(placeholder);
+}
+
+template <class Target>
+Reader text_into(Target& target) {
+  return [&target](const std::string& value) { target = value; };
+}
+
+template <class Number>
+Number number_within(std::string_view text, Number lowest, Number highest) {
+  const std::optional<Number> number = parse_number<Number>(text);
+  if (!number || !(*number >= lowest && *number <= highest)) {
+    fail("'{}' is not a {}number from {} to {}", text, std::is_integral_v<Number> ? "whole " : "",
+         lowest, highest);
+  }
+  return *number;
+}
+
+template <class Target>
+Reader count_into(Target& target, int lowest, int highest = kMaxContext) {
+  return [=, &target](const std::string& value) { target = number_within(value, lowest, highest); };
+}
+
+void require_one_of(const CLI::Option* first, const CLI::Option* second) {
+  if (first->empty() && second->empty()) {
+    throw CLI::RequiredError(first->get_name() + " or " + second->get_name());
+  }
+}
+
+void add_device_flags(CLI::App& command, ModelOptions& options) {
+  const auto read_device = [&](const std::string& name) {
+    if (!is_device_name(name)) {
+      fail("'{}' is not auto, cuda, cuda:N, cpu or reference", name);
+    }
+    options.device = name;
+  };
+  const auto read_format = [&](const std::string& name) { options.quantize = parse_format(name); };
+  for (CLI::Option* option : {
+           add_value(command, "--device", "NAME", "auto (default), cuda, cuda:N, cpu or reference",
+                     read_device),
+           add_value(command, "--threads", "N", "CPU threads (default: the physical cores)",
+                     count_into(options.threads, 1, kMaxThreads)),
+           add_value(command, "--context", "N",
+                     "The longest sequence (default: the model's own, or the most that fits)",
+                     count_into(options.context, 1)),
+           add_value(command, "--quantize", "FORMAT",
+                     "Quantize float weights while loading: q4, q8 or mxfp4", read_format),
+       }) {
+    option->group("Model");
+  }
+}
+
+// MODEL, or random weights in its place.
+void add_model_or_synthetic(CLI::App& command, ModelOptions& options) {
+  CLI::Option* model = add_value(command, "MODEL", "", kModelHelp, text_into(options.model));
+  CLI::Option* synthetic =
+      add_value(command, "--synthetic", "CONFIG", "Random weights at the shapes of a config.json",
+                text_into(options.synthetic));
+  synthetic->excludes(model)->group("Model");
+  add_value(command, "--layers", "N", "Keep the first N layers", count_into(options.layers, 1))
+      ->needs(synthetic)
+      ->group("Model");
+  add_device_flags(command, options);
+  command.parse_complete_callback([=] { require_one_of(model, synthetic); });
+}
+
+void add_sampling_flags(CLI::App& command, SamplingOptions& options, const std::string& group) {
+  for (int index = 0; index < std::ssize(kSamplingParameters); ++index) {
+    const SamplingParameter& parameter = kSamplingParameters.at(index);
+    std::string flag = fmt::format("--{}", parameter.name);
+    std::ranges::replace(flag, '_', '-');
+    const auto read = [&, index](const std::string& value) {
+      options.parameters[index] = number_within(value, parameter.lowest, parameter.highest);
+    };
+    add_value(command, flag, "X", std::string(parameter.meaning), read)->group(group);
+  }
+  add_value(command, "--top-k", "N", "Keep the N likeliest tokens; 0 keeps all",
+            count_into(options.top_k, 0))
+      ->group(group);
+  const auto read_seed = [&](const std::string& value) {
+    options.seed =
+        number_within<std::uint64_t>(value, 0, std::numeric_limits<std::uint64_t>::max());
+  };
+  add_value(command, "--seed", "N", "The same seed draws the same tokens", read_seed)->group(group);
+}
+
+// Leaves out which flags need or exclude others: an error says so when it matters.
+class HelpFormatter : public CLI::Formatter {
+  std::string make_option_opts(const CLI::Option* option) const override {
+    return " " + option->get_type_name();
+  }
+};
+
+// Declares the commands. Parsing the line runs the one that it names.
+class Program {
+ public:
+  Program() {
+    app_.set_version_flag("--version", "moerun " MOERUN_VERSION);
+    app_.require_subcommand(0, 1);
+    app_.formatter(std::make_shared<HelpFormatter>());
+    app_.get_formatter()->column_width(27);
+    app_.footer("Run 'moerun COMMAND --help' for a command's flags.");
+    add_generate();
+    add_tokenize();
+    add_inspect();
+    add_trace();
+    add_compare();
+    add_bench();
+  }
+
+  int run(int argc, const char* const* argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : kWrongUsage;
+    }
+    if (app_.get_subcommands().empty()) {
+      tell(app_.help());
+      return kWrongUsage;
+    }
+    return status_;
+  }
+
+ private:
+  CLI::App& add_command(const char* name, const char* summary, const char* details) {
+    return *app_.add_subcommand(name, summary)->footer(details);
+  }
+
+  void add_generate() {
+    CLI::App& command = add_command(
+        "generate", "Stream one reply to a prompt",
+        "Ctrl-C ends the reply. The rates go to standard error.\n\n"
+        "  moerun generate ibm-granite/granite-3.1-1b-a400m-instruct --quantize q4 -p 'Hello'");
+    GenerateOptions& options = generate_;
+    add_value(command, "MODEL", "", kModelHelp, text_into(options.model.model))->required();
+    add_value(command, "-p,--prompt", "TEXT", "The user's message (required)",
+              text_into(options.prompt))
+        ->required();
+    add_value(command, "-n,--max-tokens", "N", "The longest reply (default: until it stops)",
+              count_into(options.max_tokens, 1));
+    CLI::Option* raw =
+        command.add_flag("--raw", options.raw, "Continue the text, with no template");
+    add_value(command, "--system", "TEXT", "A system message", text_into(options.system))
+        ->excludes(raw);
+    const auto read_think = [&](const std::string& value) {
+      if (value != "on" && value != "off") {
+        fail("'{}' is neither on nor off", value);
+      }
+      options.think = value == "on";
+    };
+    add_value(command, "--think", "on|off", "Reason before answering, if the template can switch",
+              read_think)
+        ->excludes(raw);
+    add_value(command, "--chat-template", "FILE", kTemplateHelp, text_into(options.chat_template))
+        ->excludes(raw);
+    const auto read_stop = [&](const std::string& value) {
+      if (value.empty()) {
+        fail("a stop string cannot be empty");
+      }
+      options.stops.push_back(value);
+    };
+    add_value(command, "--stop", "TEXT", "End the reply before this text; may repeat", read_stop)
+        ->take_all();
+    add_device_flags(command, options.model);
+    add_sampling_flags(command, options.sampling, "Sampling (default: generation_config.json)");
+    command.final_callback([this] { status_ = generate(generate_); });
+  }
+
+  void add_tokenize() {
+    CLI::App& command =
+        add_command("tokenize", "Print the token ids of a text, or the prompt of a chat request",
+                    "Needs only the model's tokenizer files.\n\n"
+                    "  moerun tokenize MODEL --text notes.txt\n"
+                    "  moerun tokenize MODEL --request chat.json --render");
+    TokenizeOptions& options = tokenize_;
+    add_value(command, "MODEL", "", kModelHelp, text_into(options.model))->required();
+    CLI::Option* text = add_value(command, "--text", "FILE", "Its exact bytes; no token is added",
+                                  text_into(options.text_file));
+    CLI::Option* request = add_value(command, "--request", "FILE",
+                                     "JSON with messages, and perhaps tools, chat_template_kwargs",
+                                     text_into(options.request_file));
+    request->excludes(text);
+    command.add_flag("--render", options.render, "Print the prompt itself, not its ids")
+        ->needs(request);
+    add_value(command, "--chat-template", "FILE", kTemplateHelp, text_into(options.chat_template))
+        ->needs(request);
+    command.final_callback([this, text, request] {
+      require_one_of(text, request);
+      status_ = tokenize(tokenize_);
+    });
+  }
+
+  void add_inspect() {
+    CLI::App& command =
+        add_command("inspect", "Show a model's shapes, formats, memory and kernels",
+                    "Loads no weights. The MOERUN_ variables apply, as in a run.\n\n"
+                    "  moerun inspect MODEL --quantize q4 --context 8192");
+    add_model_or_synthetic(command, inspect_);
+    command.final_callback([this] { status_ = inspect(inspect_); });
+  }
+
+  void add_trace() {
+    CLI::App& command = add_command(
+        "trace", "Print the model's predictions at each position of a text",
+        "Each row has chunk, pos, target, nll, top_ids and top_logits, separated by tabs.\n\n"
+        "  moerun trace MODEL --text prose.txt --device reference > reference.tsv");
+    TraceOptions& options = trace_;
+    CLI::Option* text =
+        add_value(command, "--text", "FILE", "The text to feed", text_into(options.text_file));
+    CLI::Option* ids = add_value(command, "--ids", "FILE", "Token ids, separated by whitespace",
+                                 text_into(options.ids_file));
+    ids->excludes(text);
+    add_value(command, "--prefill", "N", "Feed the first N tokens as one step (default: 0)",
+              count_into(options.prefill, 0));
+    add_value(command, "--width", "W", "Then feed W tokens a step (default: 1)",
+              count_into(options.width, 1));
+    add_value(command, "--batch", "S", "Each line is a sequence, and up to S share steps",
+              count_into(options.batch, 1, kMaxSequences));
+    add_value(command, "--logits", "OUT.npy", "Write all logits, as f32 [tokens, vocabulary]",
+              text_into(options.logits_file));
+    add_model_or_synthetic(command, options.model);
+    command.final_callback([this, text, ids] {
+      require_one_of(text, ids);
+      status_ = trace(trace_);
+    });
+  }
+
+  void add_compare() {
+    CLI::App& command = add_command(
+        "compare", "Compare two traces of the same tokens",
+        "Exits 1 if the best tokens differ at a decided position, or if none is decided.\n\n"
+        "  moerun compare reference.tsv cpu.tsv");
+    CompareOptions& options = compare_;
+    add_value(command, "A", "", "The trace to trust", text_into(options.first_file))->required();
+    add_value(command, "B", "", "The trace to check", text_into(options.second_file))->required();
+    add_value(command, "--decided", "X",
+              "The lead of A's best logit over its second that decides a position (default: 2)",
+              [&](const std::string& value) { options.decided = number_within(value, 0.0, 1e9); });
+    command.final_callback([this] { status_ = compare(compare_); });
+  }
+
+  void add_bench() {
+    CLI::App& command = add_command(
+        "bench", "Measure prefill and decode speed",
+        "A rate is the median of at least three runs after a warm-up, over all streams.\n\n"
+        "  moerun bench --synthetic configs/qwen3-30b-a3b.json --vs MOERUN_FUSED_MOE=0");
+    BenchOptions& options = bench_;
+    const auto read_prompts = [&](const std::string& list) {
+      options.prompts.clear();
+      for (const std::string_view length : split(list, ",")) {
+        options.prompts.push_back(number_within(length, 0, kMaxContext));
+      }
+      std::erase(options.prompts, 0);
+    };
+    add_value(command, "-p", "N,...", "Prompt lengths to time; 0 for none (default: 512)",
+              read_prompts);
+    add_value(command, "-n", "N", "Decode steps to time; 0 for none (default: 128)",
+              count_into(options.tokens, 0));
+    add_value(command, "--depth", "D", "Tokens in the cache before each test (default: 0)",
+              count_into(options.depth, 0));
+    add_value(command, "--streams", "S", "Sequences that run together (default: 1)",
+              count_into(options.streams, 1, kMaxSequences));
+    const auto read_versus = [&](const std::string& assignment) {
+      with_assignment({}, assignment);
+      options.versus = assignment;
+    };
+    add_value(command, "--vs", "VAR=VALUE", "Add an arm with one MOERUN_ variable changed",
+              read_versus);
+    command.add_flag("--json", options.json, "Print one JSON object a line");
+    add_model_or_synthetic(command, options.model);
+    add_sampling_flags(command, options.sampling, "Sampling (default: greedy)");
+    command.final_callback([this] {
+      if (bench_.prompts.empty() && bench_.tokens == 0) {
+        throw CLI::ValidationError("-p 0 and -n 0 leave nothing to measure");
+      }
+      status_ = bench(bench_);
+    });
+  }
+
+  CLI::App app_{"Runs quantized mixture-of-experts models on a GPU or a CPU.", "moerun"};
+  GenerateOptions generate_;
+  TokenizeOptions tokenize_;
+  ModelOptions inspect_;
+  TraceOptions trace_;
+  CompareOptions compare_;
+  BenchOptions bench_;
+  int status_ = 0;
+};
+
+}  // namespace
+}  // namespace moerun::cli
+
+int main(int argc, char** argv) {
+  using namespace moerun::cli;
+  std::signal(SIGPIPE, SIG_IGN);  // `print` reports a closed pipe to its caller.
+  try {
+    return Program().run(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::fputs("moerun: out of memory\n", stderr);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "moerun: %s\n", error.what());
+  }
+  return kBadInput;
+}

@@ -1,0 +1,182 @@
+#include "engine/benchmark.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <utility>
+
+#include "engine/engine.h"
+
+namespace moerun {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Quick tests get more runs. Their count stays odd, so that the median is one of them.
+constexpr int kLeastRuns = 3;
+constexpr int kMostRuns = 9;
+constexpr auto kEnoughTime = std::chrono::seconds(2);
+
+constexpr int kBytesOfCachedValue = 2;
+
+// The first timed position. Decoding needs a token to start from.
+int start_of(const BenchTest& test) {
+  return test.phase == Phase::decode ? std::max(test.depth, 1) : test.depth;
+}
+
+std::int64_t end_of(const BenchTest& test) {
+  return std::int64_t{start_of(test)} + test.tokens;
+}
+
+std::int64_t prompt_tokens_of(const BenchTest& test) {
+  return test.phase == Phase::decode ? start_of(test) : end_of(test);
+}
+
+Request random_request(const BenchTest& test, int vocab_size, int turn, int stream) {
+  Request request;
+  request.prompt.resize(prompt_tokens_of(test));
+  const std::uint64_t seed = random_bits(random_bits(test.sampling.seed, turn), stream);
+  for (std::size_t index = 0; index < request.prompt.size(); ++index) {
+    request.prompt[index] = static_cast<TokenId>(random_bits(seed, index) % vocab_size);
+  }
+  request.sampling = test.sampling;
+  request.sampling.seed = ~seed;
+  // The prompt's own step gives the first token, and each decode step one more.
+  request.max_tokens = test.phase == Phase::decode ? test.tokens + 1 : 1;
+  return request;
+}
+
+void run_until_idle(Engine& engine) {
+  while (engine.busy()) {
+    for (const TokenEvent& event : engine.advance()) {
+      require_finite(event);
+    }
+  }
+}
+
+// The timed spans of one arm.
+struct Runs {
+  std::vector<double> rates;
+  std::int64_t steps = 0;
+  std::int64_t routed_blocks = 0;
+  std::int64_t distinct_experts = 0;
+  BackendReport last_report;
+};
+
+// No step is queued when the clock starts or stops, so it covers exactly the steps that count.
+void run_once(Backend& backend, Engine& engine, const BenchTest& test, int vocab_size, int turn,
+              Runs& runs) {
+  engine.pause_at(start_of(test));
+  for (int stream = 0; stream < test.streams; ++stream) {
+    engine.add(random_request(test, vocab_size, turn, stream));
+  }
+  run_until_idle(engine);
+  const BackendReport before = backend.report();
+  const std::int64_t steps_before = engine.steps();
+
+  const Clock::time_point start = Clock::now();
+  engine.resume();
+  run_until_idle(engine);
+  const std::chrono::duration<double> elapsed = Clock::now() - start;
+
+  runs.rates.push_back(static_cast<double>(test.tokens) * test.streams / elapsed.count());
+  runs.steps += engine.steps() - steps_before;
+  runs.last_report = backend.report();
+  runs.routed_blocks += runs.last_report.routed_blocks - before.routed_blocks;
+  runs.distinct_experts += runs.last_report.distinct_experts - before.distinct_experts;
+}
+
+// A step reads each dense matrix and each distinct expert once, however many tokens it has.
+double weight_bytes_per_step(const ModelDescription& model, double experts_per_step) {
+  auto bytes = static_cast<double>(weight_bytes_per_token(model));
+  for (const Layer& layer : model.layers) {
+    if (const auto* routed = std::get_if<RoutedExperts>(&layer.feed_forward)) {
+      const GatedMlp& mlp = routed->experts;
+      const std::int64_t expert_bytes = mlp.gate.weight->expert_bytes() +
+                                        mlp.up.weight->expert_bytes() +
+                                        mlp.down.weight->expert_bytes();
+      bytes += (experts_per_step - routed->top_k) * static_cast<double>(expert_bytes);
+    }
+  }
+  return bytes;
+}
+
+// The keys and values that one stream reads in a run, `width` tokens at a step.
+double cache_bytes_per_stream(const ModelDescription& model, const BenchTest& test, int width) {
+  double bytes = 0;
+  for (const Layer& layer : model.layers) {
+    const auto& attention = std::get<Attention>(layer.mixer);
+    const double position_bytes =
+        2.0 * attention.kv_heads * attention.head_size * kBytesOfCachedValue;
+    for (std::int64_t first = start_of(test); first < end_of(test); first += width) {
+      const std::int64_t oldest =
+          attention.window == 0 ? 0 : std::max<std::int64_t>(first + 1 - attention.window, 0);
+      bytes += position_bytes * static_cast<double>(std::min(first + width, end_of(test)) - oldest);
+    }
+  }
+  return bytes;
+}
+
+BenchResult summarize(Runs runs, const ModelDescription& model, const Capacity& capacity,
+                      const BenchTest& test) {
+  std::ranges::sort(runs.rates);
+  BenchResult result;
+  result.runs = static_cast<int>(runs.rates.size());
+  result.tokens_per_s = runs.rates[result.runs / 2];
+  result.spread = (runs.rates.back() - runs.rates.front()) / result.tokens_per_s;
+  result.experts_per_step = static_cast<double>(runs.distinct_experts) /
+                            static_cast<double>(std::max<std::int64_t>(runs.routed_blocks, 1));
+  const double steps_per_stream = static_cast<double>(runs.steps) / result.runs / test.streams;
+  const int width = test.phase == Phase::decode ? 1 : capacity.step_tokens;
+  const double stream_bytes =
+      steps_per_stream * weight_bytes_per_step(model, result.experts_per_step) +
+      cache_bytes_per_stream(model, test, width);
+  result.bytes_per_token = std::llround(stream_bytes / test.tokens);
+  result.peak_memory_bytes = runs.last_report.peak_memory_bytes;
+  result.moe_path = runs.last_report.moe_path;
+  return result;
+}
+
+}  // namespace
+
+Demand bench_demand(std::span<const BenchTest> tests) {
+  Demand demand;
+  std::int64_t positions = 0;
+  for (const BenchTest& test : tests) {
+    positions = std::max(positions, end_of(test));
+    demand.step_tokens = std::max(demand.step_tokens, prompt_tokens_of(test) * test.streams);
+  }
+  demand.positions.assign(tests.front().streams, positions);
+  return demand;
+}
+
+std::vector<BenchResult> run_bench_test(Backend& backend, const ModelDescription& model,
+                                        const Capacity& capacity, const BenchTest& test,
+                                        std::span<const KernelPolicy> arms) {
+  Engine engine(backend, arms.front().device, capacity, model.vocab_size);
+  const auto take_turn = [&](int turn, std::vector<Runs>& runs) {
+    for (std::size_t arm = 0; arm < arms.size(); ++arm) {
+      backend.set_policy(arms[arm]);
+      run_once(backend, engine, test, model.vocab_size, turn, runs[arm]);
+    }
+  };
+  std::vector<Runs> warm_up(arms.size());
+  take_turn(0, warm_up);
+
+  std::vector<Runs> runs(arms.size());
+  const Clock::time_point enough = Clock::now() + kEnoughTime;
+  for (int turn = 1; turn <= kMostRuns; ++turn) {
+    take_turn(turn, runs);
+    if (turn >= kLeastRuns && turn % 2 == 1 && Clock::now() >= enough) {
+      break;
+    }
+  }
+  std::vector<BenchResult> results;
+  results.reserve(runs.size());
+  for (Runs& of_arm : runs) {
+    results.push_back(summarize(std::move(of_arm), model, capacity, test));
+  }
+  return results;
+}
+
+}  // namespace moerun

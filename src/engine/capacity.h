@@ -1,0 +1,33 @@
+// Decides how much cache a job gets, before any weight is read.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/device.h"
+
+namespace moerun {
+
+// Positions are ints, with room left to round them up.
+constexpr int kMaxContext = 1 << 30;
+
+struct Demand {
+  std::optional<int> context{};         // The user's. Without it, the model's own or what fits.
+  std::vector<std::int64_t> positions;  // That each of the sequences alive at once must hold.
+  std::int64_t growth = 0;              // Further positions for each, as far as the context goes.
+  std::int64_t step_tokens = 1;         // The largest step that would be of use.
+};
+
+// The smallest capacity that meets the demand. Growth shrinks to what the device has free, unless
+// the user set the context. Throws an Error if a sequence is longer than the context.
+Capacity plan_capacity(const Device& device, const ModelDescription& model, const Demand& demand);
+
+// Throws an Error with the bytes needed and free if the device lacks the memory.
+void require_memory(const Device& device, const ModelDescription& model, const Capacity& capacity);
+
+// As "17.2 GB".
+std::string size_text(std::int64_t bytes);
+
+}  // namespace moerun

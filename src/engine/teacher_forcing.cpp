@@ -1,0 +1,95 @@
+#include "engine/teacher_forcing.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/sequence.h"
+
+namespace moerun {
+namespace {
+
+struct Running {
+  int index = 0;
+  Sequence sequence;
+};
+
+// The tokens from `position` to the next edge of the schedule.
+int next_share(const ForcingSchedule& schedule, int position, int length) {
+  const int share = position < schedule.prefill
+                        ? schedule.prefill - position
+                        : schedule.width - (position - schedule.prefill) % schedule.width;
+  return std::min(share, length - position);
+}
+
+// `owners` has the index of each of the step's sequences.
+bool hand_over(Step step, std::span<const int> owners, std::span<const float> logits,
+               int vocab_size, const LogitsReader& read) {
+  for (std::size_t part = 0; part < step.size(); ++part) {
+    for (int row = 0; row < std::ssize(step[part].tokens); ++row) {
+      if (!read(owners[part], step[part].position + row, logits.first(vocab_size))) {
+        return false;
+      }
+      logits = logits.subspan(vocab_size);
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+Demand forcing_demand(Sequences sequences, const ForcingSchedule& schedule) {
+  Demand demand;
+  for (const std::vector<TokenId>& tokens : sequences) {
+    demand.positions.push_back(std::ssize(tokens));
+  }
+  // At worst, the longest sequences run together.
+  std::ranges::sort(demand.positions, std::greater());
+  demand.positions.resize(std::min<std::size_t>(sequences.size(), schedule.batch));
+  demand.step_tokens = 0;
+  for (const std::int64_t length : demand.positions) {
+    demand.step_tokens +=
+        std::min<std::int64_t>(length, std::max(schedule.prefill, schedule.width));
+  }
+  return demand;
+}
+
+void force_tokens(Backend& backend, const Capacity& capacity, int vocab_size, Sequences sequences,
+                  const ForcingSchedule& schedule, const LogitsReader& read) {
+  const auto length_of = [&](int index) { return static_cast<int>(sequences[index].size()); };
+  CachePool pool(capacity);
+  std::vector<Running> running;
+  int next = 0;
+  while (next < std::ssize(sequences) || !running.empty()) {
+    while (next < std::ssize(sequences) && (running.empty() || pool.has_room(length_of(next)))) {
+      running.push_back({next, pool.acquire(length_of(next))});
+      ++next;
+    }
+    std::vector<StepSequence> step;
+    std::vector<int> owners;
+    int room = capacity.step_tokens;
+    for (auto& [index, sequence] : running) {
+      const int position = sequence.position();
+      const int count =
+          std::min(next_share(schedule, position, length_of(index)), capacity.step_tokens);
+      if (count <= room) {
+        room -= count;
+        const auto tokens = std::span(sequences[index]).subspan(position, count);
+        step.push_back(sequence.feed(tokens, StepOutput::logits));
+        owners.push_back(index);
+      }
+    }
+    backend.submit(step);
+    if (!hand_over(step, owners, backend.collect().logits, vocab_size, read)) {
+      return;
+    }
+    std::erase_if(running, [&](const Running& entry) {
+      const bool ended = entry.sequence.position() == length_of(entry.index);
+      if (ended) {
+        pool.release(entry.sequence);
+      }
+      return ended;
+    });
+  }
+}
+
+}  // namespace moerun
