@@ -1,0 +1,177 @@
+// Format names, the quantizers and random matrices.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "checkpoint/fixtures.h"
+#include "checkpoint/quantize.h"
+#include "checkpoint/stored_matrix.h"
+
+namespace moerun::fixtures {
+namespace {
+
+using Values = std::vector<float>;
+
+constexpr int kColumns = 384;
+
+MatrixPtr float_matrix(const Values& values, int columns = kColumns) {
+  const auto owner = std::make_shared<Values>(values);
+  const StoredRows rows{{owner, reinterpret_cast<const std::uint8_t*>(owner->data())}};
+  const MatrixShape shape{1, static_cast<int>(values.size()) / columns, columns};
+  return stored_matrix("weights", shape, Format::floats(FloatType::f32), {rows}, {shape.rows});
+}
+
+Values round_trip(const Values& values, Format format) {
+  return values_of(*quantized_matrix(float_matrix(values), format));
+}
+
+template <class Distribution>
+Values draw(Distribution distribution) {
+  std::mt19937 generator(1);  // NOLINT(bugprone-random-generator-seed): a test must repeat.
+  Values values(200 * kColumns);
+  std::ranges::generate(values, [&] { return 0.02F * distribution(generator); });
+  return values;
+}
+
+double squared_distance(const Values& a, const Values& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0, std::plus{},
+                            [](double x, double y) { return (x - y) * (x - y); });
+}
+
+// Rounds a group by MLX's rules.
+void round_as_mlx(std::span<float> group, const Format& format) {
+  const auto [low, high] = std::ranges::minmax(group);
+  const float edge = std::abs(low) > std::abs(high) ? low : high;
+  if (format.encoding == Encoding::mxfp4) {
+    const float scale = std::exp2(std::round(std::log2(std::abs(edge) / 6)));
+    for (float& value : group) {
+      const auto distance = [&](float level) { return std::abs(std::abs(value) - scale * level); };
+      const float level = std::ranges::min({0.F, .5F, 1.F, 1.5F, 2.F, 3.F, 4.F, 6.F}, {}, distance);
+      value = std::copysign(scale * level, value);
+    }
+    return;
+  }
+  const float top = (1 << format.bits) - 1;
+  const float scale = edge / std::round(edge / ((edge == low ? high - low : low - high) / top));
+  for (float& value : group) {
+    const float code = std::clamp(std::round((value - edge) / scale), 0.0F, top);
+    value = from_bf16(to_bf16(scale)) * code + from_bf16(to_bf16(edge));
+  }
+}
+
+TEST(FormatNames, RoundTrip) {
+  for (const Format& format : quantized_formats()) {
+    EXPECT_EQ(parse_format(format_name(format)), format);
+  }
+  EXPECT_EQ(parse_format("q4"), Format::affine(4, 64, FloatType::bf16));
+  EXPECT_EQ(parse_format("q4g64"), parse_format("q4"));
+  EXPECT_EQ(parse_format("q8g32"), Format::affine(8, 32));
+  EXPECT_EQ(format_name(Format::floats(FloatType::f16)), "f16");
+  EXPECT_TRUE(fails_with([] { parse_format("q3"); }, {"'q3'", "q4g32", "mxfp4"}));
+}
+
+TEST(Quantizer, LosesLessThanMlx) {
+  for (const Values& values :
+       {draw(std::normal_distribution<float>()), draw(std::normal_distribution<float>(5, 1)),
+        draw(std::student_t_distribution<float>(3))}) {
+    for (const Format& format : quantized_formats()) {
+      Values by_mlx = values;
+      for (std::size_t i = 0; i < values.size(); i += format.group) {
+        round_as_mlx(std::span(by_mlx).subspan(i, format.group), format);
+      }
+      EXPECT_LE(squared_distance(round_trip(values, format), values),
+                squared_distance(by_mlx, values))
+          << format_name(format);
+    }
+  }
+}
+
+TEST(Quantizer, KeepsWhatTheFormatCanHold) {
+  const Values levels{0, 0.5F, 1, 1.5F, 2, 3, 4, 6, 0, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+  Values ramp;
+  Values e2m1;
+  for (int i = 0; i < kColumns; ++i) {
+    ramp.push_back(static_cast<float>(i % 16 - 5) / 8);
+    e2m1.push_back(std::ldexp(levels[i % 16], i / 32 * 20 - 110));
+  }
+  EXPECT_EQ(round_trip(ramp, Format::affine(4)), ramp);
+  EXPECT_EQ(round_trip(e2m1, Format::mxfp4()), e2m1);
+  for (const Format& format : quantized_formats()) {
+    for (const float constant : {0.0F, -0.0F, -3.0F}) {
+      EXPECT_EQ(round_trip(Values(kColumns, constant), format), Values(kColumns, constant));
+    }
+  }
+}
+
+TEST(Quantizer, HandlesAnyMagnitude) {
+  for (const Format& format : quantized_formats()) {
+    for (const int exponent : {-140, -120, -60, 60, 120}) {
+      Values values = draw(std::normal_distribution<float>());
+      std::ranges::for_each(values, [&](float& value) { value = std::ldexp(value, exponent); });
+      const double energy = squared_distance(values, Values(values.size()));
+      // Steps too small for a normal float are lost.
+      EXPECT_LT(squared_distance(round_trip(values, format), values), 0.02 * energy + 0x1p-220)
+          << format_name(format) << " at 2^" << exponent;
+    }
+  }
+}
+
+TEST(Quantizer, RefusesValuesThatAreNotFinite) {
+  for (const float bad : {std::nanf(""), HUGE_VALF}) {
+    Values values(kColumns, 1);
+    values[70] = bad;
+    EXPECT_TRUE(fails_with([&] { round_trip(values, Format::affine(4)); }, {"weights", "finite"}));
+  }
+}
+
+TEST(Quantizer, LeavesWhatItCannotOrNeedNotQuantize) {
+  const MatrixPtr ragged = float_matrix(Values(96), 96);
+  EXPECT_EQ(quantized_matrix(ragged, Format::affine(4)), ragged);
+  const MatrixPtr quantized = quantized_matrix(ragged, Format::affine(8, 32));
+  EXPECT_EQ(quantized->format(), Format::affine(8, 32));
+  EXPECT_EQ(quantized_matrix(quantized, Format::mxfp4()), quantized);
+}
+
+TEST(Matrices, RowsDoNotDependOnHowTheyAreRead) {
+  const MatrixShape shape{3, 200, kColumns};
+  const MatrixPtr floats = synthetic_matrix("m", shape, Format::floats(FloatType::bf16), {1, 1});
+  for (const Format& format : quantized_formats()) {
+    for (const MatrixPtr& matrix :
+         {floats, quantized_matrix(floats, format), synthetic_matrix("m", shape, format, {1, 1})}) {
+      const Values whole = values_of(*matrix, 2);
+      Values some(3 * kColumns);
+      matrix->read_values(2, 171, some);
+      EXPECT_TRUE(std::equal(some.begin(), some.end(), whole.begin() + 171 * kColumns));
+      EXPECT_NE(whole, values_of(*matrix, 1));
+    }
+  }
+}
+
+TEST(SyntheticMatrix, HasTheRecipesDeviation) {
+  std::vector<Format> formats = quantized_formats();
+  formats.push_back(Format::floats(FloatType::bf16));
+  for (const Format& format : formats) {
+    const Values values = values_of(*synthetic_matrix("m", {1, 200, kColumns}, format, {5, 0.03F}));
+    const double count = values.size();
+    EXPECT_NEAR(std::accumulate(values.begin(), values.end(), 0.0) / count, 0, 0.0005);
+    EXPECT_NEAR(std::sqrt(squared_distance(values, Values(values.size())) / count), 0.03, 0.002)
+        << format_name(format);
+  }
+}
+
+// A GPU makes the weights from these functions, so the host must index them as documented.
+TEST(SyntheticMatrix, IndexesThroughAStackOfMoreThan32Bits) {
+  const MatrixShape shape{1024, 1 << 20, 128};
+  const Format format = Format::affine(4);
+  const SyntheticRecipe recipe{9, 1};
+  Values row(128);
+  synthetic_matrix("m", shape, format, recipe)->read_values(1000, 5, row);
+  const std::uint64_t index = (1000ULL * shape.rows + 5) * 128 + 64;
+  const SyntheticGroup group = synthetic_group(recipe, format, index / 64);
+  const float code = synthetic_codes(recipe, format, index / 16) & 15;
+  EXPECT_EQ(row[64], from_bf16(group.scale) * code + from_bf16(group.bias));
+}
+
+}  // namespace
+}  // namespace moerun::fixtures
