@@ -1,0 +1,169 @@
+#include "text/jinja/unicode.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+
+#include "text/jinja/budget.h"
+
+namespace moerun::jinja {
+namespace {
+
+constexpr char32_t kReplacement = 0xfffd;
+constexpr char32_t kDottedCapitalI = 0x130;
+constexpr char32_t kCapitalSigma = 0x3a3;
+
+bool is_continuation(char byte) {
+  return (byte & 0xc0) == 0x80;
+}
+
+// The length of the first character, or a negative number if it is not UTF-8.
+utf8proc_ssize_t read_character(std::string_view text, utf8proc_int32_t& code_point) {
+  return utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), text.size(),
+                          &code_point);
+}
+
+bool is_cased(char32_t code_point) {
+  const auto category = utf8proc_category(code_point);
+  return category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LT;
+}
+
+bool starts_with_cased(std::string_view text) {
+  return !text.empty() && is_cased(decode(pop_front(text)));
+}
+
+std::string to_lower(char32_t code_point, bool ends_word) {
+  if (code_point == kDottedCapitalI) {
+    return "i\u0307";
+  }
+  return code_point == kCapitalSigma && ends_word ? "\u03c2" : encode(utf8proc_tolower(code_point));
+}
+
+// Letters with no capital of their own, such as the sharp s, become those that they fold to.
+std::string to_capital(char32_t code_point, bool as_title) {
+  const auto convert = as_title ? utf8proc_totitle : utf8proc_toupper;
+  std::array<utf8proc_int32_t, 4> folded{};
+  const auto count =
+      utf8proc_decompose_char(code_point, folded.data(), folded.size(), UTF8PROC_CASEFOLD, nullptr);
+  if (count < 2 || utf8proc_category(code_point) == UTF8PROC_CATEGORY_LU) {
+    return encode(convert(code_point));
+  }
+  std::string letters = encode(convert(folded[0]));
+  for (int i = 1; i < count; ++i) {
+    letters += encode(as_title ? folded[i] : convert(folded[i]));
+  }
+  return letters;
+}
+
+}  // namespace
+
+std::string_view pop_front(std::string_view& text) {
+  std::size_t size = 1;
+  while (size < text.size() && is_continuation(text[size])) {
+    ++size;
+  }
+  const std::string_view character = text.substr(0, size);
+  text.remove_prefix(size);
+  return character;
+}
+
+std::string_view pop_back(std::string_view& text) {
+  std::size_t start = text.size() - 1;
+  while (start > 0 && is_continuation(text[start])) {
+    --start;
+  }
+  const std::string_view character = text.substr(start);
+  text.remove_suffix(character.size());
+  return character;
+}
+
+std::size_t count_characters(std::string_view text) {
+  if (text.empty()) {
+    return 0;
+  }
+  return text.size() - std::count_if(text.begin() + 1, text.end(), is_continuation);
+}
+
+char32_t decode(std::string_view character) {
+  utf8proc_int32_t code_point = 0;
+  return read_character(character, code_point) == std::ssize(character) ? code_point : kReplacement;
+}
+
+std::string encode(char32_t code_point) {
+  std::array<utf8proc_uint8_t, 4> bytes{};
+  return {bytes.begin(), bytes.begin() + utf8proc_encode_char(code_point, bytes.data())};
+}
+
+std::size_t valid_prefix(std::string_view text) {
+  std::size_t size = 0;
+  utf8proc_int32_t ignored = 0;
+  while (size < text.size()) {
+    const auto length = read_character(text.substr(size), ignored);
+    if (length < 0) {
+      break;
+    }
+    size += length;
+  }
+  return size;
+}
+
+std::string python_escape(char32_t code_point) {
+  const char* pattern = code_point > 0xffff ? "\\U%08x" : code_point > 0xff ? "\\u%04x" : "\\x%02x";
+  std::array<char, 11> escape{};
+  std::snprintf(escape.data(), escape.size(), pattern, static_cast<unsigned>(code_point));
+  return escape.data();
+}
+
+bool is_space(char32_t code_point) {
+  const utf8proc_property_t& property = *utf8proc_get_property(code_point);
+  return property.category == UTF8PROC_CATEGORY_ZS ||
+         property.bidi_class == UTF8PROC_BIDI_CLASS_WS ||
+         property.bidi_class == UTF8PROC_BIDI_CLASS_B ||
+         property.bidi_class == UTF8PROC_BIDI_CLASS_S;
+}
+
+bool is_printable(char32_t code_point) {
+  const auto category = utf8proc_category(code_point);
+  return code_point == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
+}
+
+std::string_view strip_left(std::string_view text) {
+  for (auto rest = text; !rest.empty() && is_space(decode(pop_front(rest)));) {
+    Budget::spend(1);
+    text = rest;
+  }
+  return text;
+}
+
+std::string_view strip_right(std::string_view text) {
+  for (auto rest = text; !rest.empty() && is_space(decode(pop_back(rest)));) {
+    Budget::spend(1);
+    text = rest;
+  }
+  return text;
+}
+
+std::string change_case(std::string_view text, Casing casing) {
+  Budget::spend(2 * text.size());
+  std::string changed;
+  bool after_cased = false;
+  while (!text.empty()) {
+    const std::string_view character = pop_front(text);
+    const char32_t code_point = decode(character);
+    const bool as_title = (casing == Casing::kTitle && !after_cased) ||
+                          (casing == Casing::kCapitalized && changed.empty());
+    if (code_point == kReplacement) {
+      changed += character;
+    } else if (as_title || casing == Casing::kUpper) {
+      changed += to_capital(code_point, as_title);
+    } else {
+      changed += to_lower(code_point, after_cased && !starts_with_cased(text));
+    }
+    after_cased = is_cased(code_point);
+  }
+  return changed;
+}
+
+}  // namespace moerun::jinja
