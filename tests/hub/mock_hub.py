@@ -75,12 +75,14 @@ class MockHub:
         return entry
 
     def _listing(self, path: str, query: dict[str, list[str]]) -> Response:
-        entries = [self._entry(name) for name in self.files if "/" not in name]
+        entries = [
+            self._entry(name) for name in self.files if "/" not in name or "recursive" in query
+        ]
         folders = sorted({name.split("/")[0] for name in self.files if "/" in name})
         entries += [{"type": "directory", "path": name, "size": 0, "oid": "0"} for name in folders]
         start = int(query.get("cursor", ["0"])[0])
         end = start + PAGE_ENTRIES
-        link = {"Link": f'<{self.url}{path}?cursor={end}>; rel="next"'}
+        link = {"Link": f'<{self.url}{path}?recursive=true&cursor={end}>; rel="next"'}
         body = json.dumps(entries[start:end]).encode()
         return Response(body=body, headers=link if end < len(entries) else {})
 

@@ -154,6 +154,18 @@ def test_a_model_of_one_file(user, hub):
     assert contents(user.locate()) == TEXT | {"model.safetensors": b"weights"}
 
 
+def test_a_single_file_wins_over_a_stale_index(user, hub):
+    hub.files = TEXT | {"model.safetensors": b"weights", INDEX: WHOLE[INDEX]}
+    assert contents(user.locate()) == TEXT | {"model.safetensors": b"weights"}
+    assert user.locate(HF_HUB_OFFLINE="1").name == hub.commit
+
+
+def test_a_template_in_a_subfolder(user, hub):
+    name = "additional_chat_templates/tool_use.jinja"
+    hub.files[name] = b"{{ tools }}"
+    assert (user.locate("text") / name).read_bytes() == b"{{ tools }}"
+
+
 def test_a_second_run_is_silent_and_downloads_nothing(user, hub):
     first = user.locate()
     hub.requests.clear()
@@ -217,7 +229,7 @@ def test_python_reads_our_cache(user, hub):
     assert user.python(code, HF_HUB_OFFLINE="1") == f"{snapshot / SHARD} []"
     hub.requests.clear()
     assert user.python("print(snapshot_download(M))") == str(snapshot)
-    assert set(downloads(hub)) == {name for name in UNREAD if "/" not in name}
+    assert set(downloads(hub)) == {Path(name).name for name in UNREAD}
 
 
 def test_we_read_pythons_cache(user, hub):
@@ -339,7 +351,7 @@ def test_the_token_goes_to_the_hub_alone(user, hub, source):
 
 
 def test_a_link_to_the_next_page_cannot_change_the_host(user, hub):
-    link = {"Link": f'<{hub.storage_url}/elsewhere?cursor=5>; rel="next"'}
+    link = {"Link": f'<{hub.storage_url}/elsewhere?recursive=true&cursor=5>; rel="next"'}
     hub.faults[hub.commit] = [lambda r: replace(r, headers=link)]
     assert contents(user.locate("text")) == TEXT
     assert {request.host for request in hub.requests} == {hub.url}
@@ -382,6 +394,12 @@ def test_a_shard_cannot_leave_the_folder(user, hub, name):
     hub.files[INDEX] = index_of(name)
     assert "not a file in the model's folder" in user.refusal()
     assert downloads(hub) == [INDEX]
+
+
+def test_a_listed_name_cannot_leave_the_folder(user, hub):
+    hub.files["../../../escaped/config.json"] = b"{}"
+    assert contents(user.locate("text")) == TEXT
+    assert not list(user.home.rglob("escaped"))
 
 
 @pytest.mark.parametrize("part", ["commit", "blob"])

@@ -127,9 +127,10 @@ void Cache::fill(Remote& remote, const std::string& commit, std::vector<RemoteFi
       download(remote, commit, file);
     }
     if (!present(file)) {
-      fs::create_directories(snapshot(commit));
+      const fs::path folder = link(file).parent_path();
+      fs::create_directories(folder);
       fs::remove(link(file));
-      fs::create_symlink(blob(file).lexically_relative(snapshot(commit)), link(file));
+      fs::create_symlink(blob(file).lexically_relative(folder), link(file));
     }
   }
 }

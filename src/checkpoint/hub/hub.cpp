@@ -31,6 +31,7 @@ constexpr std::array kTextFiles = {
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     kTokenizer,
 };
 
@@ -51,12 +52,9 @@ bool is_hub_id(std::string_view model) {
          is_plain_name(model.substr(slash + 1)) && model.find("--") == model.npos;
 }
 
-// The files of weights that a snapshot's index names, or the single file if it has no index.
-std::set<std::string> weight_files(const fs::path& snapshot) {
+// The files that a snapshot's index names.
+std::set<std::string> shard_names(const fs::path& snapshot) {
   const fs::path path = snapshot / kWeightIndex;
-  if (!fs::exists(path)) {
-    return {kSingleWeights};
-  }
   const Json index = read_json_file(path);
   if (!index.contains("weight_map") || index["weight_map"].empty()) {
     fail("{} has no weight_map", path.string());
@@ -79,13 +77,15 @@ std::optional<fs::path> cached_snapshot(const hub::Cache& cache, ModelFiles file
   }
   const fs::path snapshot = cache.snapshot(*commit);
   const auto has = [&](const std::string& name) { return fs::exists(snapshot / name); };
-  try {
-    if (has(kTokenizer) && (files == ModelFiles::text ||
-                            (has(kConfig) && std::ranges::all_of(weight_files(snapshot), has)))) {
-      return snapshot;
+  const auto has_weights = [&] {
+    try {
+      return has(kSingleWeights) || std::ranges::all_of(shard_names(snapshot), has);
+    } catch (const Error&) {
+      return false;  // The index is missing or damaged, which a download mends.
     }
-  } catch (const Error&) {
-    return std::nullopt;  // A download replaces a damaged index.
+  };
+  if (has(kTokenizer) && (files == ModelFiles::text || (has(kConfig) && has_weights()))) {
+    return snapshot;
   }
   return std::nullopt;
 }
@@ -108,10 +108,13 @@ fs::path download(hub::Remote& remote, const std::string& commit, const hub::Cac
     }
   }
   if (files == ModelFiles::all) {
-    if (listing.contains(kWeightIndex)) {
+    // As in loading, a single file wins over an index, which conversions often leave stale.
+    if (listing.contains(kSingleWeights) || !listing.contains(kWeightIndex)) {
+      wanted.push_back(listed(kSingleWeights));
+    } else {
       cache.fill(remote, commit, {listed(kWeightIndex)});
+      std::ranges::transform(shard_names(cache.snapshot(commit)), back_inserter(wanted), listed);
     }
-    std::ranges::transform(weight_files(cache.snapshot(commit)), back_inserter(wanted), listed);
   }
   cache.fill(remote, commit, wanted);
   // A newer commit's text alone must not hide a whole model from offline use.

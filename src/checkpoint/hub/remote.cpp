@@ -72,7 +72,7 @@ std::map<std::string, RemoteFile> Remote::list(const std::string& commit) {
                    .digest = checked_digest(digest, lfs ? kSha256Digits : kSha1Digits, url),
                    .lfs = lfs};
   };
-  Page page;
+  Page page{.body = "", .next_query = "?recursive=true"};
   for (int pages = 0; pages < kMaxPages; ++pages) {
     page = get_page(url + page.next_query, kListingAttempts);
     try {

@@ -24,7 +24,7 @@ class Remote {
   // The commit at the head of the main branch, checked to be hexadecimal.
   std::string head(int attempts);
 
-  // The files at the top of the repository, by name.
+  // All files, by their path in the repository. Nothing has checked that a path is a safe one.
   std::map<std::string, RemoteFile> list(const std::string& commit);
 
   // Gives `sink` the file's bytes from `offset` to its listed size, each once and in order.
