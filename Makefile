@@ -35,8 +35,10 @@ test-real: build .venv/real.installed
 	@$(PYTHON) -m pytest tests/real
 
 # A finding aborts, since the usual exit status of 1 would pass for a report of bad input.
+# The shared libstdc++ goes first, since ASan misses throws inside the static one and misreports.
 sanitize: .venv/test.installed
-	@$(CONFIGURE) -B build-sanitize -DMOERUN_CUDA=OFF -DCMAKE_CXX_FLAGS='$(SANITIZERS)'
+	@$(CONFIGURE) -B build-sanitize -DMOERUN_CUDA=OFF -DCMAKE_CXX_FLAGS='$(SANITIZERS)' \
+	  -DCMAKE_CXX_STANDARD_LIBRARIES=-l:libstdc++.so.6
 	@cmake --build build-sanitize --parallel $(JOBS)
 	@ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
 	  $(PYTHON) scripts/run_tests.py build-sanitize
