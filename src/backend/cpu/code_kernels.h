@@ -75,70 +75,175 @@ struct CodeKernels {
     }
   };
 
-  // Unpacks one block of one vector of rows into registers, and runs every input past it.
-  template <class Policy>
-  MOERUN_TIER static void multiply_block(const std::uint8_t* words, int plane, Floats scale,
-                                         Floats bias, std::span<const InputBlock* const> inputs,
-                                         std::int64_t block, float* sums, std::int64_t stride) {
-    Words quads[kQuads];
-    for (int q = 0; q < kQuads; ++q) {
-      quads[q] = Policy::quad(words, q, plane);
-    }
-    for (const InputBlock* const row : inputs) {
-      const InputBlock& input = row[block];
-      Shorts pairs = Policy::start(input);
-      for (int q = 0; q < kQuads; ++q) {
-        pairs += Simd::multiply_pairs(quads[q], Simd::repeat_word(&input.codes[4 * q]));
-      }
-      Floats sum = Base::load(sums) + Simd::add_pairs(pairs) * (scale * input.scale);
-      if (Policy::kBiased && plane == 0) {
-        sum += bias * input.sum;
-      }
-      Base::store(sums, sum);
-      sums += stride;
-    }
-  }
+  // One plane of one block of a panel, ready to multiply.
+  struct Plane {
+    Words quads[kQuads][kVectors];
+    GroupFactors factors;
+  };
 
+  // Walks through a panel's blocks.
   template <class Policy>
-  MOERUN_TIER static void multiply_panel(const PanelProduct<InputBlock>& product,
-                                         std::span<const InputBlock* const> inputs, float* sums) {
-    constexpr int kBlockBytes = kPanelRows * kBlockColumns * Policy::kBits / 8;
-    const Format format = product.format;
-    const std::int64_t stride = product.sums_stride;
-    const int blocks = product.last_column / kBlockColumns;
-    const std::uint8_t* bytes = product.panel;
-    for (std::int64_t block = 0; block < blocks;) {
-      GroupFactors factors{};
-      __builtin_prefetch(bytes + kPrefetchBytes);
-      bytes = Policy::read_factors(format.type, bytes, factors);
-      for (const std::int64_t end = block + format.group / kBlockColumns; block < end; ++block) {
-        for (int line = 0; line < kBlockBytes; line += 64) {
-          __builtin_prefetch(bytes + kPrefetchBytes + line);
+  class Reader {
+   public:
+    explicit Reader(const PanelProduct<InputBlock>& product)
+        : end_(product.panel),
+          type_(product.format.type),
+          group_blocks_(product.format.group / kBlockColumns) {}
+
+    MOERUN_TIER void next_block() {
+      if (blocks_left_-- == 0) {
+        __builtin_prefetch(end_ + kPrefetchBytes);
+        end_ = Policy::read_factors(type_, end_, factors_);
+        blocks_left_ = group_blocks_ - 1;
+      }
+      for (int line = 0; line < kBlockBytes; line += 64) {
+        __builtin_prefetch(end_ + kPrefetchBytes + line);
+      }
+      end_ += kBlockBytes;
+    }
+
+    MOERUN_TIER void unpack(int index, Plane& plane) const {
+      for (int v = 0; v < kVectors; ++v) {
+        plane.factors.scales[v] = factors_.scales[v] * static_cast<float>(1 << (4 * index));
+        if constexpr (Policy::kBiased) {
+          plane.factors.biases[v] = factors_.biases[v];
         }
+      }
 #pragma GCC unroll 8
-        for (int part = 0; part < kVectors * Policy::kPlanes; ++part) {
-          const int v = part % kVectors;
-          const int plane = part / kVectors;
-          const Floats scale = factors.scales[v] * static_cast<float>(1 << (4 * plane));
-          multiply_block<Policy>(bytes + v * sizeof(Words), plane, scale, factors.biases[v], inputs,
-                                 block, sums + v * kLanes, stride);
+      for (int q = 0; q < kQuads; ++q) {
+        for (int v = 0; v < kVectors; ++v) {
+          plane.quads[q][v] = Policy::quad(end_ - kBlockBytes + v * sizeof(Words), q, index);
         }
-        bytes += kBlockBytes;
+      }
+    }
+
+   private:
+    static constexpr int kBlockBytes = kPanelRows * kBlockColumns * Policy::kBits / 8;
+
+    const std::uint8_t* end_;  // Of the current block.
+    FloatType type_;
+    int group_blocks_;
+    int blocks_left_ = 0;  // In its group.
+    GroupFactors factors_{};
+  };
+
+  // Adds the products of a block's index-th plane and kCount inputs to their sums.
+  template <class Policy, int kCount>
+  MOERUN_TIER static void multiply_plane(const Plane& plane, int index,
+                                         const InputBlock* const* inputs, std::int64_t block,
+                                         float* sums, std::int64_t stride) {
+    Shorts pairs[kCount][kVectors];
+    for (int i = 0; i < kCount; ++i) {
+      for (int v = 0; v < kVectors; ++v) {
+        pairs[i][v] = Policy::start(inputs[i][block]);
+      }
+    }
+#pragma GCC unroll 8
+    for (int q = 0; q < kQuads; ++q) {
+      for (int i = 0; i < kCount; ++i) {
+        const Words codes = Simd::repeat_word(&inputs[i][block].codes[4 * q]);
+        for (int v = 0; v < kVectors; ++v) {
+          pairs[i][v] = Simd::add_products(pairs[i][v], plane.quads[q][v], codes);
+        }
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kCount; ++i) {
+      const float input_scale = inputs[i][block].scale;
+      const float input_sum = inputs[i][block].sum;
+      for (int v = 0; v < kVectors; ++v) {
+        float* const out = sums + i * stride + v * kLanes;
+        const Floats scale = plane.factors.scales[v] * input_scale;
+        Floats sum = Base::load(out) + Simd::add_pairs(pairs[i][v]) * scale;
+        if (Policy::kBiased && index == 0) {
+          sum += plane.factors.biases[v] * input_sum;
+        }
+        Base::store(out, sum);
+      }
+    }
+  }
+
+  // For so few inputs that the weights go from memory through registers alone.
+  template <class Policy, int kCount>
+  [[gnu::flatten]] MOERUN_TIER static void stream(const PanelProduct<InputBlock>& product) {
+    Reader<Policy> reader(product);
+    const InputBlock* inputs[kCount];
+    float sums[kCount][kPanelRows];
+    for (int i = 0; i < kCount; ++i) {
+      inputs[i] = product.inputs[i];
+      std::memcpy(sums[i], product.sums + i * product.sums_stride, sizeof sums[i]);
+    }
+    for (int block = 0; block < product.last_column / kBlockColumns; ++block) {
+      reader.next_block();
+#pragma GCC unroll 2
+      for (int index = 0; index < Policy::kPlanes; ++index) {
+        Plane plane;
+        reader.unpack(index, plane);
+        multiply_plane<Policy, kCount>(plane, index, inputs, block, sums[0], kPanelRows);
+      }
+    }
+    for (int i = 0; i < kCount; ++i) {
+      std::memcpy(product.sums + i * product.sums_stride, sums[i], sizeof sums[i]);
+    }
+  }
+
+  // A few blocks, unpacked once for all the inputs.
+  template <class Policy>
+  struct Chunk {
+    static constexpr int kMostBlocks = 4;
+    Plane planes[kMostBlocks][Policy::kPlanes];
+    int first_block;
+    int blocks;
+  };
+
+  // Takes kCount inputs at a time, and fewer at the end.
+  template <class Policy, int kCount>
+  [[gnu::flatten, gnu::noinline]] MOERUN_TIER static void multiply_chunk(
+      const Chunk<Policy>& chunk, std::span<const InputBlock* const> inputs, float* sums,
+      std::int64_t stride) {
+    for (; inputs.size() >= kCount; inputs = inputs.subspan(kCount), sums += kCount * stride) {
+      const InputBlock* starts[kCount];
+      for (int i = 0; i < kCount; ++i) {
+        starts[i] = inputs[i] + chunk.first_block;
+      }
+      for (int block = 0; block < chunk.blocks; ++block) {
+#pragma GCC unroll 2
+        for (int index = 0; index < Policy::kPlanes; ++index) {
+          multiply_plane<Policy, kCount>(chunk.planes[block][index], index, starts, block, sums,
+                                         stride);
+        }
+      }
+    }
+    if constexpr (kCount > 1) {
+      if (!inputs.empty()) {
+        multiply_chunk<Policy, kCount - 1>(chunk, inputs, sums, stride);
       }
     }
   }
 
   template <class Policy>
-  [[gnu::flatten]] MOERUN_TIER static void multiply_as(const PanelProduct<InputBlock>& product) {
-    if (product.inputs.size() > 1) {
-      return multiply_panel<Policy>(product, product.inputs, product.sums);
+  MOERUN_TIER static void multiply_as(const PanelProduct<InputBlock>& product) {
+    if (product.inputs.size() == 1) {
+      return stream<Policy, 1>(product);
     }
-    // Local copies let the compiler keep a single input's sums in registers.
-    const InputBlock* const input = product.inputs[0];
-    float sums[kPanelRows];
-    std::memcpy(sums, product.sums, sizeof sums);
-    multiply_panel<Policy>(product, {&input, 1}, sums);
-    std::memcpy(product.sums, sums, sizeof sums);
+    if (product.inputs.size() == 2) {
+      return stream<Policy, 2>(product);
+    }
+    Reader<Policy> reader(product);
+    const int blocks = product.last_column / kBlockColumns;
+    Chunk<Policy> chunk;
+    for (chunk.first_block = 0; chunk.first_block < blocks; chunk.first_block += chunk.blocks) {
+      chunk.blocks = std::min(Chunk<Policy>::kMostBlocks, blocks - chunk.first_block);
+      for (int block = 0; block < chunk.blocks; ++block) {
+        reader.next_block();
+        for (int index = 0; index < Policy::kPlanes; ++index) {
+          reader.unpack(index, chunk.planes[block][index]);
+        }
+      }
+      // Half of the sixteen registers hold sums.
+      multiply_chunk<Policy, 8 / kVectors>(chunk, product.inputs, product.sums,
+                                           product.sums_stride);
+    }
   }
 
   MOERUN_TIER static void multiply(const PanelProduct<InputBlock>& product) {
@@ -168,7 +273,8 @@ struct CodeKernels {
       }
       Shorts pairs{};
       for (int q = 0; q < kQuads; ++q) {
-        pairs += Simd::multiply_pairs(Words{} + 0x01010101, Simd::repeat_word(&block.codes[4 * q]));
+        pairs =
+            Simd::add_products(pairs, Words{} + 0x01010101, Simd::repeat_word(&block.codes[4 * q]));
       }
       const auto first = static_cast<std::int16_t>(pairs[0]);
       const auto last = static_cast<std::int16_t>(pairs[1]);

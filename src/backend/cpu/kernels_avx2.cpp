@@ -27,9 +27,11 @@ struct Avx2 {
     return reinterpret_cast<Words>(_mm256_broadcast_ss(static_cast<const float*>(address)));
   }
 
-  MOERUN_TIER static Shorts multiply_pairs(Words weights, Words inputs) {
-    return reinterpret_cast<Shorts>(_mm256_maddubs_epi16(reinterpret_cast<__m256i>(weights),
-                                                         reinterpret_cast<__m256i>(inputs)));
+  MOERUN_TIER static Shorts add_products(Shorts sums, Words weights, Words inputs) {
+    sums += reinterpret_cast<Shorts>(_mm256_maddubs_epi16(reinterpret_cast<__m256i>(weights),
+                                                          reinterpret_cast<__m256i>(inputs)));
+    asm("" : "+x"(sums));  // Keeps the compiler from regrouping a chain of sums, and spilling it.
+    return sums;
   }
 
   MOERUN_TIER static Floats add_pairs(Shorts pairs) {

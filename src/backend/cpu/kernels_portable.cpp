@@ -33,11 +33,12 @@ struct Portable {
     return Words{} + word;
   }
 
-  // Multiplies unsigned bytes by signed ones, and adds neighbouring products.
-  static Shorts multiply_pairs(Words weights, Words inputs) {
+  // Multiplies unsigned bytes by signed ones, and adds two neighbouring products to each sum.
+  static Shorts add_products(Shorts sums, Words weights, Words inputs) {
     const auto left = reinterpret_cast<SignedShorts>(weights);
     const auto right = reinterpret_cast<SignedShorts>(inputs);
-    return reinterpret_cast<Shorts>((left & 0xff) * (right << 8 >> 8) + (left >> 8) * (right >> 8));
+    return sums +
+           reinterpret_cast<Shorts>((left & 0xff) * (right << 8 >> 8) + (left >> 8) * (right >> 8));
   }
 
   static Floats add_pairs(Shorts pairs) {
