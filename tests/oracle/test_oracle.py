@@ -1,0 +1,39 @@
+"""Runs check.py on every backend, in every tier, and with each fast path switched off."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CHECK = Path(__file__).with_name("check.py")
+SWITCHES = ["MOERUN_FUSED_MOE=0", "MOERUN_GROUPED_MOE=0"]
+
+
+def check(moerun, device, setting=""):
+    environment = {name: value for name, value in os.environ.items() if "MOERUN_" not in name}
+    environment.update(pair.split("=") for pair in setting.split())
+    result = subprocess.run(
+        [sys.executable, CHECK, moerun, "--device", device],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    problems = [line for line in result.stdout.splitlines() if not line.startswith("ok")]
+    assert result.returncode == 0, "\n".join([*problems, result.stderr])
+
+
+def test_reference(moerun):
+    check(moerun, "reference")
+
+
+# A device runs its highest tier by default.
+@pytest.mark.parametrize("setting", ["", "MOERUN_KERNEL_TIER=portable", *SWITCHES])
+def test_cpu(moerun, setting):
+    check(moerun, "cpu", setting)
+
+
+@pytest.mark.parametrize("setting", ["", "MOERUN_KERNEL_TIER=sm80", *SWITCHES])
+def test_cuda(moerun, gpu, setting):
+    check(moerun, "cuda", setting)
