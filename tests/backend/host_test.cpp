@@ -1,0 +1,209 @@
+// What the host backends share: sampling, the step's bookkeeping and facts about the machine.
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+#include <fstream>
+#include <limits>
+#include <vector>
+
+#include "backend/host_backend.h"
+#include "backend/host_info.h"
+#include "backend/host_sampling.h"
+
+namespace moerun {
+namespace {
+
+using Logits = std::vector<float>;
+using Tokens = std::vector<TokenId>;
+
+TokenId draw(Logits logits, const SamplingRule& rule, int position = 0,
+             const std::vector<TokenUse>& uses = {}) {
+  return sample_token(logits, uses, rule, position);
+}
+
+// The rule as sampling.h words it, in quadratic time.
+TokenId draw_by_the_letter(const Logits& logits, const SamplingRule& rule, int position) {
+  const float largest = std::ranges::max(logits);
+  const auto weight = [&](float logit) { return std::exp((logit - largest) / rule.temperature); };
+  const auto in_top_k = [&](float logit) {
+    return rule.top_k == 0 ||
+           std::ranges::count_if(logits, [&](float other) { return other > logit; }) < rule.top_k;
+  };
+  const auto mass_above = [&](float floor) {
+    double mass = 0;
+    for (const float logit : logits) {
+      mass += logit > floor && in_top_k(logit) ? weight(logit) : 0;
+    }
+    return mass;
+  };
+  const double total = mass_above(-HUGE_VALF);
+  TokenId winner = -1;
+  double best = -HUGE_VAL;
+  for (TokenId token = 0; token < std::ssize(logits); ++token) {
+    const float logit = logits[token];
+    const double score = logit / rule.temperature + gumbel_noise(rule.seed, position, token);
+    if (score > best && in_top_k(logit) && mass_above(logit) < rule.top_p * total &&
+        weight(logit) >= rule.min_p) {
+      best = score;
+      winner = token;
+    }
+  }
+  return winner;
+}
+
+// Probabilities of 0.1, 0.4, 0.2 and 0.3 at temperature 1.
+void expect_frequencies(const SamplingRule& rule, const std::vector<double>& weights) {
+  constexpr int kDraws = 20000;
+  const Logits logits{0, std::log(4.0F), std::log(2.0F), std::log(3.0F)};
+  std::vector<int> counts(logits.size());
+  for (int position = 0; position < kDraws; ++position) {
+    ++counts.at(draw(logits, rule, position));
+  }
+  const double total = weights[0] + weights[1] + weights[2] + weights[3];
+  for (std::size_t token = 0; token < counts.size(); ++token) {
+    const double share = weights[token] / total;
+    const double deviation = std::sqrt(kDraws * share * (1 - share));
+    EXPECT_NEAR(counts[token], kDraws * share, 4 * deviation) << "token " << token;
+  }
+}
+
+TEST(Sampling, GreedyTakesTheLowestIdOfATie) {
+  EXPECT_EQ(draw({-3, 5, 2, 5}, {}), 1);
+  EXPECT_EQ(draw({-3, -4, -1}, {}), 2);
+  EXPECT_EQ(draw({-0.0F, 0.0F}, {}), 0);
+}
+
+TEST(Sampling, NothingIsDrawnFromLogitsThatAreNotFinite) {
+  for (const float bad : {std::numeric_limits<float>::quiet_NaN(), HUGE_VALF, -HUGE_VALF}) {
+    for (const float temperature : {0.0F, 1.0F}) {
+      EXPECT_EQ(draw({bad, 1, 2}, {.temperature = temperature}), kNotFinite);
+      EXPECT_EQ(draw({1, 2, bad}, {.temperature = temperature}), kNotFinite);
+    }
+  }
+}
+
+TEST(Sampling, DrawsFollowTheKeptProbabilities) {
+  expect_frequencies({.temperature = 1}, {1, 4, 2, 3});
+  expect_frequencies({.temperature = 0.5F}, {1, 16, 4, 9});
+  expect_frequencies({.temperature = 1, .top_k = 2}, {0, 4, 0, 3});
+  expect_frequencies({.temperature = 1, .top_k = 99}, {1, 4, 2, 3});
+  expect_frequencies({.temperature = 1, .top_p = 0.75F}, {0, 4, 2, 3});
+  // After top_k the best two hold 7/9, which is more than top_p.
+  expect_frequencies({.temperature = 1, .top_k = 3, .top_p = 0.75F}, {0, 4, 0, 3});
+  expect_frequencies({.temperature = 1, .min_p = 0.4F}, {0, 4, 2, 3});
+  expect_frequencies({.temperature = 1, .top_p = 0}, {0, 1, 0, 0});
+  expect_frequencies({.temperature = 1e-40F}, {0, 1, 0, 0});
+}
+
+TEST(Sampling, AgreesWithTheWordingOfTheRuleWhenLogitsTie) {
+  for (int trial = 0; trial < 3000; ++trial) {
+    Logits logits(1 + trial % 37);
+    for (std::size_t token = 0; token < logits.size(); ++token) {
+      logits[token] = static_cast<float>(random_bits(trial, token) % 12) * 0.5F - 3;
+    }
+    const SamplingRule rule{.temperature = 0.2F + 2 * random_unit(trial, 100),
+                            .top_k = static_cast<int>(random_bits(trial, 101) % 9),
+                            .top_p = trial % 3 == 0 ? 1 : random_unit(trial, 102),
+                            .min_p = trial % 2 == 0 ? 0 : random_unit(trial, 103),
+                            .seed = random_bits(trial, 104)};
+    ASSERT_EQ(draw(logits, rule, trial), draw_by_the_letter(logits, rule, trial)) << trial;
+  }
+}
+
+TEST(Sampling, PenaltiesTellThePromptFromTheReply) {
+  EXPECT_EQ(draw({3, 2}, {.repetition_penalty = 2}, 0, {kUsedInPrompt, 0}), 1);
+  EXPECT_EQ(draw({-2, -3}, {.repetition_penalty = 2}, 0, {kUsedInReply, 0}), 1);
+  EXPECT_EQ(draw({3, 2}, {.presence_penalty = 2}, 0, {kUsedInPrompt, 0}), 0);
+  EXPECT_EQ(draw({3, 2}, {.presence_penalty = 2}, 0, {kUsedInReply, 0}), 1);
+  EXPECT_EQ(draw({3, 2}, {.frequency_penalty = 0.4F}, 0, {2 * kUsedInReply, 0}), 0);
+  EXPECT_EQ(draw({3, 2}, {.frequency_penalty = 0.4F}, 0, {3 * kUsedInReply, 0}), 1);
+}
+
+// Of three tokens, it gives a logit of 1 to the one after its input.
+class CountingBackend : public HostBackend {
+ public:
+  CountingBackend() : HostBackend(3, {64, 3, 3, 8}, {}) {}
+
+ private:
+  void forward(std::span<const Row> rows, std::span<const int> outputs,
+               std::span<float> logits) override {
+    for (std::size_t index = 0; index < outputs.size(); ++index) {
+      logits[index * 3 + (rows[outputs[index]].token + 1) % 3] = 1;
+    }
+    record_routing(MoePath::grouped, std::vector{5, 0, 5, 2});
+  }
+};
+
+StepSequence part(int slot, const Tokens& tokens, StepOutput output) {
+  return {slot, 0, tokens, {}, output};
+}
+
+TEST(HostBackend, SortsOutAStepOfMixedOutputs) {
+  CountingBackend backend;
+  backend.submit(std::vector{part(2, {0, 1}, StepOutput::sample), part(0, {1}, StepOutput::none),
+                             part(1, {2, 0}, StepOutput::logits)});
+  backend.submit(std::vector{part(2, {kLastSampled}, StepOutput::sample)});
+  const StepResult first = backend.collect();
+  EXPECT_EQ(first.sampled, Tokens{2});
+  EXPECT_EQ(first.logits, (Logits{1, 0, 0, 0, 1, 0}));
+  EXPECT_EQ(backend.collect().sampled, Tokens{0});
+  const BackendReport report = backend.report();
+  EXPECT_EQ(report.moe_path, MoePath::grouped);
+  EXPECT_EQ(report.routed_blocks, 2);
+  EXPECT_EQ(report.distinct_experts, 6);
+  EXPECT_GT(report.peak_memory_bytes, 0);
+}
+
+TEST(HostBackend, ASlotPenalizesItsReplyUntilItBeginsAgain) {
+  CountingBackend backend;
+  const auto sample = [&] {
+    backend.submit(std::vector{part(0, {0}, StepOutput::sample)});
+    return backend.collect().sampled.at(0);
+  };
+  for (int reply = 0; reply < 2; ++reply) {
+    backend.begin_sampling(0, {.presence_penalty = 5}, Tokens{1});
+    EXPECT_EQ((Tokens{sample(), sample(), sample()}), (Tokens{1, 0, 2}));
+  }
+}
+
+class HostInfo : public testing::Test {
+ protected:
+  HostInfo() { write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable:    8000 kB\n"); }
+  ~HostInfo() override { std::filesystem::remove_all(root); }
+
+  void write(const std::string& name, const std::string& text) const {
+    std::filesystem::create_directories((root / name).parent_path());
+    std::ofstream(root / name) << text;
+  }
+
+  std::filesystem::path root = testing::TempDir() + "moerun-host-" + std::to_string(getpid());
+};
+
+TEST_F(HostInfo, NamesTheProcessor) {
+  write("proc/cpuinfo", "processor\t: 0\nmodel\t\t: 17\nmodel name\t: Chip 9000 @ 3GHz\n");
+  EXPECT_EQ(processor_name(root), "Chip 9000 @ 3GHz");
+}
+
+TEST_F(HostInfo, TheTightestCgroupBoundsFreeMemory) {
+  write("proc/self/cgroup", "0::/outer/inner\n");
+  write("sys/fs/cgroup/outer/inner/memory.max", "max\n");
+  EXPECT_EQ(free_host_bytes(root), 8000 * 1024);
+  write("sys/fs/cgroup/outer/memory.max", "5000\n");
+  write("sys/fs/cgroup/outer/memory.current", "3000\n");
+  write("sys/fs/cgroup/outer/memory.stat", "anon 2700\ninactive_file 100\nactive_file 200\n");
+  EXPECT_EQ(free_host_bytes(root), 2300);
+}
+
+TEST_F(HostInfo, ReadsAContainersOldCgroup) {
+  write("proc/self/cgroup", "5:cpu:/\n4:memory:/docker/abc\n");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "4096\n");
+  write("sys/fs/cgroup/memory/memory.usage_in_bytes", "1096\n");
+  write("sys/fs/cgroup/memory/memory.stat", "active_file 1\ntotal_active_file 50\n");
+  EXPECT_EQ(free_host_bytes(root), 3050);
+}
+
+}  // namespace
+}  // namespace moerun

@@ -1,0 +1,304 @@
+// Scheduling: generation, teacher forcing, benchmarks and the size of the cache.
+#include "engine/engine.h"
+
+#include <gtest/gtest.h>
+
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "base/error.h"
+#include "engine/benchmark.h"
+#include "engine/capacity.h"
+#include "engine/teacher_forcing.h"
+#include "fake_backend.h"
+#include "model/load.h"
+
+namespace moerun {
+namespace {
+
+using Tokens = std::vector<TokenId>;
+using Steps = std::vector<std::vector<int>>;
+
+constexpr const char* kCheckpoint = "tests/oracle/cases/gpt_oss-mlx";
+
+Tokens counting(int length, TokenId first = 0) {
+  Tokens tokens(length);
+  std::iota(tokens.begin(), tokens.end(), first);
+  return tokens;
+}
+
+Request request_for(Tokens prompt, int max_tokens, Tokens stops = {}) {
+  return {std::move(prompt), {}, max_tokens, std::move(stops)};
+}
+
+Tokens fake_reply(Tokens prompt, int length) {
+  for (int count = 0; count < length; ++count) {
+    prompt.push_back(FakeBackend::next_token(prompt));
+  }
+  return {prompt.end() - length, prompt.end()};
+}
+
+struct Reply {
+  Tokens tokens;
+  Finish finish = Finish::no;
+};
+
+void advance(Engine& engine, std::map<RequestId, Reply>& replies) {
+  for (const TokenEvent& event : engine.advance()) {
+    Reply& reply = replies[event.request];
+    EXPECT_EQ(reply.finish, Finish::no) << "an event came after the last";
+    reply.tokens.push_back(event.token);
+    reply.finish = event.finish;
+  }
+}
+
+std::map<RequestId, Reply> run_all(Engine& engine, std::map<RequestId, Reply> replies = {}) {
+  while (engine.busy()) {
+    advance(engine, replies);
+  }
+  return replies;
+}
+
+template <class Work>
+void expect_error(const Work& work, std::string_view words) {
+  try {
+    work();
+    ADD_FAILURE() << "no error about " << words;
+  } catch (const Error& error) {
+    EXPECT_TRUE(std::string_view(error.what()).find(words) != std::string_view::npos)
+        << error.what();
+  }
+}
+
+class Generation : public testing::TestWithParam<DeviceKind> {
+ protected:
+  static constexpr Capacity kCapacity{.context = 200, .slots = 3, .pages = 6, .step_tokens = 16};
+
+  Reply reply_to(Request request) {
+    const RequestId id = engine.add(std::move(request));
+    return run_all(engine)[id];
+  }
+
+  FakeBackend backend{kCapacity};
+  Engine engine{backend, GetParam(), kCapacity, FakeBackend::kVocabulary};
+};
+
+INSTANTIATE_TEST_SUITE_P(Devices, Generation, testing::Values(DeviceKind::cpu, DeviceKind::cuda));
+
+TEST_P(Generation, ChunksThePromptAndNeverRunsPastMaxTokens) {
+  const Reply reply = reply_to(request_for(counting(37), 3));
+  EXPECT_EQ(reply.tokens, fake_reply(counting(37), 3));
+  EXPECT_EQ(reply.finish, Finish::max_tokens);
+  EXPECT_EQ(backend.steps, (Steps{{16}, {16}, {5}, {1}, {1}}));
+}
+
+TEST_P(Generation, OnlyAGpuHasTheNextStepQueuedWhenATokenArrives) {
+  engine.add(request_for(counting(4), 6));
+  for (int token = 1; token <= 6; ++token) {
+    EXPECT_EQ(engine.advance().size(), 1U);
+    EXPECT_EQ(backend.queued(), GetParam() == DeviceKind::cuda && token < 6 ? 1 : 0);
+  }
+  EXPECT_FALSE(engine.busy());
+}
+
+TEST_P(Generation, EndsAtTheContext) {
+  for (const int length : {197, 200}) {
+    const Reply reply = reply_to(request_for(counting(length), 1000));
+    EXPECT_EQ(reply.tokens, fake_reply(counting(length), 201 - length));
+    EXPECT_EQ(reply.finish, Finish::context);
+  }
+}
+
+TEST_P(Generation, EndsAtAStopTokenAndDropsTheStepAfterIt) {
+  const Tokens expected = fake_reply(counting(5), 4);
+  const Reply reply = reply_to(request_for(counting(5), 50, {7, expected.back()}));
+  EXPECT_EQ(reply.tokens, expected);
+  EXPECT_EQ(reply.finish, Finish::stop_token);
+  EXPECT_EQ(backend.queued(), 0);
+}
+
+TEST_P(Generation, ReportsLogitsThatAreNotFinite) {
+  backend.not_finite_at = 6;
+  const Reply reply = reply_to(request_for(counting(5), 50));
+  EXPECT_EQ(reply.tokens.size(), 3U);
+  expect_error([&] { require_finite({0, reply.tokens.back(), reply.finish}); }, "not finite");
+}
+
+TEST_P(Generation, RefusesWhatCouldNeverRun) {
+  expect_error([&] { engine.add(request_for({}, 1)); }, "empty");
+  expect_error([&] { engine.add(request_for(counting(201), 1)); }, "context");
+  expect_error([&] { engine.add(request_for({1, -1}, 1)); }, "vocabulary");
+  expect_error([&] { engine.add(request_for({FakeBackend::kVocabulary}, 1)); }, "vocabulary");
+  expect_error([&] { engine.add(request_for({1}, 0)); }, "at least one token");
+  EXPECT_FALSE(engine.busy());
+}
+
+TEST_P(Generation, ALongPromptDoesNotStallADecodingSequence) {
+  engine.add(request_for(counting(2), 4));
+  engine.add(request_for(counting(50), 1));
+  run_all(engine);
+  EXPECT_EQ(backend.steps, (Steps{{2, 14}, {1, 15}, {1, 15}, {1, 6}}));
+}
+
+TEST_P(Generation, RequestsThatComeAndGoGetTheRepliesTheyWouldAlone) {
+  std::map<RequestId, Reply> replies;
+  std::map<RequestId, Tokens> expected;
+  for (int round = 0; round < 300; ++round) {
+    const auto below = [&](int limit) {
+      return static_cast<int>(random_bits(round, limit) % limit);
+    };
+    const Tokens prompt = counting(1 + below(150), round);
+    const Tokens reply = fake_reply(prompt, 1 + below(40));
+    const RequestId id = engine.add(round % 2 == 0 ? request_for(prompt, std::ssize(reply))
+                                                   : request_for(prompt, 45, {reply.back()}));
+    expected[id] = reply;
+    for (int step = below(20); step > 0; --step) {
+      advance(engine, replies);
+    }
+    if (const RequestId victim = id - below(3); round % 5 == 4) {
+      engine.cancel(victim);
+      expected[victim].resize(replies[victim].tokens.size());
+    }
+  }
+  replies = run_all(engine, replies);
+  for (const auto& [id, tokens] : expected) {
+    ASSERT_EQ(replies[id].tokens, tokens) << "request " << id;
+  }
+  // Every slot and page came back.
+  backend.steps.clear();
+  for (int slot = 0; slot < 3; ++slot) {
+    engine.add(request_for({slot}, 128));
+  }
+  run_all(engine);
+  EXPECT_EQ(backend.steps, Steps(128, {1, 1, 1}));
+}
+
+Device reference_device(std::int64_t free_bytes = std::int64_t{1} << 40) {
+  Device device;
+  device.free_bytes = free_bytes;
+  return device;
+}
+
+TEST(GenerationOnTheReference, BatchingAndQueueingDoNotChangeADraw) {
+  const ModelDescription model = load_checkpoint(kCheckpoint);
+  const auto replies_with = [&](DeviceKind queueing, const Capacity& capacity) {
+    const auto backend = make_backend(reference_device(), model, capacity, {});
+    Engine engine(*backend, queueing, capacity, model.vocab_size);
+    for (int index = 0; index < 4; ++index) {
+      Request request = request_for(counting(9 + 20 * index, index), 12);
+      request.sampling = {.temperature = 0.8F, .top_k = 20, .repetition_penalty = 1.3F, .seed = 5};
+      engine.add(std::move(request));
+    }
+    std::vector<Tokens> tokens;
+    for (const auto& [id, reply] : run_all(engine)) {
+      tokens.push_back(reply.tokens);
+    }
+    return tokens;
+  };
+  const std::vector<Tokens> alone = replies_with(DeviceKind::reference, {128, 1, 2, 128});
+  ASSERT_EQ(alone.size(), 4U);
+  EXPECT_EQ(replies_with(DeviceKind::cuda, {128, 3, 5, 7}), alone);
+}
+
+// Checks every row, and returns the steps.
+Steps force(const std::vector<int>& lengths, const ForcingSchedule& schedule) {
+  std::vector<Tokens> sequences;
+  sequences.reserve(lengths.size());
+  for (const int length : lengths) {
+    sequences.push_back(counting(length, length));
+  }
+  ModelDescription model;
+  model.max_context = 2000;
+  const Capacity capacity =
+      plan_capacity(reference_device(), model, forcing_demand(sequences, schedule));
+  FakeBackend backend(capacity);
+  std::vector<int> seen(lengths.size());
+  force_tokens(backend, capacity, 1, sequences, schedule,
+               [&](int sequence, int position, std::span<const float> logits) {
+                 EXPECT_EQ(position, seen[sequence]++);
+                 const auto history = std::span(sequences[sequence]).first(position + 1);
+                 EXPECT_EQ(logits[0], FakeBackend::next_token(history));
+                 return true;
+               });
+  EXPECT_EQ(seen, lengths);
+  return backend.steps;
+}
+
+TEST(TeacherForcing, FeedsExactlyTheWidthsAskedFor) {
+  EXPECT_EQ(force({14}, {.prefill = 7, .width = 3}), (Steps{{7}, {3}, {3}, {1}}));
+  EXPECT_EQ(force({5}, {.prefill = 9}), (Steps{{5}}));
+  EXPECT_EQ(force({1100}, {.prefill = 600, .width = 499}), (Steps{{512}, {88}, {499}, {1}}));
+}
+
+TEST(TeacherForcing, TheNextSequenceTakesTheSlotOfOneThatEnds) {
+  EXPECT_EQ(force({150, 70, 130}, {.width = 60, .batch = 2}),
+            (Steps{{60, 60}, {60, 10}, {30, 60}, {60}, {10}}));
+  EXPECT_EQ(force({400, 301}, {.width = 300, .batch = 8}), (Steps{{300}, {100, 300}, {1}}));
+}
+
+TEST(Benchmark, TimesOnlyTheStepsInWhichAllStreamsDecode) {
+  const ModelDescription model = load_checkpoint(kCheckpoint);
+  const BenchTest test{.phase = Phase::decode, .tokens = 3, .depth = 10, .streams = 2};
+  const Capacity capacity{.context = 13, .slots = 2, .pages = 2, .step_tokens = 8};
+  FakeBackend backend(capacity);
+  const std::vector<KernelPolicy> arms{{.device = DeviceKind::cuda, .fused = true},
+                                       {.device = DeviceKind::cuda}};
+  const std::vector<BenchResult> results = run_bench_test(backend, model, capacity, test, arms);
+
+  const Steps one_run{{8}, {2, 6}, {4}, {1, 1}, {1, 1}, {1, 1}};
+  const int turns = results[0].runs + 1;
+  ASSERT_GE(turns, 4);
+  ASSERT_EQ(backend.steps.size(), 2 * turns * one_run.size());
+  for (std::size_t step = 0; step < backend.steps.size(); ++step) {
+    ASSERT_EQ(backend.steps[step], one_run[step % one_run.size()]);
+  }
+  for (int run = 0; run < 2 * turns; ++run) {
+    EXPECT_EQ(backend.paths.at(run), results[run % 2].moe_path);
+  }
+  EXPECT_NE(results[0].moe_path, results[1].moe_path);
+  EXPECT_EQ(results[0].experts_per_step, 2);  // The fake counts an expert for each token.
+  // The arms get the same tokens, and each stream and each turn new ones.
+  EXPECT_EQ(std::ssize(std::set(backend.prompts.begin(), backend.prompts.end())), 2 * turns);
+}
+
+TEST(Benchmark, APrefillAtDepthLeavesTheDepthUntimed) {
+  const ModelDescription model = load_checkpoint(kCheckpoint);
+  const std::vector<BenchTest> tests{{.phase = Phase::prefill, .tokens = 7, .depth = 60}};
+  const Capacity capacity = plan_capacity(reference_device(), model, bench_demand(tests));
+  EXPECT_EQ(capacity.context, 67);
+  FakeBackend backend(capacity);
+  const std::vector<KernelPolicy> arms{{.device = DeviceKind::cuda}};
+  EXPECT_EQ(run_bench_test(backend, model, capacity, tests[0], arms)[0].experts_per_step, 7);
+}
+
+TEST(CapacityPlan, TakesNoMoreThanTheJobNeeds) {
+  const ModelDescription model = load_checkpoint(kCheckpoint);
+  const Capacity capacity = plan_capacity(
+      reference_device(), model, {.positions = {100, 10}, .growth = 30, .step_tokens = 110});
+  EXPECT_EQ(capacity.context, 130);
+  EXPECT_EQ(capacity.slots, 2);
+  EXPECT_EQ(capacity.pages, 4);
+  EXPECT_EQ(capacity.step_tokens, 110);
+}
+
+TEST(CapacityPlan, TheContextIsTheUsersOrTheModelsOrWhatFits) {
+  const ModelDescription model = load_checkpoint(kCheckpoint);
+  Demand demand{.positions = {10}, .growth = kMaxContext};
+  const Capacity full = plan_capacity(reference_device(), model, demand);
+  EXPECT_EQ(full.context, model.max_context);
+
+  const Device small = reference_device(memory_need(reference_device(), model, full).total() / 2);
+  const Capacity fitted = plan_capacity(small, model, demand);
+  EXPECT_GT(fitted.context, model.max_context / 4);
+  EXPECT_NO_THROW(require_memory(small, model, fitted));
+
+  demand.context = model.max_context;
+  expect_error([&] { require_memory(small, model, plan_capacity(small, model, demand)); },
+               size_text(small.free_bytes) + " free");
+  demand.context = 9;
+  expect_error([&] { plan_capacity(small, model, demand); }, "context of 9");
+}
+
+}  // namespace
+}  // namespace moerun

@@ -1,0 +1,130 @@
+// What shapes a reply: the checkpoint's generation settings, stop strings and UTF-8.
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "engine/generation_config.h"
+#include "engine/reply_text.h"
+
+namespace moerun {
+namespace {
+
+using Strings = std::vector<std::string>;
+
+// What each piece releases, and then what the end does.
+Strings released(const Strings& pieces, Strings stops = {}) {
+  ReplyText text(std::move(stops));
+  Strings out;
+  for (const std::string& piece : pieces) {
+    out.push_back(text.add(piece));
+  }
+  out.push_back(text.finish());
+  return out;
+}
+
+TEST(ReplyText, HoldsBackAPartOfACharacter) {
+  EXPECT_EQ(released({"a\xf0\x9f", "\x98", "\x80\xc3", "\xa9"}), (Strings{"a", "", "😀", "é", ""}));
+  EXPECT_EQ(released({"\xe0", "\xa4\x85", "\xf4", "\x8f\xbf\xbf"}),
+            (Strings{"", "अ", "", "\U0010FFFF", ""}));
+}
+
+TEST(ReplyText, ReplacesWhatIsNotUtf8) {
+  EXPECT_EQ(released({"\x80", "\xff", "\xc0\xaf"}), (Strings{"�", "�", "��", ""}));
+  EXPECT_EQ(released({"\xe2\x82", "x"}), (Strings{"", "�x", ""}));
+  EXPECT_EQ(released({"\xed\xa0\x80"}), (Strings{"���", ""}));  // A surrogate.
+  EXPECT_EQ(released({"a\xf0\x9f\x98"}), (Strings{"a", "�"}));
+  EXPECT_EQ(released({std::string("a\0b", 3)}), (Strings{std::string("a\0b", 3), ""}));
+}
+
+TEST(ReplyText, HoldsBackOnlyWhatMayBecomeAStopString) {
+  EXPECT_EQ(released({"a E", "N", "x EN"}, {"END"}), (Strings{"a ", "", "ENx ", "EN"}));
+  EXPECT_EQ(released({"aa", "a", "b", "c"}, {"aab"}), (Strings{"", "a", "", "", ""}));
+}
+
+TEST(ReplyText, EndsBeforeTheFirstStopStringWhereverTokensCutIt) {
+  const std::string reply = "é 1 →停止 2 END 3";
+  for (std::size_t cut = 0; cut <= reply.size(); ++cut) {
+    ReplyText text({"END", "→停止"});
+    std::string shown = text.add(reply.substr(0, cut));
+    shown += text.add(reply.substr(cut));
+    EXPECT_TRUE(text.stopped());
+    EXPECT_EQ(shown + text.finish(), "é 1 ") << cut;
+  }
+}
+
+class Settings : public testing::Test {
+ protected:
+  Settings() { std::filesystem::create_directories(folder_); }
+  ~Settings() override { std::filesystem::remove_all(folder_); }
+
+  GenerationConfig read(const std::map<std::string, std::string>& files) {
+    for (const auto& [name, text] : files) {
+      std::ofstream(folder_ / name) << text;
+    }
+    return read_generation_config(folder_, [](std::string_view text) {
+      return text == "<end>" ? std::optional(9) : std::nullopt;
+    });
+  }
+
+  SamplingRule sampling(const std::string& text) {
+    return read({{"generation_config.json", text}}).sampling;
+  }
+
+ private:
+  std::filesystem::path folder_ = testing::TempDir() + "moerun-reply-" + std::to_string(getpid());
+};
+
+TEST_F(Settings, StopTokensComeFromAllThreeFiles) {
+  EXPECT_TRUE(read({}).stop_tokens.empty());
+  const GenerationConfig config = read({
+      {"config.json", R"({"eos_token_id": 0, "text_config": {"eos_token_id": [4]}})"},
+      {"generation_config.json", R"({"eos_token_id": [7, 0]})"},
+      {"tokenizer_config.json", R"({"eos_token": "<end>"})"},
+  });
+  EXPECT_EQ(config.stop_tokens, (std::vector{0, 4, 7, 9}));
+  const GenerationConfig old_style = read({
+      {"config.json", R"({"eos_token_id": null, "text_config": null})"},
+      {"generation_config.json", R"({"eos_token_id": -1})"},
+      {"tokenizer_config.json", R"({"eos_token": {"__type": "AddedToken", "content": "<end>"}})"},
+  });
+  EXPECT_EQ(old_style.stop_tokens, std::vector{9});
+}
+
+TEST_F(Settings, SamplingIsGreedyUnlessAskedFor) {
+  EXPECT_EQ(read({}).sampling.temperature, 0);
+  EXPECT_EQ(sampling(R"({"temperature": 0.6})").temperature, 0);
+  EXPECT_EQ(sampling(R"({"do_sample": true, "temperature": null})").temperature, 1);
+  EXPECT_EQ(sampling(R"({"top_k": -1})").top_k, 0);
+  const SamplingRule rule = sampling(R"({"do_sample": true, "temperature": 0.6, "top_k": 20.0,
+      "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.1})");
+  EXPECT_EQ(rule.temperature, 0.6F);
+  EXPECT_EQ(rule.top_k, 20);
+  EXPECT_EQ(rule.top_p, 0.95F);
+  EXPECT_EQ(rule.min_p, 0.05F);
+  EXPECT_EQ(rule.repetition_penalty, 1.1F);
+}
+
+TEST_F(Settings, AnErrorNamesTheFileAndTheField) {
+  const std::map<std::string, std::string> bad{
+      {"top_p", "1.5"},   {"temperature", R"("hot")"}, {"top_k", "2.5"},
+      {"do_sample", "3"}, {"repetition_penalty", "0"}, {"eos_token_id", "[1, 1e99]"},
+  };
+  for (const auto& [field, value] : bad) {
+    try {
+      sampling(std::string("{\"").append(field).append("\":").append(value).append("}"));
+      ADD_FAILURE() << field << " was accepted";
+    } catch (const Error& error) {
+      const std::string_view message = error.what();
+      EXPECT_TRUE(message.find("generation_config.json: " + field) != std::string_view::npos)
+          << message;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace moerun
