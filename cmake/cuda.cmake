@@ -9,3 +9,26 @@ if(MOERUN_CUDA)
     message(FATAL_ERROR "MOERUN_CUDA is ${MOERUN_CUDA}, but nvcc was not found")
   endif()
 endif()
+if(NOT MOERUN_HAS_CUDA)
+  return()
+endif()
+
+# One architecture by default: that of this machine's first GPU, or else Hopper's.
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE capability ERROR_QUIET)
+  set(CMAKE_CUDA_ARCHITECTURES 90)
+  if(capability MATCHES "^([0-9]+)\\.([0-9])" AND CMAKE_MATCH_1 GREATER_EQUAL 8)
+    set(CMAKE_CUDA_ARCHITECTURES ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
+  endif()
+endif()
+# On Hopper the sm90 tier uses wgmma, which only the target 90a has.
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90(-real)?$" "90a-real")
+
+enable_language(CUDA)
+find_package(CUDAToolkit 12.0 REQUIRED)
+# Debian 12's CMake is one release too old to know that nvcc has C++20.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)

@@ -1,0 +1,148 @@
+// What decode and prefill attention share.
+#pragma once
+
+#include <type_traits>
+
+#include "backend/gpu/kernels/attention.h"
+#include "backend/gpu/kernels/ptx.cuh"
+
+namespace moerun::gpu {
+
+// Below every real score, yet finite, so that the difference of two maxima is never NaN.
+constexpr float kNoScore = -1e30F;
+
+// The key of a position. Its value is kPageTokens * kHeadSize elements on.
+template <int kHeadSize>
+__device__ inline Bf16* cached_key(const AttentionBlock& block, int slot, int kv_head, int position) {
+  const int* table = block.page_tables + slot * block.table_stride;
+  const std::int64_t page = block.layout.page(table, slot, position / kPageTokens);
+  const std::int64_t head = page * block.kv_heads + kv_head;
+  return block.cache + (head * 2 * kPageTokens + position % kPageTokens) * kHeadSize;
+}
+
+__device__ inline int first_visible(const AttentionBlock& block, int position) {
+  return block.window > 0 ? max(0, position + 1 - block.window) : 0;
+}
+
+// One head across a warp. A lane holds both elements of each RoPE pair that it turns.
+template <int kHeadSize>
+struct Head {
+  static constexpr int kPairs = kHeadSize / 2 / kWarpLanes;
+  static constexpr int kValues = 2 * kPairs;
+  float values[kValues] = {};
+
+  __device__ static int element(int i) {
+    return i / kPairs * kHeadSize / 2 + lane_index() * kPairs + i % kPairs;
+  }
+
+  struct alignas(4 * kPairs) Floats {
+    float values[kPairs];
+  };
+  struct alignas(2 * kPairs) Rounded {
+    Bf16 values[kPairs];
+  };
+  struct alignas(8 * kPairs) Rotation {
+    float2 turns[kPairs];
+  };
+
+  __device__ static Head load(const float* from) {
+    Head head;
+#pragma unroll
+    for (int first = 0; first < kValues; first += kPairs) {
+      const Floats part = *reinterpret_cast<const Floats*>(from + element(first));
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        head.values[first + i] = part.values[i];
+      }
+    }
+    return head;
+  }
+
+  // `index` counts query heads, then key heads, then value heads.
+  __device__ static Head of_row(const AttentionBlock& block, int row, int index) {
+    const std::int64_t heads = block.heads + 2 * block.kv_heads;
+    return load(block.projected + (row * heads + index) * kHeadSize);
+  }
+
+  __device__ static Head gain_of(const DeviceNorm& norm) {
+    return norm.gain == nullptr ? Head{} : load(norm.gain);
+  }
+
+  __device__ static Rotation rotation_of(const AttentionBlock& block, int row) {
+    return reinterpret_cast<const Rotation*>(block.rotations)[row * kWarpLanes + lane_index()];
+  }
+
+  __device__ float dot(const Head& other) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      sum += values[i] * other.values[i];
+    }
+    return sum_lanes(sum);
+  }
+
+  __device__ void scale(float factor) {
+#pragma unroll
+    for (float& value : values) {
+      value *= factor;
+    }
+  }
+
+  __device__ void add(float weight, const Head& other) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      values[i] += weight * other.values[i];
+    }
+  }
+
+  __device__ void normalize(const Head& gain, float epsilon) {
+    const float factor = rsqrtf(dot(*this) * (1.0F / kHeadSize) + epsilon);
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      values[i] *= factor * gain.values[i];
+    }
+  }
+
+  __device__ void rotate(const Rotation& rotation) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float2 turn = rotation.turns[i];
+      const float first = values[i];
+      values[i] = first * turn.x - values[kPairs + i] * turn.y;
+      values[kPairs + i] = values[kPairs + i] * turn.x + first * turn.y;
+    }
+  }
+
+  __device__ void store(float* to) const {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      to[element(i)] = values[i];
+    }
+  }
+
+  __device__ void store(Bf16* to) const {
+#pragma unroll
+    for (int first = 0; first < kValues; first += kPairs) {
+      Rounded part;
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        part.values[i] = round_to_bf16(values[first + i]);
+      }
+      *reinterpret_cast<Rounded*>(to + element(first)) = part;
+    }
+  }
+};
+
+// Calls `use` with the head size as a constant. This is the list of instantiations.
+template <class Use>
+void with_head_size(int head_size, const Use& use) {
+  if (head_size == 64) {
+    use(std::integral_constant<int, 64>{});
+  } else if (head_size == 128) {
+    use(std::integral_constant<int, 128>{});
+  } else {
+    use(std::integral_constant<int, 256>{});
+  }
+}
+
+}  // namespace moerun::gpu

@@ -1,0 +1,59 @@
+// Attention over the paged cache.
+#pragma once
+
+#include "backend/cache_layout.h"
+#include "backend/gpu/kernels/residual.h"
+#include "backend/gpu/kernels/step_rows.h"
+#include "backend/gpu/runtime.h"
+
+namespace moerun::gpu {
+
+// The query heads of a KV head that one block of decode attention serves.
+constexpr int kHeadsOfBlock = 8;
+
+struct AttentionBlock {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;  // 64, 128 or 256.
+  float scale = 0;
+  int window = 0;
+  const float* sinks = nullptr;
+  DeviceNorm query_norm;  // The gains are null if there are no norms.
+  DeviceNorm key_norm;
+  LayerCache layout;
+  Bf16* cache = nullptr;  // [pages, kv_heads, {keys, values}, kPageTokens, head_size]
+
+  const int* page_tables = nullptr;  // [slots, table_stride]
+  int table_stride = 0;
+  const float2* rotations = nullptr;  // [rows, head_size / 2]
+  const float* projected = nullptr;   // [rows, heads + 2 kv_heads, head_size]: q, k and v.
+  Bf16* mixed = nullptr;              // [rows, heads, head_size]: the result.
+
+  [[nodiscard]] MOERUN_HOST_DEVICE int group() const { return heads / kv_heads; }
+  [[nodiscard]] MOERUN_HOST_DEVICE int blocks_of_group() const {
+    return ceil_div(group(), kHeadsOfBlock);
+  }
+};
+
+// For sequences that have one token in the step: norms, RoPE, the cache write and attention in one
+// kernel. Blocks split a long sequence's positions, and the last to finish merges their results.
+struct DecodeAttention : AttentionBlock {
+  const StepRow* rows = nullptr;
+  float* partials = nullptr;     // [blocks, kHeadsOfBlock, head_size + 4]
+  unsigned* arrivals = nullptr;  // [blocks], all zero between launches.
+};
+
+// The most blocks that are launched when positions are split.
+constexpr int kMaxSplitBlocks = 256;
+
+void launch_decode_attention(Queue& queue, const DecodeAttention& attention, int rows);
+
+// For sequences that have several: one kernel fills the cache and `queries`, and a second attends.
+struct PrefillAttention : AttentionBlock {
+  const QueryTile* tiles = nullptr;
+  Bf16* queries = nullptr;  // [rows, heads, head_size]
+};
+
+void launch_prefill_attention(Queue& queue, const PrefillAttention& attention, int tiles);
+
+}  // namespace moerun::gpu

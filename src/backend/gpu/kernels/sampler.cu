@@ -1,0 +1,240 @@
+// Many blocks share each row of logits, and the last to finish concludes a stage. Top-k and top-p
+// never sort: each finds the smallest logit that it keeps, 11 bits at a time, from histograms.
+// Their weights are integers, so the order of the atomics does not matter.
+#include "backend/backend.h"
+#include "backend/gpu/kernels/ptx.cuh"
+#include "backend/gpu/kernels/sampler.h"
+
+namespace moerun::gpu {
+namespace {
+
+using Wide = unsigned long long;
+
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / kWarpLanes;
+constexpr int kThreadLogits = 8;
+constexpr int kBlockLogits = kThreads * kThreadLogits;
+constexpr int kThreadBins = kSamplerBins / kThreads;
+constexpr int kDigitBits = 11;
+constexpr int kDigits = 3;
+
+struct Stage : Sampler {
+  bool by_mass = false;  // Top-p, and not top-k.
+  int digit = 0;
+};
+
+__device__ TokenId token_of(int i) {
+  return blockIdx.x * kBlockLogits + i * kThreads + threadIdx.x;
+}
+
+__device__ void load_logits(const Sampler& job, float (&logits)[kThreadLogits]) {
+  const float* row = job.logits + static_cast<std::int64_t>(blockIdx.y) * job.stride;
+#pragma unroll
+  for (int i = 0; i < kThreadLogits; ++i) {
+    logits[i] = row[min(token_of(i), job.vocab_size - 1)];
+  }
+}
+
+// Orders by score, and then by the lower token.
+__device__ Wide candidate(float score, TokenId token) {
+  return static_cast<Wide>(order_key(score)) << 32 | static_cast<unsigned>(~token);
+}
+
+// Returns the row's best candidate in thread 0 of the last block, and zero everywhere else.
+__device__ Wide best_of_row(SamplerState& state, Wide own) {
+  const unsigned key = __reduce_max_sync(kAllLanes, static_cast<unsigned>(own >> 32));
+  const unsigned token = __reduce_max_sync(kAllLanes, own >> 32 == key ? static_cast<unsigned>(own) : 0);
+  if (lane_index() == 0) {
+    atomicMax(&state.best, static_cast<Wide>(key) << 32 | token);
+  }
+  return is_last_block(&state.arrivals, gridDim.x) && threadIdx.x == 0 ? atomicExch(&state.best, 0) : 0;
+}
+
+__device__ void deliver(const Sampler& job, int slot, const SamplingRule& rule, TokenId token) {
+  job.delivered[blockIdx.y] = token;
+  job.last_sampled[slot] = max(token, 0);  // A step that is already queued needs a valid id.
+  if (rule.penalizes() && token >= 0) {
+    job.uses[static_cast<std::int64_t>(slot) * job.vocab_size + token] += kUsedInReply;
+  }
+}
+
+// Applies the penalties and finds the largest logit, which ends a greedy row.
+__global__ __launch_bounds__(kThreads) void find_top_kernel(Sampler job) {
+  const int slot = job.rows[blockIdx.y].slot;
+  const SamplingRule rule = job.rules[slot];
+  SamplerState& state = job.states[blockIdx.y];
+  wait_then_start_next();
+  float logits[kThreadLogits];
+  load_logits(job, logits);
+  Wide best = 1;
+#pragma unroll
+  for (int i = 0; i < kThreadLogits; ++i) {
+    const TokenId token = token_of(i);
+    if (token < job.vocab_size) {
+      if (!isfinite(logits[i])) {
+        state.not_finite = 1;
+      }
+      if (rule.penalizes()) {
+        const TokenUse use = job.uses[static_cast<std::int64_t>(slot) * job.vocab_size + token];
+        logits[i] = penalized(logits[i], use, rule);
+        job.logits[static_cast<std::int64_t>(blockIdx.y) * job.stride + token] = logits[i];
+      }
+      best = max(best, candidate(logits[i], token));
+    }
+  }
+  best = best_of_row(state, best);
+  if (best == 0) {
+    return;
+  }
+  const bool is_finite = atomicExch(&state.not_finite, 0) == 0;
+  const bool is_done = !is_finite || rule.temperature == 0;
+  state.top = value_of_key(best >> 32);
+  state.floor = 0;
+  state.is_done = is_done;
+  if (is_done) {
+    deliver(job, slot, rule, is_finite ? ~static_cast<TokenId>(best) : kNotFinite);
+  }
+}
+
+// In the last block: finds the bin, from the top down, in which the needed weight is reached.
+__device__ void choose_bin(const Stage& job, const SamplingRule& rule, SamplerState& state, int shift) {
+  __shared__ Wide warp_totals[kWarps];
+  const int top_bin = kSamplerBins - 1 - threadIdx.x * kThreadBins;
+  const unsigned prefix = job.digit == 0 ? 0 : state.prefix;
+  Wide needed = state.needed;
+  Wide bins[kThreadBins];
+  Wide own = 0;
+#pragma unroll
+  for (int i = 0; i < kThreadBins; ++i) {
+    bins[i] = __ldcg(&state.bins[top_bin - i]);
+    own += bins[i];
+  }
+  Wide through = own;
+#pragma unroll
+  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+    const Wide before = __shfl_up_sync(kAllLanes, through, distance);
+    through += lane_index() >= distance ? before : 0;
+  }
+  if (lane_index() == kWarpLanes - 1) {
+    warp_totals[threadIdx.x / kWarpLanes] = through;
+  }
+  __syncthreads();
+  Wide above = through - own;
+  Wide total = 0;
+  for (int warp = 0; warp < kWarps; ++warp) {
+    above += warp < threadIdx.x / kWarpLanes ? warp_totals[warp] : 0;
+    total += warp_totals[warp];
+  }
+  if (job.digit == 0) {
+    needed = job.by_mass ? static_cast<Wide>(ceil(static_cast<double>(total) * rule.top_p)) : rule.top_k;
+    needed = min(max(needed, Wide{1}), total);
+  }
+#pragma unroll
+  for (int i = 0; i < kThreadBins; ++i) {
+    if (above < needed && above + bins[i] >= needed) {
+      const unsigned key = prefix | static_cast<unsigned>(top_bin - i) << shift;
+      (job.digit + 1 == kDigits ? state.floor : state.prefix) = key;
+      state.needed = needed - above;
+    }
+    above += bins[i];
+    state.bins[top_bin - i] = 0;
+  }
+}
+
+// Finds one digit of the floor.
+__global__ __launch_bounds__(kThreads) void filter_kernel(Stage job) {
+  // A weight has 40 bits. In two halves of 20, a block's sums fit the fast 32-bit atomics.
+  constexpr int kHalfBits = 20;
+  __shared__ unsigned halves[2][kSamplerBins];
+  const SamplingRule rule = job.rules[job.rows[blockIdx.y].slot];
+  SamplerState& state = job.states[blockIdx.y];
+  for (int bin = threadIdx.x; bin < kSamplerBins; bin += kThreads) {
+    halves[0][bin] = 0;
+    halves[1][bin] = 0;
+  }
+  __syncthreads();
+  wait_then_start_next();
+  float logits[kThreadLogits];
+  load_logits(job, logits);
+  const float top = state.top;
+  const unsigned floor = state.floor;
+  const unsigned prefix = state.prefix;
+  if (state.is_done || (job.by_mass ? rule.top_p >= 1 : rule.top_k <= 0)) {
+    return;
+  }
+  const int unknown_bits = 32 - kDigitBits * job.digit;
+  const int shift = max(unknown_bits - kDigitBits, 0);
+#pragma unroll
+  for (int i = 0; i < kThreadLogits; ++i) {
+    const unsigned key = order_key(logits[i]);
+    const bool matches = job.digit == 0 || (key ^ prefix) >> unknown_bits == 0;
+    if (token_of(i) < job.vocab_size && key >= floor && matches) {
+      const int bin = (key >> shift) % kSamplerBins;
+      const Wide weight = job.by_mass ? static_cast<Wide>(expf((logits[i] - top) / rule.temperature) * 0x1p40F) : 1;
+      atomicAdd(&halves[0][bin], static_cast<unsigned>(weight % (1 << kHalfBits)));
+      if (weight >> kHalfBits != 0) {
+        atomicAdd(&halves[1][bin], static_cast<unsigned>(weight >> kHalfBits));
+      }
+    }
+  }
+  __syncthreads();
+  for (int bin = threadIdx.x; bin < kSamplerBins; bin += kThreads) {
+    const Wide weight = (static_cast<Wide>(halves[1][bin]) << kHalfBits) + halves[0][bin];
+    if (weight != 0) {
+      atomicAdd(&state.bins[bin], weight);
+    }
+  }
+  if (is_last_block(&state.arrivals, gridDim.x)) {
+    choose_bin(job, rule, state, shift);
+  }
+}
+
+__global__ __launch_bounds__(kThreads) void draw_kernel(Sampler job) {
+  const StepRow row = job.rows[blockIdx.y];
+  const SamplingRule rule = job.rules[row.slot];
+  SamplerState& state = job.states[blockIdx.y];
+  float noise[kThreadLogits];
+#pragma unroll
+  for (int i = 0; i < kThreadLogits; ++i) {
+    noise[i] = gumbel_noise(rule.seed, row.position, token_of(i));
+  }
+  wait_then_start_next();
+  float logits[kThreadLogits];
+  load_logits(job, logits);
+  const float top = state.top;
+  const unsigned floor = state.floor;
+  if (state.is_done) {
+    return;
+  }
+  Wide best = 1;
+#pragma unroll
+  for (int i = 0; i < kThreadLogits; ++i) {
+    const float tempered = (logits[i] - top) / rule.temperature;
+    if (token_of(i) < job.vocab_size && order_key(logits[i]) >= floor && expf(tempered) >= rule.min_p) {
+      best = max(best, candidate(tempered + noise[i], token_of(i)));
+    }
+  }
+  best = best_of_row(state, best);
+  if (best != 0) {
+    // Nothing is kept only if a penalty has made the largest logit infinite.
+    deliver(job, row.slot, rule, best == 1 ? kNotFinite : ~static_cast<TokenId>(best));
+  }
+}
+
+}  // namespace
+
+void launch_sampler(Queue& queue, const Sampler& sampler, int rows, const SamplerStages& stages) {
+  const LaunchShape shape{dim3(ceil_div(sampler.vocab_size, kBlockLogits), rows), kThreads};
+  queue.launch(find_top_kernel, shape, sampler);
+  for (int digit = 0; stages.top_k && digit < kDigits; ++digit) {
+    queue.launch(filter_kernel, shape, Stage{sampler, false, digit});
+  }
+  for (int digit = 0; stages.top_p && digit < kDigits; ++digit) {
+    queue.launch(filter_kernel, shape, Stage{sampler, true, digit});
+  }
+  if (stages.draw) {
+    queue.launch(draw_kernel, shape, sampler);
+  }
+}
+
+}  // namespace moerun::gpu

@@ -1,0 +1,56 @@
+// The rule of backend/sampling.h, on the device.
+#pragma once
+
+#include <compare>
+
+#include "backend/gpu/kernels/step_rows.h"
+#include "backend/gpu/runtime.h"
+#include "backend/sampling.h"
+
+namespace moerun::gpu {
+
+constexpr int kSamplerBins = 2048;
+
+// What the sampler's kernels hand to one another, for one row. It starts as zeros.
+struct SamplerState {
+  unsigned long long bins[kSamplerBins];  // Zero between kernels.
+  unsigned long long best;                // Likewise: a score's order key above its token's.
+  unsigned arrivals;                      // Likewise.
+  unsigned not_finite;                    // Likewise.
+  float top;                              // The largest logit.
+  unsigned floor;                         // The order key of the smallest logit that is kept.
+  unsigned prefix;                        // The bits of the next floor that are known so far.
+  unsigned long long needed;              // The weight still to be gathered below that prefix.
+  bool is_done;
+};
+
+// The kernels that some row of the step needs. A greedy step needs one in all.
+struct SamplerStages {
+  bool top_k = false;
+  bool top_p = false;
+  bool draw = false;
+
+  void include(const SamplingRule& rule) {
+    const bool draws = rule.temperature > 0;
+    top_k = top_k || (draws && rule.top_k > 0);
+    top_p = top_p || (draws && rule.top_p < 1);
+    draw = draw || draws;
+  }
+  auto operator<=>(const SamplerStages&) const = default;
+};
+
+struct Sampler {
+  const StepRow* rows = nullptr;  // Those that are sampled.
+  float* logits = nullptr;        // [rows, stride]. Penalties change them.
+  int stride = 0;
+  int vocab_size = 0;
+  const SamplingRule* rules = nullptr;  // [slots]
+  TokenUse* uses = nullptr;             // [slots, vocab_size]
+  SamplerState* states = nullptr;       // [rows]
+  TokenId* last_sampled = nullptr;      // [slots]
+  TokenId* delivered = nullptr;         // [rows], in the host's memory.
+};
+
+void launch_sampler(Queue& queue, const Sampler& sampler, int rows, const SamplerStages& stages);
+
+}  // namespace moerun::gpu

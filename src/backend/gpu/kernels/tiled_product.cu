@@ -1,0 +1,327 @@
+// The product of prefill. A block multiplies some strips of one expert by a tile of that expert's
+// rows, which it gathers as it loads them. Weights stay packed until they are in registers, where
+// they become the A operand, so the number of tokens is the dimension that can vary.
+#include <algorithm>
+
+#include "backend/gpu/kernels/activation.cuh"
+#include "backend/gpu/kernels/decoders.cuh"
+#include "backend/gpu/kernels/product.h"
+#include "backend/gpu/kernels/wgmma.cuh"
+
+namespace moerun::gpu {
+namespace {
+
+template <class DecoderType, int kTileTokens, int kStripsOfWarp, int kBlockWarps, int kResident,
+          bool kUsesWgmma>
+struct Shape {
+  using Decoder = DecoderType;
+  static constexpr int kTokens = kTileTokens;
+  static constexpr int kStrips = kStripsOfWarp;
+  static constexpr int kWarps = kBlockWarps;
+  static constexpr int kBlocksOnSm = kResident;
+  static constexpr bool kWgmma = kUsesWgmma;
+  static constexpr int kThreads = kWarps * kWarpLanes;
+
+  // A stage holds 64 columns of the input and of the weights.
+  static constexpr int kInputBytes = kTokens * kTileColumns * 2;
+  static constexpr int kWarpWeightBytes = kStrips * Decoder::kMaxTileBytes;
+  static constexpr int kStageBytes = kInputBytes + kWarps * kWarpWeightBytes;
+  static constexpr int kBudget = kWgmma ? (224 << 10) / kBlocksOnSm - (2 << 10) : 97 << 10;
+  // wgmma still reads one stage while the next is unpacked.
+  static constexpr int kBusyStages = kWgmma ? 2 : 1;
+  static constexpr int kStages = std::clamp(kBudget / kStageBytes, kBusyStages + 1, 8);
+  static constexpr int kStagesAhead = kStages - kBusyStages;
+};
+
+// Some of one expert's rows.
+struct RowTile {
+  int expert = 0;
+  int first = 0;
+  int count = 0;
+};
+
+// Tiles are numbered expert by expert. Each warp finds this block's from the experts' counts.
+__device__ RowTile find_row_tile(const Product& job, int tile_tokens) {
+  int tile = blockIdx.y;
+  if (job.routing.scores == nullptr) {
+    return {0, tile * tile_tokens, min(tile_tokens, job.tokens - tile * tile_tokens)};
+  }
+  const int lane = lane_index();
+  for (int first = 0; first < job.routing.experts; first += kWarpLanes) {
+    const int rows = first + lane < job.routing.experts ? job.routing.counts[first + lane] : 0;
+    const int tiles = ceil_div(rows, tile_tokens);
+    int end = tiles;
+#pragma unroll
+    for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+      const int before = __shfl_up_sync(kAllLanes, end, distance);
+      end += lane >= distance ? before : 0;
+    }
+    const int owner = __popc(__ballot_sync(kAllLanes, end <= tile));
+    if (owner < kWarpLanes) {
+      const int start = (tile - __shfl_sync(kAllLanes, end - tiles, owner)) * tile_tokens;
+      return {first + owner, start, min(tile_tokens, __shfl_sync(kAllLanes, rows, owner) - start)};
+    }
+    tile -= __shfl_sync(kAllLanes, end, kWarpLanes - 1);
+  }
+  return {};
+}
+
+// Computes a tile of at most kTokens rows, which may be fewer than the shape allows.
+template <class S, int kTokens>
+class TileProduct {
+  using Decoder = typename S::Decoder;
+  static constexpr int kRowsOfPass = S::kThreads / 8;  // Eight threads copy a row's 128 bytes.
+  static constexpr int kPasses = ceil_div(kTokens, kRowsOfPass);
+
+ public:
+  // `rows` lists the tile's rows of the result, in shared memory.
+  __device__ TileProduct(const Product& job, const RowTile& tile, const int* rows,
+                         std::uint8_t* stages)
+      : job_(job), tile_(tile), rows_(rows), inputs_(shared_address(stages)) {
+    const int warp = warp_index();
+    first_strip_ = (blockIdx.x * S::kWarps + warp) * S::kStrips;
+    weights_ = stages + S::kStages * S::kInputBytes + warp * S::kStages * S::kWarpWeightBytes;
+#pragma unroll
+    for (int s = 0; s < S::kStrips; ++s) {
+      const int strip = min(first_strip_ + s, job.weights.strips - 1);
+      const std::int64_t first = job.weights.strip_index(tile.expert, strip);
+      strips_[s] = job.weights.tiles + first * job.weights.strip_tiles * bytes() + lane_index() * 16;
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      int row = rows[min(pass * kRowsOfPass + static_cast<int>(threadIdx.x) / 8, tile.count - 1)];
+      if (job.input_rows != nullptr) {
+        row = job.input_rows[row].index;
+      } else if (job.ending == Ending::gated) {
+        row /= job.routing.top_k;
+      }
+      input_rows_[pass] = reinterpret_cast<const uint4*>(job.input) + threadIdx.x % 8 +
+                          static_cast<std::int64_t>(row) * job.weights.strip_tiles * 8;
+    }
+  }
+
+  __device__ void run() {
+#pragma unroll 1
+    for (int column_tile = 0; column_tile < S::kStagesAhead; ++column_tile) {
+      copy_stage(column_tile, column_tile);
+    }
+    int stage = 0;
+    int free_stage = S::kStagesAhead;
+#pragma unroll 1
+    for (int column_tile = 0; column_tile < job_.weights.strip_tiles; ++column_tile) {
+      wait_for_copies<S::kStagesAhead - 1>();
+      if constexpr (S::kWgmma) {
+        publish_to_wgmma();
+      }
+      __syncthreads();
+      typename Decoder::Share shares[S::kStrips];
+#pragma unroll
+      for (int s = 0; s < S::kStrips; ++s) {
+        shares[s] = Decoder::load(weights_of(stage, s), job_.weights.format);
+      }
+      multiply_half(shares, stage, 0);
+      copy_stage(column_tile + S::kStagesAhead, free_stage);
+      multiply_half(shares, stage, 1);
+      stage = stage + 1 == S::kStages ? 0 : stage + 1;
+      free_stage = free_stage + 1 == S::kStages ? 0 : free_stage + 1;
+    }
+    if constexpr (S::kWgmma) {
+      wgmma_wait<0>();
+    }
+#pragma unroll
+    for (int s = 0; s < S::kStrips; ++s) {
+      pin(sums_[s]);
+      if (first_strip_ + s < job_.weights.strips) {
+        finish_strip(first_strip_ + s, sums_[s]);
+      }
+    }
+  }
+
+ private:
+  __device__ int bytes() const { return Decoder::bytes(job_.weights.format); }
+
+  __device__ const std::uint8_t* weights_of(int stage, int s) const {
+    return weights_ + stage * S::kWarpWeightBytes + s * Decoder::kMaxTileBytes;
+  }
+
+  // Rows past the tile's end are not copied. Their sums are rubbish, and are never stored.
+  __device__ void copy_stage(int column_tile, int stage) const {
+    if (column_tile < job_.weights.strip_tiles) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = pass * kRowsOfPass + threadIdx.x / 8;
+        if (row < tile_.count) {
+          copy_async(inputs_ + stage * S::kInputBytes + swizzled_offset(row, threadIdx.x % 8),
+                     input_rows_[pass] + column_tile * 8);
+        }
+      }
+#pragma unroll
+      for (int s = 0; s < S::kStrips; ++s) {
+        const std::uint32_t to = shared_address(weights_of(stage, s)) + lane_index() * 16;
+#pragma unroll
+        for (int at = 0; at < Decoder::kMaxTileBytes; at += kWarpVectorBytes) {
+          if (at + lane_index() * 16 < bytes()) {
+            copy_async(to + at, strips_[s] + column_tile * bytes() + at);
+          }
+        }
+      }
+    }
+    commit_copies();
+  }
+
+  // Two steps. With wgmma, the tensor cores run one half while the next is unpacked.
+  __device__ void multiply_half(const typename Decoder::Share (&shares)[S::kStrips], int stage,
+                                int half) {
+    std::uint32_t a[S::kStrips][2][4];
+#pragma unroll
+    for (int i = 0; i < 2 * S::kStrips; ++i) {
+      Decoder::unpack(shares[i / 2], 2 * half + i % 2, a[i / 2][i % 2]);
+      pin(a[i / 2][i % 2]);
+    }
+    const std::uint32_t input = inputs_ + stage * S::kInputBytes;
+    if constexpr (S::kWgmma) {
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < 2 * S::kStrips; ++i) {
+        const int step = i / S::kStrips;
+        wgmma<kTokens>(sums_[i % S::kStrips], a[i % S::kStrips][step],
+                       swizzled_operand(input + (2 * half + step) * 32));
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
+    } else {
+#pragma unroll
+      for (int token = 0; token < kTokens; token += 8) {
+        std::uint32_t b[4];
+        load_matrices(b, input + swizzled_offset(token + lane_index() % 8, 4 * half + lane_index() / 8));
+#pragma unroll
+        for (int i = 0; i < 2 * S::kStrips; ++i) {
+          const int step = i / S::kStrips;
+          mma(sums_[i % S::kStrips] + token / 2, a[i % S::kStrips][step], b[2 * step], b[2 * step + 1]);
+        }
+      }
+    }
+  }
+
+  // Of each eight tokens, lane 4g + t has the strip's rows 2g and 2g + 1 for tokens 2t and 2t + 1.
+  __device__ void finish_strip(int strip, const float (&sums)[kTokens / 2]) const {
+    const int g = lane_index() / 4;
+    const int t = lane_index() % 4;
+    float2 bias = {};
+    if (job_.weights.bias != nullptr) {
+      const std::int64_t pair = job_.weights.strip_index(tile_.expert, strip) * 8 + g;
+      bias = reinterpret_cast<const float2*>(job_.weights.bias)[pair];
+    }
+    const auto even = [&](int token, int i) { return sums[token / 2 + i] * Decoder::kFactor + bias.x; };
+    const auto odd = [&](int token, int i) { return sums[token / 2 + 2 + i] * Decoder::kFactor + bias.y; };
+    if (job_.ending == Ending::store) {
+      float* out = job_.out + strip * kStripRows + 2 * g;
+#pragma unroll
+      for (int token = 0; token < kTokens; token += 8) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const std::int64_t row = rows_[token + 2 * t + i];
+          if (token + 2 * t + i < tile_.count) {
+            *reinterpret_cast<float2*>(out + row * job_.out_stride) = {even(token, i) * job_.scale, odd(token, i) * job_.scale};
+          }
+        }
+      }
+    } else {
+      Bf16* inner = job_.inner + strip * 8 + 2 * t;
+#pragma unroll
+      for (int token = 0; token < kTokens; token += 8) {
+        const std::uint32_t pair = transpose_matrix(
+            pack_bf16(activate(job_.activation, even(token, 0), odd(token, 0)),
+                      activate(job_.activation, even(token, 1), odd(token, 1))));
+        const std::int64_t row = rows_[token + g];
+        if (token + g < tile_.count) {
+          *reinterpret_cast<std::uint32_t*>(inner + row * (job_.weights.rows() / 2)) = pair;
+        }
+      }
+    }
+  }
+
+  const Product& job_;
+  RowTile tile_;
+  const int* rows_;
+  std::uint32_t inputs_;         // [stages, tokens, 64] in shared memory.
+  const std::uint8_t* weights_;  // This warp's [stages, strips] tiles there.
+  int first_strip_;
+  const std::uint8_t* strips_[S::kStrips];
+  const uint4* input_rows_[kPasses];
+  float sums_[S::kStrips][kTokens / 2] = {};
+};
+
+template <class S>
+__global__ __launch_bounds__(S::kThreads, S::kBlocksOnSm) void tiled_kernel(
+    const __grid_constant__ Product job) {
+  if constexpr (kCompilesWgmma || !S::kWgmma) {
+    extern __shared__ __align__(kSwizzleBytes) std::uint8_t stages[];
+    int* rows = reinterpret_cast<int*>(stages + S::kStages * S::kStageBytes);
+    wait_then_start_next();
+    const RowTile tile = find_row_tile(job, S::kTokens);
+    if (tile.count == 0) {
+      return;
+    }
+    if (threadIdx.x < tile.count) {
+      const int place = tile.first + threadIdx.x;
+      rows[threadIdx.x] = job.routing.scores == nullptr ? place : job.routed.by_expert[tile.expert * job.tokens + place];
+    }
+    __syncthreads();
+    // An expert's last tile is half empty on average, so a short one takes a narrower product.
+    if (S::kTokens >= 64 && tile.count <= S::kTokens / 2) {
+      TileProduct<S, std::max(16, S::kTokens / 2)>(job, tile, rows, stages).run();
+    } else {
+      TileProduct<S, S::kTokens>(job, tile, rows, stages).run();
+    }
+  }
+}
+
+template <class S>
+void launch_shape(Queue& queue, const Product& job) {
+  const int rows = job.tokens * job.routing.top_k;
+  // Each expert that has rows may end in a short tile.
+  const int row_tiles = (rows + std::min(rows, job.routing.experts) * (S::kTokens - 1)) / S::kTokens;
+  const dim3 blocks(ceil_div(job.weights.strips, S::kWarps * S::kStrips), row_tiles);
+  const int shared_bytes = S::kStages * S::kStageBytes + S::kTokens * static_cast<int>(sizeof(int));
+  queue.launch(tiled_kernel<S>, {blocks, S::kThreads, shared_bytes}, job);
+}
+
+template <class Decoder, bool kWgmma>
+void launch_with(Queue& queue, const Product& job) {
+  const int rows = job.tokens * job.routing.top_k;
+  const int expert_rows = rows / job.routing.experts;
+  const auto fills = [&](int tokens, int strips) {
+    return ceil_div(rows, tokens) * ceil_div(job.weights.strips, strips) * 4 >= queue.multiprocessors() * 3;
+  };
+  int shape = expert_rows > 96 && fills(128, 16) ? 0 : expert_rows > 16 && fills(64, 16) ? 1 : 2;
+  const bool routed = job.routing.scores != nullptr;  // TUNING
+  if (shape < 2) shape = knob(!routed ? "T_DENSE" : job.ending == Ending::gated ? "T_GU" : "T_D", shape);  // TUNING
+  if constexpr (kWgmma && (std::is_same_v<Decoder, AffineDecoder<4>> || std::is_same_v<Decoder, Mxfp4Decoder>)) {  // TUNING
+    if (shape == 3) return launch_shape<Shape<Decoder, 128, 2, 4, 2, kWgmma>>(queue, job);  // TUNING
+    if (shape == 4) return launch_shape<Shape<Decoder, 128, 1, 8, 2, kWgmma>>(queue, job);  // TUNING
+    if (shape == 5) return launch_shape<Shape<Decoder, 128, 1, 16, 1, kWgmma>>(queue, job);  // TUNING
+    if (shape == 6) return launch_shape<Shape<Decoder, 64, 1, 8, 3, kWgmma>>(queue, job);  // TUNING
+  }  // TUNING
+  if (shape == 0) {
+    launch_shape<Shape<Decoder, 128, 2, 8, 1, kWgmma>>(queue, job);
+  } else if (shape == 1) {
+    launch_shape<Shape<Decoder, 64, 2, 8, 2, kWgmma>>(queue, job);
+  } else {
+    launch_shape<Shape<Decoder, 32, 1, 4, 4, kWgmma>>(queue, job);
+  }
+}
+
+}  // namespace
+
+void launch_tiled_product(Queue& queue, const Product& product) {
+  with_decoder(product.weights.format, [&]<class Decoder>(Decoder) {
+    if (queue.has_wgmma()) {
+      launch_with<Decoder, true>(queue, product);
+    } else {
+      launch_with<Decoder, false>(queue, product);
+    }
+  });
+}
+
+}  // namespace moerun::gpu

@@ -1,0 +1,130 @@
+#include "backend/gpu/runtime.h"
+
+#include "base/fail.h"
+#include "base/numeric.h"
+
+namespace moerun::gpu {
+namespace {
+
+int attribute_of_device(cudaDeviceAttr attribute) {
+  int device = 0;
+  int value = 0;
+  check(cudaGetDevice(&device), "finding the GPU");
+  check(cudaDeviceGetAttribute(&value, attribute, device), "reading the GPU's properties");
+  return value;
+}
+
+}  // namespace
+
+int knob(const char* name, int fallback) {  // TUNING
+  const char* text = getenv(name);          // TUNING
+  return text ? atoi(text) : fallback;      // TUNING
+}  // TUNING
+
+void check(cudaError_t status, const char* action) {
+  if (status != cudaSuccess) {
+    fail("CUDA failed while {}: {}", action, cudaGetErrorString(status));
+  }
+}
+
+void select_device(int ordinal) {
+  check(cudaSetDevice(ordinal), "opening the GPU");
+}
+
+DeviceMemory allocate_on_device(std::int64_t bytes) {
+  void* memory = nullptr;
+  const cudaError_t status = cudaMalloc(&memory, bytes);
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    fail("the GPU has no room for {} bytes: try a smaller --context, or --quantize q4", bytes);
+  }
+  check(status, "allocating GPU memory");
+  return DeviceMemory(static_cast<std::uint8_t*>(memory));
+}
+
+PinnedMemory allocate_pinned(std::int64_t bytes) {
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped), "allocating pinned memory");
+  return PinnedMemory(static_cast<std::uint8_t*>(memory));
+}
+
+Event make_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+  return Event(event);
+}
+
+std::int64_t free_device_bytes() {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "reading the GPU's free memory");
+  return static_cast<std::int64_t>(free);
+}
+
+std::uint8_t* Arena::take_bytes(std::int64_t bytes) {
+  constexpr std::int64_t kAlignment = 256;
+  std::uint8_t* part = base_ == nullptr ? nullptr : base_ + used_;
+  used_ += round_up(bytes, kAlignment);
+  return part;
+}
+
+Queue::Queue()
+    : is_hopper_(attribute_of_device(cudaDevAttrComputeCapabilityMajor) == 9),
+      multiprocessors_(attribute_of_device(cudaDevAttrMultiProcessorCount)),
+      max_shared_bytes_(attribute_of_device(cudaDevAttrMaxSharedMemoryPerBlockOptin)) {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+  stream_.reset(stream);
+}
+
+void Queue::copy(void* to, const void* from, std::size_t bytes) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copying memory");
+}
+
+void Queue::zero(void* memory, std::int64_t bytes) {
+  check(cudaMemsetAsync(memory, 0, bytes, stream()), "clearing memory");
+}
+
+void Queue::wait() {
+  check(cudaStreamSynchronize(stream()), "running kernels");
+}
+
+void Queue::begin_graph() {
+  check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "recording a graph");
+}
+
+Graph Queue::end_graph() {
+  cudaGraph_t recorded = nullptr;
+  check(cudaStreamEndCapture(stream(), &recorded), "recording a graph");
+  const Owned<cudaGraph_t, cudaGraphDestroy> owner(recorded);
+  cudaGraphExec_t graph = nullptr;
+  check(cudaGraphInstantiateWithFlags(&graph, recorded, 0), "preparing a graph");
+  return Graph(graph);
+}
+
+void Queue::launch_untyped(const void* kernel, const LaunchShape& shape, void* arguments) {
+  if (configured_kernels_.insert(kernel).second) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+    const int dynamic_bytes = max_shared_bytes_ - static_cast<int>(attributes.sharedSizeBytes);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
+          "configuring a kernel");
+    // Two kernels share an SM only if they split its L1 and shared memory alike.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared),
+          "configuring a kernel");
+  }
+  cudaLaunchAttribute dependent{};
+  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  dependent.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = shape.blocks;
+  config.blockDim = dim3(shape.threads);
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = stream();
+  config.attrs = &dependent;
+  config.numAttrs = tier_ == Tier::sm90 ? 1 : 0;
+  check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
+}
+
+}  // namespace moerun::gpu
