@@ -149,6 +149,21 @@ def test_downloads_what_is_read_into_the_standard_layout(user, hub):
     assert not list(user.cache.rglob("*.incomplete"))
 
 
+@pytest.mark.parametrize("case", ["granitemoe-hf", "gpt_oss-mlx"])
+def test_an_id_gives_the_logits_of_its_folder(moerun, user, hub, case):
+    folder = Path(__file__).resolve().parents[1] / "oracle/cases" / case
+    hub.files = contents(folder)
+
+    def trace(model):
+        command = [moerun, "trace", model, "--ids", folder / "ids.txt", "--device", "reference"]
+        lines = subprocess.check_output(command, env=user.env, text=True).splitlines()
+        return [line for line in lines if not line.startswith("#")]
+
+    expected = trace(folder)
+    assert len(expected) > 10
+    assert trace(MODEL) == expected
+
+
 def test_a_model_of_one_file(user, hub):
     hub.files = UNREAD | TEXT | {"model.safetensors": b"weights"}
     assert contents(user.locate()) == TEXT | {"model.safetensors": b"weights"}

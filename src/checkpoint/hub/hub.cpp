@@ -75,7 +75,7 @@ std::optional<fs::path> cached_snapshot(const hub::Cache& cache, ModelFiles file
   if (!commit) {
     return std::nullopt;
   }
-  const fs::path snapshot = cache.snapshot(*commit);
+  fs::path snapshot = cache.snapshot(*commit);
   const auto has = [&](const std::string& name) { return fs::exists(snapshot / name); };
   const auto has_weights = [&] {
     try {
