@@ -17,8 +17,8 @@ constexpr float kScores = 2;
 // Attention passes on in full what all tokens share, and feed-forwards do not. It must therefore
 // add less than they do, or a shared direction grows with depth and all tokens pick the same
 // experts.
-constexpr float kMixerOutput = 0.4F;
-constexpr float kFeedForwardOutput = 1.2F;  // The activation and routing leave about 0.4 of it.
+constexpr float kMixerOutput = 0.3F;
+constexpr float kFeedForwardOutput = 0.75F;  // SwiGLU leaves 0.6 of it.
 
 // Sharp enough that the last expert chosen, which rounding can swap, has little weight.
 constexpr float kRouterLogits = 2;

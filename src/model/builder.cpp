@@ -113,7 +113,7 @@ Attention ModelBuilder::attention(const AttentionOptions& options) {
 }
 
 GatedMlp ModelBuilder::dense_mlp(const MlpOptions& options) {
-  return gated_mlp(options, 1);
+  return gated_mlp(options, 1, model_.residual_scale);
 }
 
 RoutedExperts ModelBuilder::routed_experts(const RouterOptions& router, const MlpOptions& experts) {
@@ -123,8 +123,10 @@ RoutedExperts ModelBuilder::routed_experts(const RouterOptions& router, const Ml
     config_.reject("num_experts_per_tok", fmt::format("there are only {} experts", count));
   }
   const MatrixShape shape{1, count, model_.hidden_size};
+  // About what is left of unrelated outputs after their weighted mean.
+  const float averaging = 1 / std::cbrt(static_cast<float>(top_k));
   return {weights_.linear({scope(), router.module, shape, Role::router, router.biased}),
-          router.rule, top_k, gated_mlp(experts, count)};
+          router.rule, top_k, gated_mlp(experts, count, model_.residual_scale * averaging)};
 }
 
 void ModelBuilder::add_layer(Mixer mixer, FeedForward feed_forward) {
@@ -156,9 +158,9 @@ Norm ModelBuilder::norm(const std::string& module, int size, Role role, float mu
           static_cast<float>(config_.positive("rms_norm_eps"))};
 }
 
-GatedMlp ModelBuilder::gated_mlp(const MlpOptions& options, int count) {
+GatedMlp ModelBuilder::gated_mlp(const MlpOptions& options, int count, float output_multiplier) {
   const auto project = [&](const char* name, MatrixShape shape, Role role, const Layout& original) {
-    const float multiplier = role == Role::down ? model_.residual_scale : 1;
+    const float multiplier = role == Role::down ? output_multiplier : 1;
     return weights_.linear(
         {scope(), options.module + name, shape, role, options.biased, multiplier, original});
   };

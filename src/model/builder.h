@@ -74,7 +74,7 @@ class ModelBuilder {
  private:
   [[nodiscard]] std::string scope() const;
   Norm norm(const std::string& module, int size, Role role = Role::norm, float multiplier = 1);
-  GatedMlp gated_mlp(const MlpOptions& options, int count);
+  GatedMlp gated_mlp(const MlpOptions& options, int count, float output_multiplier);
 
   const Config& config_;
   WeightSource& weights_;

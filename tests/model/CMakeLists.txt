@@ -1,0 +1,3 @@
+moerun_test(model_test
+  SOURCES behaviour_test.cpp load_test.cpp
+  LINKS checkpoint_fixtures moerun_reference)

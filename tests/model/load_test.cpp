@@ -1,0 +1,257 @@
+// From configs and checkpoints to descriptions. The oracle checks what those compute.
+#include "model/load.h"
+
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "base/files.h"
+#include "checkpoint/fixtures.h"
+
+namespace moerun::fixtures {
+namespace {
+
+const Attention& attention_of(const ModelDescription& model, int layer = 0) {
+  return std::get<Attention>(model.layers.at(layer).mixer);
+}
+
+const RoutedExperts& experts_of(const ModelDescription& model, int layer = 0) {
+  return std::get<RoutedExperts>(model.layers.at(layer).feed_forward);
+}
+
+// Those of the head, the queries, the router and the experts.
+std::string formats_of(const ModelDescription& model) {
+  const RoutedExperts& routed = experts_of(model);
+  return format_name(model.head.weight->format()) + " " +
+         format_name(attention_of(model).query.weight->format()) + " " +
+         format_name(routed.router.weight->format()) + " " +
+         format_name(routed.experts.down.weight->format());
+}
+
+std::filesystem::path oracle_case(const std::string& name) {
+  return "tests/oracle/cases/" + name;
+}
+
+// An oracle case with changes. A null in `changes` is written as null.
+class Edited : public ::testing::Test {
+ protected:
+  void write_config(const std::string& name, std::string_view changes) const {
+    Json config = read_json_file(oracle_case(name) / "config.json");
+    config.update(parse_json(changes, "the changes"));
+    folder.write("config.json", config.dump());
+  }
+
+  [[nodiscard]] ModelDescription describe(const std::string& name, std::string_view changes) const {
+    write_config(name, changes);
+    return load_synthetic(folder.path() / "config.json");
+  }
+
+  ModelDescription load(
+      const std::string& name, std::string_view changes,
+      const std::function<void(TestTensors&)>& edit = [](TestTensors&) {}) const {
+    TestTensors tensors;
+    for (const auto& [key, tensor] : map_tensors(oracle_case(name))) {
+      std::size_t bytes = tensor.type == "U8" ? 1 : 2;
+      for (const std::int64_t size : tensor.shape) {
+        bytes *= size;
+      }
+      tensors[key] = {tensor.type, tensor.shape, {tensor.data.get(), tensor.data.get() + bytes}};
+    }
+    edit(tensors);
+    folder.write("model.safetensors", safetensors_file(tensors));
+    write_config(name, changes);
+    return load_checkpoint(folder.path());
+  }
+
+  Folder folder;
+};
+
+TEST(Load, QuantizesFloatsAndKeepsRoutersAtEightBits) {
+  const Format q4 = Format::affine(4);
+  EXPECT_EQ(formats_of(load_checkpoint(oracle_case("gpt_oss-hf"))), "bf16 bf16 bf16 mxfp4");
+  EXPECT_EQ(formats_of(load_checkpoint(oracle_case("gpt_oss-hf"), q4)), "q4 q4 q8 mxfp4");
+  EXPECT_EQ(formats_of(load_checkpoint(oracle_case("mixtral-mlx"), Format::mxfp4())),
+            "q4 q4 q4 q4");
+  const auto granite = load_checkpoint(oracle_case("granitemoe-hf/"), Format::affine(4, 128));
+  EXPECT_EQ(formats_of(granite), "q4g128 q4g128 q8 bf16");
+  EXPECT_EQ(granite.head.weight, granite.embedding);
+  EXPECT_EQ(granite.name, "granitemoe-hf");
+}
+
+TEST(Load, SyntheticFormats) {
+  EXPECT_EQ(formats_of(load_synthetic("configs/mixtral-8x7b.json")), "q4 q4 q8 q4");
+  EXPECT_EQ(formats_of(load_synthetic("configs/gpt-oss-20b.json")), "q4 q4 q8 mxfp4");
+  EXPECT_EQ(formats_of(load_synthetic("configs/gpt-oss-20b-MXFP4-Q4.json")), "q4 q4 q8 mxfp4");
+  const auto model = load_synthetic("configs/gpt-oss-20b.json", 3, Format::affine(8));
+  EXPECT_EQ(formats_of(model), "q8 q8 q8 q8");
+  EXPECT_EQ(model.layers.size(), 3);
+  EXPECT_EQ(model.name, "gpt-oss-20b");
+  EXPECT_TRUE(fails_with([] { load_synthetic("configs/gpt-oss-20b.json", 25); }, {"is 24", "25"}));
+}
+
+TEST(Load, CountsBytes) {
+  const Format bf16 = Format::floats(FloatType::bf16);
+  const auto granite = load_synthetic("configs/granite-3.1-1b-a400m.json", 0, bf16);
+  constexpr std::int64_t kInMatrices = 1'334'628'352 - 49 * 1024;  // Less the norms.
+  EXPECT_EQ(weight_bytes(granite), 2 * kInMatrices);
+  EXPECT_EQ(weight_bytes_per_token(granite), 2 * (kInMatrices - 24LL * 24 * 3 * 512 * 1024));
+  const auto mixtral = load_synthetic("configs/mixtral-8x7b.json", 0, bf16);
+  EXPECT_EQ(weight_bytes(mixtral), 2 * (46'702'792'704 - 65 * 4096));
+}
+
+TEST_F(Edited, ATiedMatrixMayBeStoredUnderEitherNameOrBoth) {
+  const auto expected = values_of(*load("llama-hf", "{}").embedding);
+  for (const bool both : {false, true}) {
+    const ModelDescription model = load("llama-hf", "{}", [both](TestTensors& tensors) {
+      tensors["lm_head.weight"] = tensors.at("model.embed_tokens.weight");
+      tensors["model.layers.1.self_attn.rotary_emb.inv_freq"] = counting({32});
+      if (!both) {
+        tensors.erase("model.embed_tokens.weight");
+      }
+    });
+    EXPECT_EQ(model.head.weight, model.embedding);
+    EXPECT_EQ(values_of(*model.embedding), expected);
+  }
+}
+
+TEST_F(Edited, DequantizedGptOssHasTheSameExperts) {
+  const ModelDescription original = load_checkpoint(oracle_case("gpt_oss-hf"));
+  const GatedMlp& expected = experts_of(original, 1).experts;
+  const auto transpose = [](const std::vector<MatrixPtr>& interleaved) {
+    const Matrix& first = *interleaved[0];
+    const std::int64_t outputs = first.rows() * std::ssize(interleaved);
+    std::vector<float> floats(first.experts() * first.columns() * outputs);
+    std::vector<float> row(first.columns());
+    for (int expert = 0; expert < first.experts(); ++expert) {
+      for (int output = 0; output < outputs; ++output) {
+        interleaved[output % interleaved.size()]->read_values(expert, output / interleaved.size(),
+                                                              row);
+        for (int column = 0; column < first.columns(); ++column) {
+          floats[(expert * first.columns() + column) * outputs + output] = row[column];
+        }
+      }
+    }
+    return tensor_of("F32", {first.experts(), first.columns(), outputs}, floats);
+  };
+  const auto model = load("gpt_oss-hf", R"({"quantization_config": null})", [&](auto& tensors) {
+    const std::string prefix = "model.layers.1.mlp.experts.";
+    std::erase_if(tensors, [&](const auto& entry) {
+      return entry.first.starts_with(prefix) && !entry.first.ends_with("_bias");
+    });
+    tensors[prefix + "gate_up_proj"] = transpose({expected.gate.weight, expected.up.weight});
+    tensors[prefix + "down_proj"] = transpose({expected.down.weight});
+  });
+  for (const auto part : {&GatedMlp::gate, &GatedMlp::up, &GatedMlp::down}) {
+    const Linear& got = experts_of(model, 1).experts.*part;
+    EXPECT_EQ(values_of(*got.weight, 4), values_of(*(expected.*part).weight, 4));
+    EXPECT_EQ(got.bias, (expected.*part).bias);
+  }
+}
+
+TEST_F(Edited, AConfigMustMatchItsWeights) {
+  const std::map<std::string_view, std::string_view> complaints = {
+      {R"({"num_hidden_layers": 1})", "model.layers.1."},
+      {R"({"num_hidden_layers": 3})", "calls for tensor model.layers.2."},
+      {R"({"vocab_size": 260})", "model.embed_tokens.weight has shape [259, 128]"},
+      {R"({"tie_word_embeddings": false})", "lm_head.weight"},
+      {R"({"mlp_bias": true})", ".bias"},
+  };
+  for (const auto& edit : complaints) {
+    EXPECT_TRUE(fails_with([&] { load("llama-hf", edit.first); }, {"config.json", edit.second}));
+  }
+}
+
+TEST_F(Edited, BadAndUnsupportedFieldsAreNamed) {
+  const std::vector<std::array<const char*, 3>> cases = {
+      {"llama", R"({"model_type": "bert"})", R"(model_type is "bert", but the supported)"},
+      {"llama", R"({"hidden_size": null})", "hidden_size is missing"},
+      {"llama", R"({"hidden_size": "128"})", "hidden_size"},
+      {"llama", R"({"hidden_size": 1.5})", "hidden_size"},
+      {"llama", R"({"vocab_size": 1e12})", "vocab_size"},
+      {"llama", R"({"num_attention_heads": 0})", "num_attention_heads"},
+      {"llama", R"({"num_key_value_heads": 3})", "num_key_value_heads"},
+      {"llama", R"({"head_dim": 63})", "head_dim"},
+      {"llama", R"({"head_dim": 16777216})", "head_dim"},
+      {"llama", R"({"rms_norm_eps": -1})", "rms_norm_eps"},
+      {"llama", R"({"hidden_act": "gelu"})", "hidden_act"},
+      {"llama", R"({"sliding_window": 16})", "sliding_window"},
+      {"llama", R"({"layer_types": ["full_attention", "mamba"]})", "layer 1 cannot be mamba"},
+      {"llama", R"({"rope_interleaved": true})", "rope_interleaved"},
+      {"llama", R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
+      {"llama", R"({"rope_scaling": {"type": "dynamic", "factor": 2}})", "rope_scaling.type"},
+      {"llama", R"({"rope_scaling": {"factor": 2}})", "rope_scaling.type is missing"},
+      {"llama", R"({"rope_parameters": {"rope_type": "linear"}})", "rope_parameters.factor"},
+      {"llama", R"({"rope_parameters": {"full_attention": {}}})", "differs by layer"},
+      {"mixtral", R"({"num_experts_per_tok": 5})", "only 4 experts"},
+      {"qwen3_moe", R"({"use_sliding_window": true})", "use_sliding_window"},
+      {"granitemoe", R"({"logits_scaling": 0})", "logits_scaling"},
+      {"gpt_oss", R"({"layer_types": ["full_attention"]})", "there are 2 layers"},
+      {"gpt_oss", R"({"sliding_window": null})", "sliding_window is missing"},
+  };
+  for (const auto& test : cases) {
+    EXPECT_TRUE(fails_with([&] { (void)describe(test[0] + std::string("-hf"), test[1]); },
+                           {"config.json: ", test[2]}))
+        << test[1];
+  }
+}
+
+TEST_F(Edited, OptionalFeatures) {
+  EXPECT_EQ(attention_of(describe("mixtral-hf", R"({"sliding_window": 9.0})"), 1).window, 9);
+  const auto gpt_oss = describe("gpt_oss-hf", R"({"layer_types": null})");
+  EXPECT_EQ(attention_of(gpt_oss, 0).window, 16);
+  EXPECT_EQ(attention_of(gpt_oss, 1).window, 0);
+  const auto qwen = describe("qwen3_moe-hf", R"({"num_hidden_layers": 4, "decoder_sparse_step": 2,
+                                                 "mlp_only_layers": [1], "norm_topk_prob": false})");
+  for (const int layer : {0, 1, 2}) {
+    EXPECT_EQ(std::get<GatedMlp>(qwen.layers[layer].feed_forward).width(), 6144);
+  }
+  EXPECT_EQ(experts_of(qwen, 3).rule, RouterRule::softmax_of_all);
+}
+
+// The expected values are those of transformers, at indices 1, 12, 16 and 31 of 32.
+TEST_F(Edited, RopeScalings) {
+  struct Case {
+    const char* changes;
+    std::array<float, 4> frequencies;
+    float amplitude = 1;
+    int context = 8192;
+  };
+  const std::vector<Case> cases = {
+      {R"({"rope_theta": null})", {0.7498942F, 0.031622779F, 0.0099999998F, 0.00013335215F}},
+      {R"({"rope_theta": null, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}})",
+       {0.66360128F, 0.0072926651F, 0.0014142134F, 3.0138581e-06F}},
+      {R"({"rope_scaling": {"type": "linear", "factor": 4.0}})",
+       {0.17445764F, 0.0033338037F, 0.00079056947F, 3.5825317e-06F}},
+      {R"({"rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0,
+           "high_freq_factor": 4.0, "original_max_position_embeddings": 4096}})",
+       {0.69783056F, 0.013335215F, 0.0013743249F, 1.7912658e-06F}},
+      {R"({"rope_scaling": {"rope_type": "llama3", "factor": 16.0, "low_freq_factor": 1.0,
+           "high_freq_factor": 1.0, "original_max_position_embeddings": 4096}})",
+       {0.69783056F, 0.013335215F, 0.0031622779F, 8.9563292e-07F}},
+      {R"({"rope_scaling": {"type": "yarn", "factor": 4.0, "beta_fast": null,
+           "original_max_position_embeddings": 4096}})",
+       {0.69783056F, 0.0096983379F, 0.001437399F, 3.5825317e-06F},
+       1.1386294F,
+       16384},
+      {R"({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "truncate": false,
+           "mscale": 1.0, "mscale_all_dim": 0.5, "original_max_position_embeddings": 4096}})",
+       {0.69783056F, 0.010828046F, 0.0019111807F, 7.1650634e-06F},
+       1.0334965F},
+      {R"({"rope_scaling": {"type": "yarn", "factor": null, "attention_factor": 1.5,
+           "original_max_position_embeddings": 2048}})",
+       {0.69783056F, 0.0078798998F, 0.0010061793F, 3.5825317e-06F},
+       1.5F},
+  };
+  for (const Case& test : cases) {
+    SCOPED_TRACE(test.changes);
+    const ModelDescription model = describe("llama-hf", test.changes);
+    const auto* expected = test.frequencies.data();
+    for (const int index : {1, 12, 16, 31}) {
+      EXPECT_NEAR(model.rope.frequencies.at(index) / *expected++, 1, 1e-6) << index;
+    }
+    EXPECT_NEAR(model.rope.amplitude, test.amplitude, 1e-6);
+    EXPECT_EQ(model.max_context, test.context);
+  }
+}
+
+}  // namespace
+}  // namespace moerun::fixtures
