@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <iterator>
 #include <limits>
 #include <vector>
 
@@ -44,17 +45,26 @@ struct Tempering {
   }
 };
 
-// Drops the logits that top_k does not keep. Those that tie with the k-th stay.
-void keep_top_k(std::vector<float>& logits, int top_k) {
-  std::ranges::nth_element(logits, logits.begin() + top_k - 1, std::greater());
-  const float lowest = logits[top_k - 1];
-  std::erase_if(logits, [lowest](float logit) { return logit < lowest; });
+// The logits that top_k keeps, in any order. Those that tie with the k-th stay.
+std::vector<float> top_k_of(std::span<const float> logits, int top_k) {
+  std::vector<float> kept(top_k);
+  std::ranges::partial_sort_copy(logits, kept, std::greater());
+  const float lowest = kept.back();
+  kept.clear();
+  std::ranges::copy_if(logits, std::back_inserter(kept),
+                       [lowest](float logit) { return logit >= lowest; });
+  return kept;
 }
 
 // The lowest logit that top_p keeps. Halving the range around its median takes linear time, where
 // sorting a vocabulary would take longer than a small model's step.
 float lowest_in_top_p(std::span<float> logits, float top_p, const Tempering& tempering) {
   double mass_left = top_p * tempering.mass(logits);
+  // Tokens below this hold less than 1 - top_p together, and are most of a vocabulary.
+  const float negligible = std::log((1 - top_p) / static_cast<float>(logits.size()));
+  const auto tail = std::ranges::remove_if(
+      logits, [&](float logit) { return tempering.log_odds(logit) < negligible; });
+  logits = logits.first(logits.size() - tail.size());
   while (logits.size() > 1) {
     const std::size_t half = logits.size() / 2;
     std::ranges::nth_element(logits, logits.begin() + half, std::greater());
@@ -76,10 +86,8 @@ float lowest_kept(std::span<const float> logits, const SamplingRule& rule,
   if (!has_top_k && rule.top_p >= 1) {
     return std::numeric_limits<float>::lowest();
   }
-  std::vector<float> kept(logits.begin(), logits.end());
-  if (has_top_k) {
-    keep_top_k(kept, rule.top_k);
-  }
+  std::vector<float> kept =
+      has_top_k ? top_k_of(logits, rule.top_k) : std::vector(logits.begin(), logits.end());
   return rule.top_p < 1 ? lowest_in_top_p(kept, rule.top_p, tempering) : std::ranges::min(kept);
 }
 
