@@ -68,7 +68,8 @@ void require_memory(const Device& device, const ModelDescription& model, const C
       "{} of scratch), and {} has {} free. {}",
       model.name, size_text(need.total()), size_text(need.weights), size_text(need.cache),
       capacity.context, size_text(need.scratch), device.name, size_text(device.free_bytes),
-      cache_is_the_cause ? "Use a shorter context" : "Use --quantize q4, or a smaller model");
+      cache_is_the_cause ? "Use a shorter context"
+                         : "Use a smaller model, or --quantize q4 if its weights are floats");
 }
 
 std::string size_text(std::int64_t bytes) {
