@@ -13,7 +13,7 @@ __device__ void normalize(const ResidualStream& stream, const DeviceNorm& norm, 
   __shared__ float warp_squares[kWarps];
   squares = sum_lanes(squares);
   if (lane_index() == 0) {
-    warp_squares[warp_index()] = squares;
+    warp_squares[threadIdx.x / kWarpLanes] = squares;
   }
   __syncthreads();
   squares = sum_lanes<1, kWarps>(warp_squares[lane_index() % kWarps]);

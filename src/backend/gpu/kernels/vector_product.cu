@@ -177,7 +177,7 @@ template <class Decoder>
 __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void project_kernel(
     const __grid_constant__ VectorProduct job) {
   extern __shared__ uint4 rings[];
-  __shared__ WarpSums warp_sums;
+  alignas(8) __shared__ WarpSums warp_sums;
   const int warp = warp_index();
   const int row = blockIdx.x;
   const int strip = blockIdx.y;
@@ -257,7 +257,7 @@ template <class Decoder>
 __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void add_to_stream_kernel(
     const __grid_constant__ VectorProduct job) {
   extern __shared__ uint4 rings[];
-  __shared__ WarpSums warp_sums;
+  alignas(8) __shared__ WarpSums warp_sums;
   const int warp = warp_index();
   const int token = blockIdx.x;
   const int strip = blockIdx.y;
