@@ -16,6 +16,8 @@ enum class Encoding : std::uint8_t {
   floats,  // The values themselves.
   affine,  // scale * code + bias, with an unsigned code.
   mxfp4,   // e2m1(code) * 2^(scale - 127), with a scale of one byte.
+  mxfp8,   // e4m3(code) * 2^(scale - 127), likewise.
+  nvfp4,   // e2m1(code) * e4m3(scale), likewise.
 };
 
 MOERUN_HOST_DEVICE constexpr int bytes_of(FloatType type) {
@@ -50,8 +52,14 @@ struct Format {
     return {Encoding::affine, bits, group, type};
   }
   static constexpr Format mxfp4() { return {Encoding::mxfp4, 4, 32, FloatType::bf16}; }
+  static constexpr Format mxfp8() { return {Encoding::mxfp8, 8, 32, FloatType::bf16}; }
+  static constexpr Format nvfp4() { return {Encoding::nvfp4, 4, 16, FloatType::bf16}; }
 
   bool operator==(const Format&) const = default;
+
+  [[nodiscard]] MOERUN_HOST_DEVICE constexpr bool has_byte_scales() const {
+    return encoding != Encoding::floats && encoding != Encoding::affine;
+  }
 
   // Whether a row of that width holds whole groups.
   [[nodiscard]] constexpr bool fits(int columns) const {
@@ -63,7 +71,7 @@ struct Format {
     return columns * bits / 8;
   }
   [[nodiscard]] MOERUN_HOST_DEVICE constexpr std::int64_t scale_bytes(std::int64_t columns) const {
-    return encoding == Encoding::mxfp4 ? columns / group : bias_bytes(columns);
+    return has_byte_scales() ? columns / group : bias_bytes(columns);
   }
   [[nodiscard]] MOERUN_HOST_DEVICE constexpr std::int64_t bias_bytes(std::int64_t columns) const {
     return encoding == Encoding::affine ? columns / group * bytes_of(type) : 0;

@@ -62,6 +62,26 @@ std::string describe(const Attention& attention, const KernelPolicy& policy) {
          product_kernels(policy);
 }
 
+std::string describe(const ShortConvolution& block, const KernelPolicy& policy) {
+  return fmt::format("short convolution of width {}\n", block.convolution.width) +
+         linear_line("input", block.input) + linear_line("output", block.output) +
+         product_kernels(policy);
+}
+
+std::string describe(const Mamba2& block, const KernelPolicy& policy) {
+  return fmt::format("Mamba-2, {} heads of {} with a state of {}\n", block.heads, block.head_size,
+                     block.state_size) +
+         linear_line("input", block.input) + linear_line("output", block.output) +
+         product_kernels(policy);
+}
+
+std::string describe(const DeltaRule& block, const KernelPolicy& policy) {
+  return fmt::format("gated delta rule, {} heads of {} over {} key heads of {}\n", block.heads,
+                     block.value_size, block.key_heads, block.key_size) +
+         linear_line("q, k, v", block.qkv) + linear_line("z", block.z) + linear_line("a", block.a) +
+         linear_line("b", block.b) + linear_line("output", block.output) + product_kernels(policy);
+}
+
 std::string describe(const GatedMlp& mlp, const KernelPolicy& policy) {
   return fmt::format("dense feed-forward of width {}\n", mlp.width()) + mlp_lines(mlp) +
          product_kernels(policy);

@@ -11,13 +11,17 @@
 
 namespace moerun {
 
-// gain * x / sqrt(mean(x^2) + epsilon)
+// gain * x / sqrt(mean(x^2) + epsilon). With a bias it is a LayerNorm: the mean of x is taken off
+// first, and the bias is added last. Only the norms of the residual stream may have one.
 struct Norm {
   std::vector<float> gain;
   float epsilon = 0;
+  std::vector<float> bias{};
 };
 
 // Turns elements i and i + head_size / 2 of a head by the f32 angle position * frequencies[i].
+// A family that pairs other elements, or turns only some, reorders its query and key rows and gives
+// the rest a frequency of zero.
 struct Rope {
   std::vector<float> frequencies;  // [head_size / 2], with any scaling applied.
   float amplitude = 1;             // Multiplies the cosine and the sine.
@@ -37,6 +41,76 @@ struct Attention {
   std::optional<Norm> query_norm;  // Over each head, before RoPE. Both are set, or neither.
   std::optional<Norm> key_norm;
   std::vector<float> sinks;  // [heads] unscaled logits that join the softmax, or empty.
+  bool rotary = true;        // Whether queries and keys get RoPE.
+  int chunk =
+      0;  // If not 0, a token sees only those with the same position / chunk. No window then.
+  // Queries are multiplied by 1 + temperature * ln(1 + (position + 1) / temperature_period), with a
+  // division of integers.
+  float temperature = 0;
+  int temperature_period = 1;
+  std::optional<Linear> gate{};  // Its sigmoid multiplies the heads' results before `output`.
+
+  // The most positions that a token sees; 0 for all. This is the window that its cache needs.
+  [[nodiscard]] int reach() const { return window + chunk; }
+};
+
+// Causal and depthwise: y[t] = bias + sum over i of taps[i] * x[t + 1 - width + i]. A slot keeps
+// the last width - 1 inputs, in f32. Like every recurrent state, they are zero at position 0.
+struct Convolution {
+  int width = 0;
+  std::vector<float> taps;  // [channels, width]
+  std::vector<float> bias;  // [channels], or empty.
+
+  [[nodiscard]] int channels() const { return static_cast<int>(taps.size()) / width; }
+};
+
+// `input` gives b, c and x, one after another; the result is output(c * convolution(b * x)).
+struct ShortConvolution {
+  Linear input;
+  Convolution convolution;
+  Linear output;
+};
+
+// How a head forgets: with step = softplus(a + bias), its state is multiplied by exp(-rate * step).
+struct Decay {
+  std::vector<float> bias;  // [heads]
+  std::vector<float> rate;  // [heads], exp(A_log).
+};
+
+// `input` gives z [heads, head_size], the convolution's input, and a [heads]. After the convolution
+// and SiLU come x [heads, head_size], then B and C, each [groups, state_size]. Head h reads group
+// h / (heads / groups): S = decay S + step x B^T, and y = S C + skip x. The result is
+// output(norm(y * silu(z))), with one norm over all heads.
+struct Mamba2 {
+  int heads = 0;
+  int head_size = 0;
+  int state_size = 0;
+  int groups = 1;
+  Linear input;
+  Convolution convolution;
+  Decay decay;
+  std::vector<float> skip;  // [heads]
+  Norm norm;
+  Linear output;
+};
+
+// After the convolution and SiLU, `qkv` gives q and k, each [key_heads, key_size], and v [heads,
+// value_size]. q and k are divided by sqrt(sum of squares + 1e-6), and q by sqrt(key_size) too.
+// Head h reads key head h / (heads / key_heads): S = decay S, then S += sigmoid(b) (v - S k) k^T,
+// and y = S q. The result is output(norm(y) * silu(z)), with the norm over each head.
+struct DeltaRule {
+  int heads = 0;
+  int key_heads = 0;
+  int key_size = 0;
+  int value_size = 0;
+  Linear qkv;
+  Linear z;
+  Linear a;
+  Linear b;
+  Convolution convolution;
+  Decay decay;
+  Norm norm;
+  Linear output;
 };
 
 // With g = min(gate, limit) and u = clamp(up, -limit, limit):
@@ -61,6 +135,20 @@ struct GatedMlp {
 enum class RouterRule : std::uint8_t {
   softmax_of_chosen,
   softmax_of_all,
+  // Chosen by sigmoid + selection_bias instead. A weight is the sigmoid alone, divided by (the
+  // chosen ones' sum + 1e-6).
+  sigmoid_of_chosen,
+  // With m a choice's logit, its weight is its softmax share among the experts j that were not
+  // chosen before it and have (m - logit_j) / max(|logit_j|, m) <= 2 * jitter.
+  sparsemixer,
+  // The sigmoid of the logit multiplies the expert's input, and its result has a weight of one.
+  sigmoid_on_input,
+};
+
+// Runs for every token, on the unscaled input, and is added to the routed experts' sum.
+struct SharedExpert {
+  GatedMlp mlp;
+  std::optional<Linear> gate{};  // One row, whose sigmoid multiplies the result.
 };
 
 struct RoutedExperts {
@@ -68,11 +156,15 @@ struct RoutedExperts {
   RouterRule rule = RouterRule::softmax_of_chosen;
   int top_k = 0;
   GatedMlp experts;
+  std::vector<float> selection_bias{};  // [experts], or empty; for sigmoid_of_chosen.
+  float jitter = 0;                     // For sparsemixer.
+  float weight_scale = 1;               // Multiplies every routed expert's weight.
+  std::optional<SharedExpert> shared{};
 
   [[nodiscard]] int count() const { return router.weight->rows(); }
 };
 
-using Mixer = std::variant<Attention>;
+using Mixer = std::variant<Attention, ShortConvolution, Mamba2, DeltaRule>;
 using FeedForward = std::variant<GatedMlp, RoutedExperts>;
 
 // x += residual_scale * mixer(mixer_norm(x)), and then the same with the feed-forward.
@@ -92,12 +184,15 @@ struct ModelDescription {
   float embedding_scale = 1;
   float residual_scale = 1;
   float logit_scale = 1;
-  Rope rope;
+  Rope rope;            // Empty if no layer is rotary.
   MatrixPtr embedding;  // [vocab_size, hidden_size]
   std::vector<Layer> layers;
   Norm final_norm;
   Linear head;  // If tied, its weight is the same object as `embedding`, and is stored once.
 };
+
+// The floats of recurrent state, a convolution's included, that a slot keeps for the mixer.
+std::int64_t state_floats(const Mixer& mixer);
 
 // The bytes of all matrices as stored, a tied one counted once.
 std::int64_t weight_bytes(const ModelDescription& model);
