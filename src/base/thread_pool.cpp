@@ -160,7 +160,7 @@ struct ThreadPool::State {
       }
       ++finished;
     }
-    if (finished > 0 && (unfinished -= finished) == 0) {
+    if (finished > 0 && unfinished.fetch_sub(finished) == finished) {
       work_done.notify();
     }
   }

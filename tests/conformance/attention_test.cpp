@@ -188,6 +188,14 @@ TEST_P(Conformance, AttentionOfEveryShape) {
   }
 }
 
+TEST_P(Conformance, AttentionWithUnusualHeads) {
+  if (on_gpu()) {
+    GTEST_SKIP() << "the GPU has kernels for the usual head sizes alone";
+  }
+  check(*this, {.heads = 4, .head_size = 40, .normed = true});
+  check(*this, {.heads = 71, .kv_heads = 1, .head_size = 6});
+}
+
 TEST_P(Conformance, AttentionWithNormsSinksAndBiases) {
   for (const int head_size : {64, 128, 256}) {
     check(*this, {.heads = 6, .head_size = head_size, .normed = true});

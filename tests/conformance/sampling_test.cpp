@@ -114,9 +114,9 @@ ModelDescription sampling_model(int vocab_size, const MatrixPtr& head) {
 // Runs the rules side by side, a slot each, on a token that stays the same.
 void check_rules(Backend& backend, std::span<const SamplingRule> rules) {
   const std::vector<int> numbers = first_numbers(static_cast<int>(rules.size()));
-  std::vector<StepSequence> step;
+  std::vector<StepSequence> step(rules.size());
   for (const int& slot : numbers) {
-    step.push_back({slot, 0, {&slot, 1}, {&slot, 1}, StepOutput::logits});
+    step[slot] = {slot, 0, {&slot, 1}, {&slot, 1}, StepOutput::logits};
   }
   const std::vector<float> logits = run_step(backend, step).logits;
   ASSERT_EQ(logits.size(), rules.size() * kLargeVocab);

@@ -58,6 +58,7 @@ struct CodeKernels {
 
     MOERUN_TIER static const std::uint8_t* read_factors(FloatType, const std::uint8_t* bytes,
                                                         GroupFactors& factors) {
+      // A scale is a float's exponent. The half undoes the doubling of the values.
       for (int v = 0; v < kVectors; ++v) {
         factors.scales[v] =
             reinterpret_cast<Floats>(Simd::load_bytes(bytes + v * kLanes) << 23) * 0.5F;
