@@ -103,6 +103,8 @@ void add_special_tokens(SpecialTokens& tokens, const Json& config) {
   const auto add = [&](const std::string& name, const Json& token) {
     if (const Json& text = token.is_object() ? field(token, "content") : token; text.is_string()) {
       tokens[name] = text.get<std::string>();
+    } else {
+      tokens.erase(name);
     }
   };
   for (const auto& [name, value] : config.items()) {

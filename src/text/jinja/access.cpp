@@ -16,6 +16,11 @@ constexpr std::string_view kUnsupportedStringMethods[] = {
     "isascii",  "isdigit", "isdecimal", "isnumeric",  "isidentifier", "istitle", "isprintable",
     "ljust",    "rjust",   "maketrans", "swapcase",   "translate",    "zfill"};
 
+constexpr std::string_view kUnsupportedNumberAttributes[] = {
+    "as_integer_ratio", "bit_count", "bit_length", "conjugate", "denominator",
+    "from_bytes",       "fromhex",   "hex",        "imag",      "is_integer",
+    "numerator",        "real",      "to_bytes"};
+
 // The sandbox hides these, even where the dict has such a key.
 constexpr std::string_view kMutatingDictMethods[] = {"clear", "pop", "popitem", "setdefault",
                                                      "update"};
@@ -24,8 +29,11 @@ bool is_among(std::span<const std::string_view> names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 
-Value unsupported(const Value& /*self*/, const Arguments& /*arguments*/) {
-  fail("this method is not supported");
+// A template may test whether such a method exists, but not call it.
+Value failing_method(const Value& name, std::string_view reason) {
+  return Value::function([name, reason](const Arguments&) -> Value {
+    fail("the method '{}' {}", name.text(), reason);
+  });
 }
 
 template <Kind kKind>
@@ -62,7 +70,6 @@ Value index(const Value& self, const Arguments& arguments) {
 
 constexpr Builtin kDictMethods[] = {
     {"copy", without_arguments<copy>},
-    {"fromkeys", unsupported},
     {"get", get},
     {"items", without_arguments<view<Kind::kDictItems>>},
     {"keys", without_arguments<view<Kind::kDictKeys>>},
@@ -76,18 +83,13 @@ constexpr Builtin kListMethods[] = {
 };
 
 const Builtin* find_method(const Value& subject, std::string_view name) {
-  static constexpr Builtin kUnsupported = {"", unsupported};
   if (subject.is(Kind::kDict)) {
     return find_builtin(kDictMethods, name);
   }
-  if (!subject.is(Kind::kString)) {
-    return subject.is_indexed() ? find_builtin(kListMethods, name) : nullptr;
+  if (subject.is(Kind::kString)) {
+    return find_string_method(name);
   }
-  const Builtin* method = find_string_method(name);
-  if (method != nullptr ? subject.is_markup() : is_among(kUnsupportedStringMethods, name)) {
-    return &kUnsupported;
-  }
-  return method;
+  return subject.is_indexed() ? find_builtin(kListMethods, name) : nullptr;
 }
 
 std::optional<Value> find_attribute(const Value& subject, const Value& name) {
@@ -98,9 +100,19 @@ std::optional<Value> find_attribute(const Value& subject, const Value& name) {
     const Value* field = subject.fields().find(name);
     return field != nullptr ? *field : Value::undefined(name);
   }
+  if ((subject.is(Kind::kString) && is_among(kUnsupportedStringMethods, name.text())) ||
+      (subject.is(Kind::kDict) && name.text() == "fromkeys")) {
+    return failing_method(name, "is not supported");
+  }
   if (const Builtin* method = find_method(subject, name.text())) {
+    if (subject.is_markup()) {
+      return failing_method(name, "is not supported on a string marked safe");
+    }
     return Value::function(
         [=](const Arguments& arguments) { return method->apply(subject, arguments); }, subject);
+  }
+  if (subject.is_number() && is_among(kUnsupportedNumberAttributes, name.text())) {
+    fail("a number's attribute '{}' is not supported", name.text());
   }
   if (subject.is(Kind::kDict) && is_among(kMutatingDictMethods, name.text())) {
     return Value::undefined(name);

@@ -10,6 +10,7 @@ inline constexpr std::size_t kMaxTemplateBytes = std::size_t{1} << 20;
 inline constexpr std::size_t kMaxTextBytes = std::size_t{64} << 20;
 inline constexpr std::size_t kMaxMemoryBytes = std::size_t{512} << 20;
 inline constexpr std::int64_t kMaxSteps = 100'000'000;
+inline constexpr std::size_t kMaxArguments = 1024;
 inline constexpr int kMaxNesting = 256;     // Of a template's syntax, and of a value.
 inline constexpr int kMaxRecursion = 2000;  // Blocks and expressions in progress, through macros.
 

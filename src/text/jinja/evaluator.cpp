@@ -1,5 +1,8 @@
 #include "text/jinja/evaluator.h"
 
+#include <algorithm>
+#include <iterator>
+
 #include "text/jinja/access.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/loop.h"
@@ -324,12 +327,21 @@ class Evaluator {
   Arguments evaluate_arguments(const Expression& call, Scope& scope) {
     Arguments arguments;
     for (const Expression& operand : std::span(call.operands).subspan(1)) {
+      const Value value = evaluate(operand, scope);
       if (operand.type == Expression::Type::kKeyword) {
-        arguments.keywords.emplace_back(operand.value, evaluate(operand, scope));
+        arguments.keywords.emplace_back(operand.value, value);
+      } else if (operand.type == Expression::Type::kDoubleStar) {
+        std::ranges::copy(value.entries(), std::back_inserter(arguments.keywords));
+      } else if (operand.type == Expression::Type::kStar) {
+        std::ranges::move(value.collect(), std::back_inserter(arguments.positional));
       } else {
-        arguments.positional.push_back(evaluate(operand, scope));
+        arguments.positional.push_back(value);
+      }
+      if (arguments.positional.size() + arguments.keywords.size() > kMaxArguments) {
+        throw Error("a call has more than " + std::to_string(kMaxArguments) + " arguments");
       }
     }
+    Budget::spend(arguments.keywords.size());
     return arguments;
   }
 

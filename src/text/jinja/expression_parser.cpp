@@ -7,8 +7,6 @@
 namespace moerun::jinja {
 namespace {
 
-constexpr std::size_t kMaxArguments = 255;
-
 struct Arithmetic {
   std::string_view symbol;
   int precedence;
@@ -341,14 +339,11 @@ Expression ExpressionParser::test(Expression subject) {
 Expression ExpressionParser::with_arguments(Expression call) {
   expect("(");
   while (!accept(")")) {
-    if (call.operands.size() > kMaxArguments) {
-      throw LineError(peek().line,
-                      "a call has more than " + std::to_string(kMaxArguments) + " arguments");
-    }
+    const Type previous = call.operands.back().type;
     if (at("*") || at("**")) {
-      throw LineError(peek().line, "unpacking arguments with * or ** is not supported");
-    }
-    if (at("=", 1) || call.operands.back().type == Type::kKeyword) {
+      const Type type = advance().value.text() == "*" ? Type::kStar : Type::kDoubleStar;
+      attach(call, node(type, expression()));
+    } else if (at("=", 1) || previous >= Type::kKeyword) {
       Value name = expect_name();
       expect("=");
       attach(call, node(Type::kKeyword, expression()));

@@ -86,19 +86,15 @@ Value format(const Value& pattern, const Arguments& arguments) {
   return format_percent(to_string(pattern), Value::tuple(arguments.positional));
 }
 
-// A number as it is, or the one that a string spells.
-std::optional<Value> to_number(const Value& value) {
-  if (value.is_number()) {
-    return value;
-  }
-  if (value.is(Kind::kUndefined)) {
-    value.reject("a number");
-  }
-  if (!value.is(Kind::kString)) {
-    return std::nullopt;
-  }
-  const std::string_view text = strip_left(strip_right(value.text()));
+// Drops what Python allows in a number and from_chars does not.
+std::string bare_digits(std::string_view text) {
+  text = strip_left(strip_right(text));
   Budget::spend(text.size());
+  for (std::string_view rest = text; !rest.empty();) {
+    if (is_foreign_digit(decode(pop_front(rest)))) {
+      fail("reading digits other than 0 to 9 is not supported");
+    }
+  }
   const auto is_digit = [&](std::size_t i) {
     return i < text.size() && text[i] >= '0' && text[i] <= '9';
   };
@@ -108,30 +104,50 @@ std::optional<Value> to_number(const Value& value) {
       digits += text[i];
     }
   }
-  const char* end = digits.data() + digits.size();
-  std::int64_t integer = 0;
-  if (const auto read = std::from_chars(digits.data(), end, integer);
-      read.ptr == end && read.ec == std::errc() && integer != 0) {  // Zero may have a sign.
-    return integer;
+  return digits;
+}
+
+// The T that a string spells, if it does.
+template <class T>
+std::optional<T> read_number(const Value& value) {
+  if (value.is(Kind::kUndefined)) {
+    value.reject("a number");
   }
-  double real = 0;
-  const auto read = std::from_chars(digits.data(), end, real);
-  if (read.ptr == end && read.ec == std::errc::result_out_of_range) {
-    fail("the number {} is out of range", digits);
+  if (!value.is(Kind::kString)) {
+    return std::nullopt;
   }
-  return read.ptr == end && read.ec == std::errc() ? std::optional<Value>(real) : std::nullopt;
+  const std::string digits = bare_digits(value.text());
+  T number = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
+  if (error == std::errc::invalid_argument || end != digits.data() + digits.size()) {
+    return std::nullopt;
+  }
+  if (error != std::errc()) {
+    fail("a string holds a number that is out of range");
+  }
+  return number;
+}
+
+std::optional<double> to_real(const Value& value) {
+  return value.is_number() ? value.real() : read_number<double>(value);
 }
 
 Value to_int(const Value& value, const Arguments& arguments) {
   const auto [fallback] = arguments.bind({{"default", 0}});
-  const auto number = to_number(value);
-  return number && std::isfinite(number->real()) ? truncate(*number) : fallback;
+  if (value.is_integral()) {
+    return value.integer();
+  }
+  if (const auto integer = read_number<std::int64_t>(value)) {
+    return *integer;
+  }
+  const auto real = to_real(value);
+  return real && std::isfinite(*real) ? truncate(*real) : fallback;
 }
 
 Value to_float(const Value& value, const Arguments& arguments) {
   const auto [fallback] = arguments.bind({{"default", 0.0}});
-  const auto number = to_number(value);
-  return number ? number->real() : fallback;
+  const auto real = to_real(value);
+  return real ? *real : fallback;
 }
 
 Value absolute(const Value& value) {
@@ -149,7 +165,7 @@ Value round_number(const Value& value, const Arguments& arguments) {
   if (method.text() == "common") {
     // Printing rounds the exact binary value, ties to even, as Python does.
     return value.is_integral() ? Value(value.integer())
-                               : to_number(fmt::format("{:.{}f}", value.real(), decimals))->real();
+                               : *to_real(fmt::format("{:.{}f}", value.real(), decimals));
   }
   if (method.text() != "ceil" && method.text() != "floor") {
     fail("the rounding method must be common, ceil or floor");

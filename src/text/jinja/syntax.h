@@ -39,7 +39,6 @@ struct Expression {
     kCall,       // The function, then the arguments.
     kFilter,     // The subject, then the arguments.
     kTest,       // The subject, then the arguments.
-    kKeyword,    // The value of a named argument.
     kNot,        // One.
     kBinary,     // Two, and so for `and` and `or`.
     kAnd,
@@ -47,6 +46,11 @@ struct Expression {
     kComparison,   // Two or more, with one of `comparisons` between each pair.
     kConditional,  // The condition, and the values if true and if false.
     kCaptured,     // The text of the block that a chain of filters applies to.
+
+    // Only among arguments, where no plain one may follow them. Each has one operand.
+    kKeyword,
+    kStar,
+    kDoubleStar,
   };
 
   Type type = Type::kLiteral;

@@ -13,7 +13,9 @@ namespace {
 
 constexpr char32_t kReplacement = 0xfffd;
 constexpr char32_t kDottedCapitalI = 0x130;
+constexpr char32_t kIotaSubscript = 0x345;
 constexpr char32_t kCapitalSigma = 0x3a3;
+constexpr char32_t kIota = 0x3b9;
 
 bool is_continuation(char byte) {
   return (byte & 0xc0) == 0x80;
@@ -47,12 +49,18 @@ std::string to_capital(char32_t code_point, bool as_title) {
   std::array<utf8proc_int32_t, 4> folded{};
   const auto count =
       utf8proc_decompose_char(code_point, folded.data(), folded.size(), UTF8PROC_CASEFOLD, nullptr);
-  if (count < 2 || utf8proc_category(code_point) == UTF8PROC_CATEGORY_LU) {
+  const bool has_title =
+      as_title && utf8proc_category(utf8proc_totitle(code_point)) == UTF8PROC_CATEGORY_LT;
+  if (count < 2 || has_title || utf8proc_category(code_point) == UTF8PROC_CATEGORY_LU) {
     return encode(convert(code_point));
   }
-  std::string letters = encode(convert(folded[0]));
-  for (int i = 1; i < count; ++i) {
-    letters += encode(as_title ? folded[i] : convert(folded[i]));
+  std::string letters;
+  for (int i = 0; i < count; ++i) {
+    if (!as_title || i == 0 || !is_cased(folded[0])) {
+      letters += encode(convert(folded[i]));
+    } else {
+      letters += encode(folded[i] == kIota ? kIotaSubscript : folded[i]);
+    }
   }
   return letters;
 }
@@ -127,6 +135,10 @@ bool is_space(char32_t code_point) {
 bool is_printable(char32_t code_point) {
   const auto category = utf8proc_category(code_point);
   return code_point == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
+}
+
+bool is_foreign_digit(char32_t code_point) {
+  return code_point > '9' && utf8proc_category(code_point) == UTF8PROC_CATEGORY_ND;
 }
 
 std::string_view strip_left(std::string_view text) {

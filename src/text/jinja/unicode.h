@@ -25,6 +25,7 @@ std::string python_escape(char32_t code_point);
 
 bool is_space(char32_t code_point);
 bool is_printable(char32_t code_point);
+bool is_foreign_digit(char32_t code_point);  // A decimal digit outside ASCII.
 
 std::string_view strip_left(std::string_view text);
 std::string_view strip_right(std::string_view text);
