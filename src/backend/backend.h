@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <stdexcept>
 #include <vector>
 
 #include "backend/cache_layout.h"
@@ -30,7 +31,7 @@ enum class StepOutput : std::uint8_t {
 
 // The next tokens of one sequence. The spans need only outlive the call of `submit`.
 struct StepSequence {
-  int slot = 0;      // Owns the sequence's window caches and sampling state. Unique in a step.
+  int slot = 0;      // Owns the rings, recurrent states and sampling state. Unique in a step.
   int position = 0;  // Of the first token. The cache holds those before it.
   std::span<const TokenId> tokens;
   std::span<const int> pages;  // The page of each kPageTokens positions, the new ones included.
@@ -71,6 +72,13 @@ class Backend {
 
   // Waits for the oldest step that has not been collected.
   virtual StepResult collect() = 0;
+
+  // Copies what a slot owns of its sequence: its recurrent states and window rings, which unlike
+  // pages cannot be cut back. A copy to a spare slot is a snapshot, and a copy from it restores
+  // one. It happens after the steps already submitted. Pages and sampling state are not touched.
+  virtual void copy_slot(int /*from*/, int /*to*/) {
+    throw std::logic_error("this backend cannot copy a slot");
+  }
 
   // Chooses kernels by this policy from the next step on. No step may be queued.
   virtual void set_policy(const KernelPolicy& policy) = 0;

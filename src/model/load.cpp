@@ -43,7 +43,7 @@ std::string folder_name(const std::filesystem::path& folder) {
 }  // namespace
 
 ModelDescription load_checkpoint(const std::filesystem::path& folder,
-                                 std::optional<Format> quantize) {
+                                 std::optional<Format> quantize, int /*context*/) {
   const Config config(folder / "config.json");
   const Family& family = find_family(config);
   FileWeights files(folder, config);
@@ -61,7 +61,7 @@ ModelDescription load_checkpoint(const std::filesystem::path& folder,
 }
 
 ModelDescription load_synthetic(const std::filesystem::path& config_file, int layers,
-                                std::optional<Format> quantize) {
+                                std::optional<Format> quantize, int /*context*/) {
   const Config config(config_file);
   const Family& family = find_family(config);
   const Format dense = quantize.value_or(Format::affine(4));

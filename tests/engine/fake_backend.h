@@ -59,6 +59,12 @@ class FakeBackend : public Backend {
     return result;
   }
 
+  // All that it keeps of a sequence is in pages.
+  void copy_slot(int from, int to) override {
+    EXPECT_TRUE(std::min(from, to) >= 0 && std::max(from, to) < capacity_.slots);
+    copies.emplace_back(from, to);
+  }
+
   void set_policy(const KernelPolicy& policy) override {
     EXPECT_EQ(queued(), 0);
     report_.moe_path = policy.fused ? MoePath::fused : MoePath::gather;
@@ -74,8 +80,9 @@ class FakeBackend : public Backend {
 
   std::vector<std::vector<int>> steps;  // The tokens of each sequence of each step.
   std::vector<std::vector<TokenId>> prompts;
-  std::vector<MoePath> paths;  // Of each policy.
-  int not_finite_at = -1;      // A position.
+  std::vector<std::pair<int, int>> copies;  // From and to.
+  std::vector<MoePath> paths;               // Of each policy.
+  int not_finite_at = -1;                   // A position.
 
  private:
   // A row's one logit is the next token.
