@@ -35,8 +35,9 @@ std::shared_ptr<const std::uint8_t> data_of(const Tensor& tensor, std::string_vi
   return tensor.data;
 }
 
-std::shared_ptr<const std::uint8_t> exponents_of(const Tensor& tensor) {
-  return tensor.type == "F8_E8M0" ? tensor.data : data_of(tensor, "U8");
+std::shared_ptr<const std::uint8_t> byte_scales_of(const Tensor& tensor, const Format& format) {
+  const bool typed = tensor.type == (format.encoding == Encoding::nvfp4 ? "F8_E4M3" : "F8_E8M0");
+  return typed ? tensor.data : data_of(tensor, "U8");
 }
 
 TensorShape extended(TensorShape shape, std::int64_t size) {
@@ -147,7 +148,8 @@ Linear FileWeights::read_fused(const LinearRequest& request, const FusedStack& l
     check_fits(format, shape.columns, found->second);
     const TensorShape groups = extended(rows, shape.columns / format.group);
     const Tensor& blocks = take(found->first, extended(groups, format.code_bytes(format.group)));
-    const StoredRows stored{data_of(blocks, "U8"), exponents_of(take(name + "_scales", groups))};
+    const StoredRows stored{data_of(blocks, "U8"),
+                            byte_scales_of(take(name + "_scales", groups), format)};
     result.weight = stored_matrix(request.name(), shape, format, {stored}, selection);
   } else if (layout.transposed) {
     const Tensor& floats = take(name, {shape.experts, shape.columns, selection.stored_rows});
@@ -186,8 +188,12 @@ FileWeights::Module FileWeights::read_module(const std::string& module, const st
   const auto codes =
       data_of(take(found->first, extended(rows, format.code_bytes(columns) / 4), reason), "U32");
   const Tensor& scales = take(module + ".scales", groups, reason);
-  if (format.encoding == Encoding::mxfp4) {
-    return {format, {codes, exponents_of(scales)}};
+  if (format.has_byte_scales()) {
+    if (const auto whole = tensors_.find(module + ".global_scale"); whole != tensors_.end()) {
+      fail("{}: tensor {} is a whole-tensor scale, which is not supported", whole->second.file,
+           whole->first);
+    }
+    return {format, {codes, byte_scales_of(scales, format)}};
   }
   format.type = float_type(scales);
   const Tensor& biases = take(module + ".biases", groups, reason);

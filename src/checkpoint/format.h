@@ -37,6 +37,25 @@ MOERUN_HOST_DEVICE inline float read_float(FloatType type, const std::uint8_t* a
   return type == FloatType::f16 ? from_f16(bits) : from_bf16(bits);
 }
 
+// A sign, four bits of exponent and three of mantissa. The largest is 448; after it comes NaN.
+MOERUN_HOST_DEVICE inline float from_e4m3(std::uint8_t byte) {
+  const std::uint32_t code = byte & 0x7fU;
+  if (code == 0x7f) {
+    return float_from_bits(0x7fc00000);
+  }
+  const float magnitude =
+      code < 8 ? static_cast<float>(code) * 0x1p-9F : float_from_bits((code << 20) + (120 << 23));
+  return byte == code ? magnitude : -magnitude;
+}
+
+// The largest E4M3 code whose value is at most `magnitude`, which is not negative.
+MOERUN_HOST_DEVICE inline int e4m3_below(float magnitude) {
+  if (magnitude < 0x1p-6F) {
+    return static_cast<int>(magnitude * 0x1p9F);
+  }
+  return static_cast<int>(bits_of(magnitude < 448 ? magnitude : 448) >> 20) - (120 << 3);
+}
+
 // A row is stored as MLX stores it: its codes (or floats) as a little-endian bit stream, and apart
 // from them one scale and, if affine, one bias for each group of columns.
 struct Format {
@@ -89,10 +108,10 @@ struct RowBuffers {
   std::uint8_t* biases = nullptr;
 };
 
-// "bf16", "q4", "q8", "mxfp4"; an affine group other than 64 is appended, as in "q4g32".
+// "bf16", "q4", "mxfp4", "nvfp4"; an affine group other than 64 is appended, as in "q4g32".
 std::string format_name(const Format& format);
 
-// The formats that weights can be quantized to, and their names with commas between.
+// The formats that weights can be quantized to, and a summary of their names.
 std::vector<Format> quantized_formats();
 std::string quantized_format_names();
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <numeric>
+#include <type_traits>
 
 namespace moerun {
 namespace {
@@ -29,23 +31,55 @@ void decode_floats(const std::uint8_t* __restrict floats, std::int64_t count,
   }
 }
 
-void decode_affine_group(const Format& format, const std::uint8_t* __restrict codes, float scale,
-                         float bias, float* __restrict out) {
+template <int kBits>
+void decode_affine_codes(const std::uint8_t* __restrict codes, int count, float scale, float bias,
+                         float* __restrict out) {
+  // The fewest codes that fill whole bytes.
+  constexpr int kCodes = 8 / std::gcd(kBits, 8);
+  constexpr int kBytes = kCodes * kBits / 8;
+  using Word = std::conditional_t<(kBytes > 4), std::uint64_t, std::uint32_t>;
+  for (std::int64_t run = 0; run < count / kCodes; ++run) {
+    Word word = 0;
+    for (int i = 0; i < kBytes; ++i) {
+      word |= Word{codes[run * kBytes + i]} << (8 * i);
+    }
+    for (int i = 0; i < kCodes; ++i) {
+      const auto code = static_cast<int>((word >> (i * kBits)) & ((1 << kBits) - 1));
+      out[run * kCodes + i] = scale * code + bias;
+    }
+  }
+}
+
+void decode_affine_group(const Format& format, const std::uint8_t* codes, float scale, float bias,
+                         float* out) {
+  switch (format.bits) {
+    case 2:
+      return decode_affine_codes<2>(codes, format.group, scale, bias, out);
+    case 3:
+      return decode_affine_codes<3>(codes, format.group, scale, bias, out);
+    case 4:
+      return decode_affine_codes<4>(codes, format.group, scale, bias, out);
+    case 5:
+      return decode_affine_codes<5>(codes, format.group, scale, bias, out);
+    case 6:
+      return decode_affine_codes<6>(codes, format.group, scale, bias, out);
+    default:
+      return decode_affine_codes<8>(codes, format.group, scale, bias, out);
+  }
+}
+
+void decode_minifloat_group(const Format& format, const std::uint8_t* __restrict codes,
+                            std::uint8_t scale_byte, float* __restrict out) {
+  const float scale =
+      format.encoding == Encoding::nvfp4 ? from_e4m3(scale_byte) : from_e8m0(scale_byte);
   const std::int64_t bytes = format.code_bytes(format.group);
-  if (format.bits == 8) {
+  if (format.encoding == Encoding::mxfp8) {
     for (std::int64_t i = 0; i < bytes; ++i) {
-      out[i] = scale * codes[i] + bias;
+      out[i] = scale * from_e4m3(codes[i]);
     }
     return;
   }
   for (std::int64_t i = 0; i < bytes; ++i) {
-    out[2 * i] = scale * (codes[i] & 15) + bias;
-    out[2 * i + 1] = scale * (codes[i] >> 4) + bias;
-  }
-}
-
-void decode_mxfp4_group(const std::uint8_t* __restrict codes, float scale, float* __restrict out) {
-  for (int i = 0; i < Format::mxfp4().group / 2; ++i) {
     out[2 * i] = scale * kE2m1Values[codes[i] & 15];
     out[2 * i + 1] = scale * kE2m1Values[codes[i] >> 4];
   }
@@ -66,8 +100,8 @@ void decode(const Format& format, const RowBuffers& rows, std::int64_t count, fl
   for (std::int64_t group = 0; group < count / format.group; ++group) {
     const std::uint8_t* codes = rows.codes + group * format.code_bytes(format.group);
     float* values = out + group * format.group;
-    if (format.encoding == Encoding::mxfp4) {
-      decode_mxfp4_group(codes, from_e8m0(rows.scales[group]), values);
+    if (format.has_byte_scales()) {
+      decode_minifloat_group(format, codes, rows.scales[group], values);
     } else {
       decode_affine_group(format, codes, read_float(format.type, rows.scales, group),
                           read_float(format.type, rows.biases, group), values);

@@ -1,6 +1,7 @@
 #include "checkpoint/quantization_block.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/fail.h"
 
@@ -10,10 +11,12 @@ namespace {
 // What an entry leaves out comes from its mode, never from the block's defaults.
 Format read_format(const Config& entry) {
   const auto mode = entry.get<std::string>("mode", "affine");
-  if (mode != "affine" && mode != "mxfp4") {
-    entry.reject("mode", "only affine and mxfp4 are supported");
+  const std::array defaults{Format::affine(4), Format::mxfp4(), Format::mxfp8(), Format::nvfp4()};
+  const auto* const found = std::ranges::find(defaults, mode, mlx_mode);
+  if (found == defaults.end()) {
+    entry.reject("mode", "only affine, mxfp4, mxfp8 and nvfp4 are supported");
   }
-  Format format = mode == "mxfp4" ? Format::mxfp4() : Format::affine(4);
+  Format format = *found;
   const auto read_field = [&](std::string_view key, int& field) {
     field = entry.size(key, field);
     if (std::ranges::count(quantized_formats(), format) == 0) {
@@ -26,6 +29,10 @@ Format read_format(const Config& entry) {
 }
 
 }  // namespace
+
+std::string mlx_mode(const Format& format) {
+  return format.encoding == Encoding::affine ? "affine" : format_name(format);
+}
 
 QuantizationBlock::QuantizationBlock(const Config& config) : config_(config) {
   if (config.has("quantization")) {

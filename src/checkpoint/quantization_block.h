@@ -8,6 +8,9 @@
 
 namespace moerun {
 
+// The `mode` that MLX gives a quantized format.
+std::string mlx_mode(const Format& format);
+
 // What config.json says about quantized weights: MLX's `quantization` block, or a maker's
 // `quantization_config`.
 class QuantizationBlock {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <utility>
@@ -26,8 +27,7 @@ Lanes load(Group values, std::size_t first) {
   return lanes;
 }
 
-void store(Lanes whole_numbers, Codes& codes, std::size_t first) {
-  const auto lanes = __builtin_convertvector(whole_numbers, IntLanes);
+void store(IntLanes lanes, Codes& codes, std::size_t first) {
   std::memcpy(&codes[first], &lanes, sizeof lanes);
 }
 
@@ -160,7 +160,7 @@ void quantize_affine(Group values, const Summary& summary, int bits, Codes& code
                      std::uint8_t* scale_out, std::uint8_t* bias_out) {
   const Grid grid = choose_grid(values, summary, (1 << bits) - 1);
   for (std::size_t i = 0; i < values.size(); i += kLanes) {
-    store(grid.codes(grid.steps(load(values, i))), codes, i);
+    store(__builtin_convertvector(grid.codes(grid.steps(load(values, i))), IntLanes), codes, i);
   }
   const std::uint16_t scale = to_bf16(grid.scale());
   const std::uint16_t bias = to_bf16(grid.bias());
@@ -168,43 +168,78 @@ void quantize_affine(Group values, const Summary& summary, int bits, Codes& code
   std::memcpy(bias_out, &bias, sizeof bias);
 }
 
-// Writes the nearest E2M1 codes under the scale 2^(exponent - 127), and returns the squared error
-// in units of that scale. The magnitudes step by 1/2 up to 2, by 1 up to 4 and by 2 up to 6.
-float encode_e2m1(Group values, std::uint32_t exponent, Codes& codes) {
-  const float inverse = float_from_bits((254 - exponent) << 23);
+// A float of a few bits, with a sign and subnormal values.
+struct Minifloat {
+  int mantissa_bits;
+  int sign_bit;  // As a mask.
+  float smallest_normal;
+  float largest;
+};
+
+constexpr Minifloat kE2m1{1, 8, 1, 6};
+constexpr Minifloat kE4m3{3, 128, 0x1p-6F, 448};
+
+// Writes the nearest codes to the values times `inverse_scale`, and returns the squared error in
+// units of the scale.
+float encode(Group values, const Minifloat& type, float inverse_scale, Codes& codes) {
+  const int first_binade = static_cast<int>(bits_of(type.smallest_normal));
+  const int spare_bits = 23 - type.mantissa_bits;
   Lanes error{};
   for (std::size_t i = 0; i < values.size(); i += kLanes) {
-    const Lanes scaled = load(values, i) * inverse;
+    const Lanes scaled = load(values, i) * inverse_scale;
     const Lanes magnitude = larger(scaled, -scaled);
-    const Lanes code = nearest_whole(
-        smaller(smaller(magnitude * 2, magnitude + 2), smaller(magnitude * 0.5F + 4, Lanes{} + 7)));
-    const Lanes miss = magnitude - larger(larger(code * 0.5F, code - 2), code * 2 - 8);
+    const Lanes clipped = smaller(magnitude, Lanes{} + type.largest);
+    const IntLanes binade =
+        std::bit_cast<IntLanes>(larger(clipped, Lanes{} + type.smallest_normal)) & 0x7f800000;
+    // The last bit of this float is worth one step of the binade, so adding it rounds to a step.
+    const IntLanes pivot = binade + (spare_bits << 23);
+    const Lanes sum = clipped + std::bit_cast<Lanes>(pivot);
+    const Lanes miss = magnitude - (sum - std::bit_cast<Lanes>(pivot));
     error += miss * miss;
-    store(scaled < 0 ? code + 8 : code, codes, i);
+    const IntLanes code =
+        (std::bit_cast<IntLanes>(sum) - pivot) + ((binade - first_binade) >> spare_bits);
+    store(code | ((scaled < 0) & type.sign_bit), codes, i);
   }
   return total(error);
 }
 
-// Takes the better of the two powers of two around largest / 6; MLX takes the nearer.
-std::uint8_t quantize_mxfp4(Group values, const Summary& summary, Codes& codes) {
-  const std::uint32_t exponent =
-      bits_of(std::max(std::abs(summary.low), std::abs(summary.high)) / 6) >> 23;
+// Takes the better of the two scales around the one that just spans the values; MLX takes the
+// nearer. Returns its byte.
+std::uint8_t quantize_minifloats(Group values, float largest, const Format& format, Codes& codes) {
+  const Minifloat& type = format.encoding == Encoding::mxfp8 ? kE4m3 : kE2m1;
+  const float spanning = largest / type.largest;
+  const bool exponent = format.encoding != Encoding::nvfp4;
+  const auto error_under = [&](int byte, Codes& out) {
+    const double scale = exponent ? 1.0 / float_from_bits((254 - byte) << 23) : from_e4m3(byte);
+    return encode(values, type, static_cast<float>(1 / scale), out) * scale * scale;
+  };
+  const int finer = exponent ? static_cast<int>(bits_of(spanning) >> 23)
+                             : std::clamp(e4m3_below(spanning), 1, e4m3_below(kE4m3.largest) - 1);
   Codes coarser;
-  if (4 * encode_e2m1(values, exponent + 1, coarser) < encode_e2m1(values, exponent, codes)) {
+  if (error_under(finer + 1, coarser) < error_under(finer, codes)) {
     std::copy_n(coarser.begin(), values.size(), codes.begin());
-    return exponent + 1;
+    return finer + 1;
   }
-  return exponent;
+  return finer;
 }
 
 void pack(const Codes& codes, const Format& format, std::uint8_t* __restrict out) {
   const std::int64_t bytes = format.code_bytes(format.group);
   if (format.bits == 8) {
     std::copy_n(codes.begin(), bytes, out);
-    return;
-  }
-  for (std::int64_t i = 0; i < bytes; ++i) {
-    out[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+  } else if (format.bits == 4) {
+    for (std::int64_t i = 0; i < bytes; ++i) {
+      out[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+    }
+  } else {
+    // Eight codes fill as many bytes as one has bits.
+    for (std::int64_t run = 0; run < format.group / 8; ++run) {
+      std::uint64_t word = 0;
+      for (int i = 0; i < 8; ++i) {
+        word |= static_cast<std::uint64_t>(codes[8 * run + i]) << (i * format.bits);
+      }
+      std::memcpy(out + run * format.bits, &word, format.bits);
+    }
   }
 }
 
@@ -234,8 +269,12 @@ class QuantizedMatrix final : public Matrix {
       fail("cannot quantize {}: it holds a value that is not finite", name());
     }
     Codes codes;
-    if (format().encoding == Encoding::mxfp4) {
-      out.scales[index] = quantize_mxfp4(values, summary, codes);
+    if (format().has_byte_scales()) {
+      const float largest = std::max(std::abs(summary.low), std::abs(summary.high));
+      if (format().encoding == Encoding::nvfp4 && largest > kE2m1.largest * kE4m3.largest) {
+        fail("cannot quantize {}: it holds {}, which is too large for nvfp4", name(), largest);
+      }
+      out.scales[index] = quantize_minifloats(values, largest, format(), codes);
     } else {
       quantize_affine(values, summary, format().bits, codes, out.scales + 2 * index,
                       out.biases + 2 * index);

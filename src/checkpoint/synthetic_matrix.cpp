@@ -41,7 +41,7 @@ class SyntheticMatrix final : public Matrix {
     const std::int64_t groups = values / format.group;
     for (std::int64_t i = 0; i < groups; ++i) {
       const SyntheticGroup group = synthetic_group(recipe, format, first_group + i);
-      if (format.encoding == Encoding::mxfp4) {
+      if (format.has_byte_scales()) {
         out.scales[i] = static_cast<std::uint8_t>(group.scale);
       } else {
         std::memcpy(out.scales + 2 * i, &group.scale, 2);

@@ -19,6 +19,11 @@ struct SyntheticRecipe {
 MOERUN_HOST_DEVICE inline std::uint64_t synthetic_codes(const SyntheticRecipe& recipe,
                                                         const Format& format, std::uint64_t index) {
   const std::uint64_t noise = random_bits(recipe.seed, index);
+  if (format.encoding == Encoding::mxfp8) {
+    // Clears the lowest bit of each byte that would be NaN.
+    constexpr std::uint64_t kEachByte = 0x0101010101010101;
+    return noise ^ ((((noise & (0x7f * kEachByte)) + kEachByte) >> 7) & kEachByte);
+  }
   if (format.encoding != Encoding::floats) {
     return noise;
   }
@@ -33,7 +38,7 @@ MOERUN_HOST_DEVICE inline std::uint64_t synthetic_codes(const SyntheticRecipe& r
 }
 
 struct SyntheticGroup {
-  std::uint16_t scale = 0;  // bf16 if affine; one byte of exponent if MXFP4.
+  std::uint16_t scale = 0;  // bf16 if affine; otherwise one byte.
   std::uint16_t bias = 0;
 };
 
@@ -41,10 +46,22 @@ MOERUN_HOST_DEVICE inline SyntheticGroup synthetic_group(const SyntheticRecipe& 
                                                          const Format& format,
                                                          std::uint64_t index) {
   const std::uint64_t noise = random_bits(~recipe.seed, index);
-  if (format.encoding == Encoding::mxfp4) {
+  if (format.encoding == Encoding::nvfp4) {
+    // Small scales are coarse, and may be zero, so the dithering keeps the mean of their squares.
+    constexpr float kDeviationOfCodes = 2.926F;
+    const float exact = recipe.deviation / kDeviationOfCodes;
+    const int below = e4m3_below(exact < 416 ? exact : 416);
+    const float low = from_e4m3(static_cast<std::uint8_t>(below));
+    const float high = from_e4m3(static_cast<std::uint8_t>(below + 1));
+    // No product feeds a sum unless it is exact, so fusing the two changes nothing.
+    const float share = static_cast<float>(noise & 0xfff) * 0x1p-12F;
+    const bool up = exact * exact > low * low + share * (high * high - low * low);
+    return {static_cast<std::uint16_t>(below + (up ? 1 : 0)), 0};
+  }
+  if (format.has_byte_scales()) {
     // Dithering between the two nearest powers of two makes neighbouring scales differ.
-    constexpr float kDeviationOfCodes = 3.1F;
-    const std::uint32_t exact = bits_of(recipe.deviation / kDeviationOfCodes);
+    const float deviation_of_codes = format.encoding == Encoding::mxfp8 ? 111 : 3.1F;
+    const std::uint32_t exact = bits_of(recipe.deviation / deviation_of_codes);
     return {static_cast<std::uint16_t>((exact + (noise & 0x7fffff)) >> 23), 0};
   }
   // Scales vary by a quarter and take either sign, as a quantizer's do.

@@ -209,6 +209,48 @@ TEST_F(Layouts, SharesOfAFusedStack) {
   }
 }
 
+TEST_F(Layouts, CodesCrossBytesAndWords) {
+  for (const int bits : {2, 3, 5, 6}) {
+    Bytes codes(4 * bits);
+    Values expected;
+    for (int i = 0; i < 32; ++i) {
+      const int code = (i * 11 + 5) % (1 << bits);
+      for (int bit = 0; bit < bits; ++bit) {
+        codes[(i * bits + bit) / 8] |= (code >> bit & 1) << (i * bits + bit) % 8;
+      }
+      expected.push_back(2 * code - 1);
+    }
+    config = R"({"quantization": {"group_size": 32, "bits": )" + std::to_string(bits) + "}}";
+    tensors = {{"l.m.weight", tensor_of("U32", {1, bits}, codes)},
+               {"l.m.scales", counting({1, 1}, 2)},
+               {"l.m.biases", counting({1, 1}, -1)}};
+    EXPECT_EQ(values_of(*read({1, 1, 32}).weight), expected) << bits;
+  }
+}
+
+TEST_F(Layouts, Mxfp8) {
+  Bytes codes{0x01, 0x08, 0x39, 0xfe};
+  codes.resize(32);
+  config = R"({"quantization": {"mode": "mxfp8"}})";
+  tensors = {{"l.m.weight", tensor_of("U32", {1, 8}, codes)},
+             {"l.m.scales", tensor_of("F8_E8M0", {1, 1}, Bytes{128})}};
+  Values expected{0x1p-8F, 0x1p-5F, 2.25F, -896};
+  expected.resize(32);
+  EXPECT_EQ(values_of(*read({1, 1, 32}).weight), expected);
+}
+
+TEST_F(Layouts, Nvfp4) {
+  config = R"({"quantization": {"mode": "nvfp4"}})";
+  tensors = {{"l.m.weight", tensor_of("U32", {1, 4}, Bytes(16, 0xf1))},
+             {"l.m.scales", tensor_of("F8_E4M3", {1, 2}, Bytes{0x3c, 0x03})}};
+  const Values values = values_of(*read({1, 1, 32}).weight);
+  EXPECT_EQ(values[14], 0.75F);
+  EXPECT_EQ(values[15], -9);
+  EXPECT_EQ(values[16], 3 * 0x1p-10F);
+  tensors["l.m.global_scale"] = counting({1});
+  EXPECT_TRUE(fails_with([&] { read({1, 1, 32}); }, {"l.m.global_scale", "whole-tensor scale"}));
+}
+
 TEST_F(Layouts, Mxfp4Blocks) {
   Bytes blocks(32);
   blocks[0] = 0x02;
@@ -251,9 +293,10 @@ TEST_F(Layouts, TheBlockMustAgreeWithTheTensors) {
       {R"({"bits": 8})", "l.m.weight has shape [1, 8], but config.json calls for [1, 16] in q8"},
       {R"({"group_size": 32})", "l.m.scales has shape [1, 1]"},
       {R"({"group_size": 128})", "do not divide"},
-      {R"({"bits": 3})", "quantization.bits is 3, but the supported formats are q4"},
+      {R"({"bits": 7})", "quantization.bits is 7, but the supported formats are q2"},
       {R"({"l.m": {"group_size": 16}})", "quantization.l.m.group_size is 16"},
-      {R"({"mode": "nvfp4"})", R"(quantization.mode is "nvfp4")"},
+      {R"({"mode": "nf4"})", R"(quantization.mode is "nf4")"},
+      {R"({"mode": "nvfp4", "group_size": 32})", "quantization.group_size is 32"},
       {R"({"l.m": false})", "quantization.l.m is false"},
       {"null", "quantization is missing"},
   };

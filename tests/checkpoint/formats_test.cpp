@@ -39,16 +39,32 @@ double squared_distance(const Values& a, const Values& b) {
                             [](double x, double y) { return (x - y) * (x - y); });
 }
 
+const Values kE2m1Levels{0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+const Values kE4m3Levels = [] {
+  Values levels(127);
+  for (int code = 0; code < 127; ++code) {
+    levels[code] = code < 8 ? std::ldexp(code, -9) : std::ldexp(8 + code % 8, code / 8 - 10);
+  }
+  return levels;
+}();
+
+float nearest_level(const Values& levels, float magnitude) {
+  const auto above = std::lower_bound(levels.begin() + 1, levels.end() - 1, magnitude);
+  return *above - magnitude < magnitude - above[-1] ? *above : above[-1];
+}
+
 // Rounds a group by MLX's rules.
 void round_as_mlx(std::span<float> group, const Format& format) {
   const auto [low, high] = std::ranges::minmax(group);
   const float edge = std::abs(low) > std::abs(high) ? low : high;
-  if (format.encoding == Encoding::mxfp4) {
-    const float scale = std::exp2(std::round(std::log2(std::abs(edge) / 6)));
+  if (format.has_byte_scales()) {
+    const Values& levels = format.bits == 8 ? kE4m3Levels : kE2m1Levels;
+    const float spanning = std::abs(edge) / levels.back();
+    const float scale = format.encoding == Encoding::nvfp4
+                            ? nearest_level(kE4m3Levels, spanning)
+                            : std::exp2(std::round(std::log2(spanning)));
     for (float& value : group) {
-      const auto distance = [&](float level) { return std::abs(std::abs(value) - scale * level); };
-      const float level = std::ranges::min({0.F, .5F, 1.F, 1.5F, 2.F, 3.F, 4.F, 6.F}, {}, distance);
-      value = std::copysign(scale * level, value);
+      value = std::copysign(scale * nearest_level(levels, std::abs(value) / scale), value);
     }
     return;
   }
@@ -68,7 +84,7 @@ TEST(FormatNames, RoundTrip) {
   EXPECT_EQ(parse_format("q4g64"), parse_format("q4"));
   EXPECT_EQ(parse_format("q8g32"), Format::affine(8, 32));
   EXPECT_EQ(format_name(Format::floats(FloatType::f16)), "f16");
-  EXPECT_TRUE(fails_with([] { parse_format("q3"); }, {"'q3'", "q4g32", "mxfp4"}));
+  EXPECT_TRUE(fails_with([] { parse_format("q7"); }, {"'q7'", "q4g32", "mxfp4"}));
 }
 
 TEST(Quantizer, LosesLessThanMlx) {
@@ -88,15 +104,21 @@ TEST(Quantizer, LosesLessThanMlx) {
 }
 
 TEST(Quantizer, KeepsWhatTheFormatCanHold) {
-  const Values levels{0, 0.5F, 1, 1.5F, 2, 3, 4, 6, 0, -0.5F, -1, -1.5F, -2, -3, -4, -6};
   Values ramp;
-  Values e2m1;
+  Values mxfp4;
+  Values mxfp8;
+  Values nvfp4;
   for (int i = 0; i < kColumns; ++i) {
     ramp.push_back(static_cast<float>(i % 16 - 5) / 8);
-    e2m1.push_back(std::ldexp(levels[i % 16], i / 32 * 20 - 110));
+    const float e2m1 = kE2m1Levels[i % 8] * (i % 16 < 8 ? 1 : -1);
+    mxfp4.push_back(std::ldexp(e2m1, i / 32 * 20 - 110));
+    mxfp8.push_back(std::ldexp(i % 32 == 0 ? -448 : kE4m3Levels[i % 127], i / 32 * 20 - 110));
+    nvfp4.push_back(e2m1 * kE4m3Levels[126 - i / 16 * 125 / 23]);
   }
   EXPECT_EQ(round_trip(ramp, Format::affine(4)), ramp);
-  EXPECT_EQ(round_trip(e2m1, Format::mxfp4()), e2m1);
+  EXPECT_EQ(round_trip(mxfp4, Format::mxfp4()), mxfp4);
+  EXPECT_EQ(round_trip(mxfp8, Format::mxfp8()), mxfp8);
+  EXPECT_EQ(round_trip(nvfp4, Format::nvfp4()), nvfp4);
   for (const Format& format : quantized_formats()) {
     for (const float constant : {0.0F, -0.0F, -3.0F}) {
       EXPECT_EQ(round_trip(Values(kColumns, constant), format), Values(kColumns, constant));
@@ -106,12 +128,16 @@ TEST(Quantizer, KeepsWhatTheFormatCanHold) {
 
 TEST(Quantizer, HandlesAnyMagnitude) {
   for (const Format& format : quantized_formats()) {
+    if (format.encoding == Encoding::nvfp4) {
+      continue;  // Its scales span only 2^-9 to 448.
+    }
+    const double allowed = std::max(0.02, 3.0 / (1 << (2 * format.bits)));
     for (const int exponent : {-140, -120, -60, 60, 120}) {
       Values values = draw(std::normal_distribution<float>());
       std::ranges::for_each(values, [&](float& value) { value = std::ldexp(value, exponent); });
       const double energy = squared_distance(values, Values(values.size()));
       // Steps too small for a normal float are lost.
-      EXPECT_LT(squared_distance(round_trip(values, format), values), 0.02 * energy + 0x1p-220)
+      EXPECT_LT(squared_distance(round_trip(values, format), values), allowed * energy + 0x1p-220)
           << format_name(format) << " at 2^" << exponent;
     }
   }
@@ -123,6 +149,11 @@ TEST(Quantizer, RefusesValuesThatAreNotFinite) {
     values[70] = bad;
     EXPECT_TRUE(fails_with([&] { round_trip(values, Format::affine(4)); }, {"weights", "finite"}));
   }
+}
+
+TEST(Quantizer, RefusesValuesBeyondNvfp4) {
+  EXPECT_TRUE(fails_with([] { round_trip(Values(kColumns, -3000), Format::nvfp4()); },
+                         {"weights", "too large for nvfp4"}));
 }
 
 TEST(Quantizer, LeavesWhatItCannotOrNeedNotQuantize) {
@@ -158,6 +189,13 @@ TEST(SyntheticMatrix, HasTheRecipesDeviation) {
     EXPECT_NEAR(std::sqrt(squared_distance(values, Values(values.size())) / count), 0.03, 0.002)
         << format_name(format);
   }
+}
+
+TEST(SyntheticMatrix, KeepsADeviationBelowTheSmallestNvfp4Scale) {
+  const Values values =
+      values_of(*synthetic_matrix("m", {1, 200, kColumns}, Format::nvfp4(), {5, 0.003F}));
+  EXPECT_NEAR(std::sqrt(squared_distance(values, Values(values.size())) / values.size()), 0.003,
+              0.0002);
 }
 
 // A GPU makes the weights from these functions, so the host must index them as documented.
