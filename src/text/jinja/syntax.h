@@ -77,7 +77,7 @@ struct Statement;
 struct Block {
   std::vector<Expression> targets{};      // What is bound on entry: parameters, loop variables.
   std::vector<Expression> expressions{};  // Evaluated inside: defaults, or a loop's condition.
-  std::vector<Statement> statements{};
+  std::vector<Statement> statements;
   std::vector<Slot> slots{};
 };
 
