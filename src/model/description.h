@@ -119,6 +119,8 @@ struct Activation {
   float sharpness = 1;
   float limit = __builtin_huge_valf();
   float up_offset = 0;
+
+  bool operator==(const Activation&) const = default;
 };
 
 // down(activation(gate x, up x)), for each expert of the stacks. Gate and up share a format.

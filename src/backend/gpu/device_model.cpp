@@ -1,156 +1,148 @@
 #include "backend/gpu/device_model.h"
 
-#include <algorithm>
-
 #include "base/fail.h"
 
 namespace moerun::gpu {
 namespace {
 
-// Rows of a packed matrix: those of one linear layer, or of two in turn.
-struct Section {
-  const Linear* first = nullptr;
-  const Linear* second = nullptr;
-  int row_multiple = kStripRows;  // Each layer's rows are padded to this.
-
-  [[nodiscard]] int sources() const { return second == nullptr ? 1 : 2; }
-  [[nodiscard]] int packed_rows() const {
-    return sources() * round_up(first->weight->rows(), row_multiple);
+DeviceMixer place(WeightPlacer& placer, const Attention& attention) {
+  if (attention.head_size != 64 && attention.head_size != 128 && attention.head_size != 256) {
+    fail("the GPU runs attention heads of 64, 128 or 256, but head_dim is {}: use --device cpu",
+         attention.head_size);
   }
-  [[nodiscard]] Format format() const { return packed_format(first->weight->format()); }
-};
-
-// Copies a layer's biases to rows first_row, first_row + step and so on of each packed expert.
-void scatter_bias(const Linear& linear, int first_row, int step, std::vector<float>& packed) {
-  const std::size_t rows = linear.weight->rows();
-  const std::size_t packed_rows = packed.size() / linear.weight->experts();
-  for (std::size_t i = 0; i < linear.bias.size(); ++i) {
-    packed[i / rows * packed_rows + first_row + i % rows * step] = linear.bias[i];
+  AttentionBlock block;
+  block.heads = attention.heads;
+  block.kv_heads = attention.kv_heads;
+  block.head_size = attention.head_size;
+  block.scale = attention.scale;
+  block.window = attention.window;
+  block.chunk = attention.chunk;
+  block.temperature = attention.temperature;
+  block.temperature_period = attention.temperature_period;
+  block.is_gated = attention.gate.has_value();
+  block.sinks = placer.floats(attention.sinks);
+  if (attention.query_norm && attention.key_norm) {
+    block.query_norm = placer.norm(*attention.query_norm);
+    block.key_norm = placer.norm(*attention.key_norm);
   }
+  std::vector<const Linear*> inputs = {&attention.query, &attention.key, &attention.value};
+  if (attention.gate) {
+    inputs.push_back(&*attention.gate);
+  }
+  return {placer.projections(inputs), block, attention.rotary, placer.matrix(attention.output, kTileColumns)};
 }
 
-class Placer {
- public:
-  Placer(Arena& arena, Uploader* uploader) : arena_(arena), uploader_(uploader) {}
-
-  const float* floats(std::span<const float> values) {
-    if (values.empty()) {
-      return nullptr;
-    }
-    auto* place = arena_.take<float>(round_up<std::int64_t>(std::ssize(values), kTileColumns));
-    if (uploader_ != nullptr) {
-      uploader_->upload(values, place);
-    }
-    return place;
+DeviceConvolution place(WeightPlacer& placer, const Convolution& convolution) {
+  const int channels = convolution.channels();
+  if (convolution.width > kTaps || channels % 32 != 0) {
+    fail("the GPU runs convolutions of up to {} taps on a multiple of 32 channels, but the model has {} on {}: use --device cpu",
+         kTaps, convolution.width, channels);
   }
-
-  DeviceNorm norm(const Norm& norm) { return {floats(norm.gain), norm.epsilon}; }
-
-  PackedMatrix matrix(const Section& section) { return matrix(std::span(&section, 1)); }
-
-  DeviceAttention attention(const Attention& attention) {
-    if (attention.head_size != 64 && attention.head_size != 128 && attention.head_size != 256) {
-      fail("the GPU runs attention heads of 64, 128 or 256, but head_dim is {}: use --device cpu",
-           attention.head_size);
+  std::vector<float> taps(std::int64_t{kTaps} * channels);
+  for (int channel = 0; channel < channels; ++channel) {
+    for (int i = 0; i < convolution.width; ++i) {
+      taps[(kTaps - convolution.width + i) * channels + channel] = convolution.taps[channel * convolution.width + i];
     }
-    DeviceAttention placed;
-    AttentionBlock& block = placed.block;
-    block.heads = attention.heads;
-    block.kv_heads = attention.kv_heads;
-    block.head_size = attention.head_size;
-    block.scale = attention.scale;
-    block.window = attention.window;
-    block.sinks = floats(attention.sinks);
-    if (attention.query_norm && attention.key_norm) {
-      block.query_norm = norm(*attention.query_norm);
-      block.key_norm = norm(*attention.key_norm);
-    }
-    const std::vector<Section> parts = {{&attention.query}, {&attention.key}, {&attention.value}};
-    for (auto first = parts.begin(); first != parts.end();) {
-      const auto end = std::find_if(
-          first, parts.end(), [&](const Section& part) { return part.format() != first->format(); });
-      placed.projections.push_back(matrix(std::span(first, end)));
-      first = end;
-    }
-    placed.output = matrix({&attention.output, nullptr, kTileColumns});
-    return placed;
   }
+  return {.channels = channels, .taps = placer.floats(taps), .bias = placer.floats(convolution.bias)};
+}
 
-  DeviceFeedForward feed_forward(const GatedMlp& mlp) {
-    DeviceFeedForward placed;
-    placed.gate_up = matrix({&mlp.gate, &mlp.up, kTileColumns});
-    placed.down = matrix({&mlp.down, nullptr, kTileColumns});
-    placed.activation = mlp.activation;
-    placed.width = mlp.width();
-    return placed;
+// Mixers write rows of `mixed` with no padding.
+PackedMatrix place_output(WeightPlacer& placer, const Linear& output) {
+  if (output.weight->columns() % kTileColumns != 0) {
+    fail("the GPU needs {} to have a multiple of {} inputs, but it has {}: use --device cpu",
+         output.weight->name(), kTileColumns, output.weight->columns());
   }
+  return placer.matrix(output, kTileColumns);
+}
 
-  DeviceFeedForward feed_forward(const RoutedExperts& routed) {
-    if (routed.count() > kMaxExperts || routed.top_k > kMaxTopK) {
-      fail("the GPU routes to at most {} of {} experts, but the model asks for {} of {}: use --device cpu",
-           kMaxTopK, kMaxExperts, routed.top_k, routed.count());
-    }
-    DeviceFeedForward placed = feed_forward(routed.experts);
-    placed.router = matrix({&routed.router});
-    placed.routing.stride = placed.router->rows();
-    placed.routing.experts = routed.count();
-    placed.routing.top_k = routed.top_k;
-    placed.routing.rule = routed.rule;
-    return placed;
+DeviceMixer place(WeightPlacer& placer, const ShortConvolution& block) {
+  return {placer.projections({&block.input}), GatedConvolution{place(placer, block.convolution)},
+          false, place_output(placer, block.output)};
+}
+
+// `block` is a Mamba2 or a DeltaRule.
+template <class Block>
+Recurrence place_recurrence(WeightPlacer& placer, const Block& block, int head_rows, int state_size) {
+  if (state_size != kStateSize || head_rows % 32 != 0 || head_rows > kMaxHeadRows) {
+    fail("the GPU runs recurrent heads of 32, 64, 96 or 128 with a state of {}, but the model has heads of {} with a state of {}: use --device cpu",
+         kStateSize, head_rows, state_size);
   }
+  Recurrence recurrence;
+  recurrence.heads = block.heads;
+  recurrence.head_rows = head_rows;
+  recurrence.convolution = place(placer, block.convolution);
+  recurrence.step_bias = placer.floats(block.decay.bias);
+  recurrence.rate = placer.floats(block.decay.rate);
+  recurrence.norm = placer.norm(block.norm);
+  return recurrence;
+}
 
- private:
-  // The sections, which share a format and their columns, one below another.
-  PackedMatrix matrix(std::span<const Section> sections) {
-    const Matrix& first = *sections.front().first->weight;
-    PackedMatrix packed;
-    packed.format = sections.front().format();
-    packed.strip_tiles = ceil_div(first.columns(), kTileColumns);
-    for (const Section& section : sections) {
-      packed.strips += section.packed_rows() / kStripRows;
-    }
-    PackedPlace place;
-    place.strip_bytes = std::int64_t{packed.strip_tiles} * tile_bytes(packed.format);
-    place.expert_stride = packed.strips * place.strip_bytes;
-    place.tiles = arena_.take<std::uint8_t>(first.experts() * place.expert_stride);
-    packed.tiles = place.tiles;
-    packed.bias = floats(packed_bias(sections, std::int64_t{first.experts()} * packed.rows()));
-    if (uploader_ != nullptr) {
-      for (const Section& section : sections) {
-        place.strips = section.packed_rows() / kStripRows;
-        const Matrix* second = section.second == nullptr ? nullptr : section.second->weight.get();
-        uploader_->upload(*section.first->weight, second, place);
-        place.tiles += place.strips * place.strip_bytes;
-      }
-    }
-    return packed;
+DeviceMixer place(WeightPlacer& placer, const Mamba2& block) {
+  Recurrence core = place_recurrence(placer, block, block.head_size, block.state_size);
+  core.key_heads = block.groups;
+  core.convolved_column = core.width();
+  core.step_column = core.width() + core.convolution.channels;
+  core.key_channel = core.width();
+  core.query_channel = core.width() + block.groups * kStateSize;
+  core.skip = placer.floats(block.skip);
+  return {placer.projections({&block.input}), core, false, place_output(placer, block.output)};
+}
+
+DeviceMixer place(WeightPlacer& placer, const DeltaRule& block) {
+  Recurrence core = place_recurrence(placer, block, block.value_size, block.key_size);
+  const Projections inputs = placer.projections({&block.qkv, &block.z, &block.a, &block.b});
+  core.is_delta = true;
+  core.key_heads = block.key_heads;
+  core.gate_column = inputs.columns[1];
+  core.step_column = inputs.columns[2];
+  core.beta_column = inputs.columns[3];
+  core.key_channel = block.key_heads * kStateSize;
+  core.value_channel = 2 * core.key_channel;
+  return {inputs, core, false, place_output(placer, block.output)};
+}
+
+DeviceFeedForward place(WeightPlacer& placer, const GatedMlp& mlp) {
+  return {{}, {{{}, placer.mlp(mlp)}}, mlp.width()};
+}
+
+DeviceFeedForward place(WeightPlacer& placer, const RoutedExperts& routed) {
+  if (routed.count() > kMaxExperts || routed.top_k > kMaxTokenRows) {
+    fail("the GPU routes to at most {} of {} experts, but the model asks for {} of {}: use --device cpu",
+         kMaxTokenRows, kMaxExperts, routed.top_k, routed.count());
   }
+  const bool has_gate = routed.shared && routed.shared->gate;
+  DeviceFeedForward placed;
+  placed.width = routed.experts.width();
+  placed.router = has_gate ? placer.projections({&routed.router, &*routed.shared->gate})
+                           : placer.projections({&routed.router});
+  const int parts = routed.shared ? shared_parts(routed.experts, routed.shared->mlp) : 0;
+  const bool joins = parts > 0 && routed.top_k + parts <= kMaxTokenRows;
 
-  // Empty if no section has a bias.
-  static std::vector<float> packed_bias(std::span<const Section> sections, std::int64_t size) {
-    std::vector<float> packed;
-    int first_row = 0;
-    for (const Section& section : sections) {
-      for (int source = 0; source < section.sources(); ++source) {
-        const Linear& linear = source == 0 ? *section.first : *section.second;
-        if (!linear.bias.empty()) {
-          packed.resize(size);
-          scatter_bias(linear, first_row + source, section.sources(), packed);
-        }
-      }
-      first_row += section.packed_rows();
-    }
-    return packed;
+  Routing routing;
+  routing.stride = placed.router.stride;
+  routing.experts = routed.count();
+  routing.top_k = routed.top_k;
+  routing.token_rows = routed.top_k + (joins ? parts : 0);
+  routing.rule = routed.rule;
+  routing.selection_bias = placer.floats(routed.selection_bias);
+  routing.jitter = routed.jitter;
+  routing.weight_scale = routed.weight_scale;
+  routing.shared_gate = has_gate ? placed.router.columns[1] : -1;
+  placed.stacks.push_back({routing, placer.mlp(routed.experts, joins ? &routed.shared->mlp : nullptr)});
+  if (routed.shared && !joins) {
+    routing.experts = 0;
+    routing.top_k = 0;
+    routing.token_rows = 1;
+    placed.stacks.push_back({routing, placer.mlp(routed.shared->mlp)});
   }
-
-  Arena& arena_;
-  Uploader* uploader_;
-};
+  return placed;
+}
 
 }  // namespace
 
 DeviceModel place_model(const ModelDescription& model, Arena& arena, Uploader* uploader) {
-  Placer placer(arena, uploader);
+  WeightPlacer placer(arena, uploader);
   DeviceModel placed;
   placed.hidden_size = model.hidden_size;
   placed.vocab_size = model.vocab_size;
@@ -161,15 +153,15 @@ DeviceModel place_model(const ModelDescription& model, Arena& arena, Uploader* u
   placed.rope_pairs = static_cast<int>(model.rope.frequencies.size());
   placed.rope_amplitude = model.rope.amplitude;
   for (const Layer& layer : model.layers) {
-    const auto place_block = [&](const auto& block) { return placer.feed_forward(block); };
+    const auto place_block = [&](const auto& block) { return place(placer, block); };
     placed.layers.push_back(
-        {placer.norm(layer.mixer_norm), placer.attention(std::get<Attention>(layer.mixer)),
+        {placer.norm(layer.mixer_norm), std::visit(place_block, layer.mixer),
          placer.norm(layer.feed_forward_norm), std::visit(place_block, layer.feed_forward)});
   }
   placed.final_norm = placer.norm(model.final_norm);
-  placed.head = placer.matrix({&model.head});
+  placed.head = placer.matrix(model.head);
   const Linear table{model.embedding, {}};
-  placed.embedding = model.embedding == model.head.weight ? placed.head : placer.matrix({&table});
+  placed.embedding = model.embedding == model.head.weight ? placed.head : placer.matrix(table);
   return placed;
 }
 

@@ -1,37 +1,43 @@
 // A model's blocks with their weights in device memory.
 #pragma once
 
-#include <optional>
+#include <variant>
 #include <vector>
 
 #include "backend/gpu/kernels/attention.h"
-#include "backend/gpu/kernels/packed_matrix.h"
+#include "backend/gpu/kernels/recurrence.h"
 #include "backend/gpu/kernels/routing.h"
-#include "backend/gpu/uploader.h"
+#include "backend/gpu/weight_placer.h"
 #include "model/description.h"
 
 namespace moerun::gpu {
 
-struct DeviceAttention {
-  AttentionBlock block;  // Its shape and weights; the Workspace has its cache.
-  // Query, key and value, one after another. Neighbours in the same format are one matrix.
-  std::vector<PackedMatrix> projections;
+// The kernels' arguments hold a block's shape and weights here. Forward adds the memory of a step.
+struct DeviceMixer {
+  Projections inputs;
+  std::variant<AttentionBlock, GatedConvolution, Recurrence> core;
+  bool is_rotary = false;
   PackedMatrix output;
 };
 
-// A dense feed-forward is the case of no router and one expert.
+struct ExpertStack {
+  Routing routing;
+  PackedMlp mlp;
+};
+
+// A dense feed-forward has no router, and one stack of one expert. A shared expert is a part of the
+// routed stack where it can be, and otherwise a second stack.
 struct DeviceFeedForward {
-  std::optional<PackedMatrix> router;
-  Routing routing;       // Its shape and rule.
-  PackedMatrix gate_up;  // Gate and up rows alternate.
-  PackedMatrix down;
-  Activation activation;
-  int width = 0;  // Before padding.
+  Projections router;  // And the shared expert's gate.
+  std::vector<ExpertStack> stacks;
+  int width = 0;  // Of a routed expert.
+
+  [[nodiscard]] bool is_routed() const { return !router.matrices.empty(); }
 };
 
 struct DeviceLayer {
   DeviceNorm mixer_norm;
-  DeviceAttention attention;
+  DeviceMixer mixer;
   DeviceNorm feed_forward_norm;
   DeviceFeedForward feed_forward;
 };

@@ -10,13 +10,14 @@ Forward::Forward(Queue& queue, const DeviceState& state, const KernelPolicy& pol
       scratch_(state.scratch),
       policy_(policy),
       step_(step),
-      dense_path_(choose_product_path(policy, step.shape.tokens)) {}
+      dense_path_(choose_product_path(policy, step.shape.tokens)),
+      expert_counts_(scratch_.expert_counts) {}
 
 void Forward::run_layers() {
   embed();
   for (std::size_t layer = 0; layer < model_.layers.size(); ++layer) {
-    attend(layer);
-    feed_forward(layer);
+    mix(model_.layers[layer], caches_.layers[layer]);
+    feed_forward(model_.layers[layer].feed_forward, norm_after(layer));
   }
 }
 
@@ -37,7 +38,6 @@ const DeviceNorm& Forward::norm_after(std::size_t layer) const {
 
 void Forward::embed() {
   norm_ = model_.layers.front().mixer_norm;
-  const int counts = static_cast<int>(model_.layers.size()) * scratch_.most_experts;
   launch_embedding(queue_,
                    {.table = model_.embedding,
                     .scale = model_.embedding_scale,
@@ -50,31 +50,29 @@ void Forward::embed() {
                     .amplitude = model_.rope_amplitude,
                     .rotations = scratch_.rotations,
                     .expert_counts = scratch_.expert_counts,
-                    .expert_counts_size = counts},
+                    .expert_counts_size = scratch_.expert_counts_size},
                    step_.shape.tokens);
 }
 
-void Forward::attend(std::size_t layer) {
-  const DeviceAttention& attention = model_.layers[layer].attention;
-  AttentionBlock block = attention.block;
-  block.layout = caches_.layers[layer].layout;
-  block.cache = caches_.layers[layer].pages;
+void Forward::mix(const DeviceLayer& layer, const Caches::Layer& cache) {
+  const DeviceMixer& mixer = layer.mixer;
+  project(mixer.inputs, scratch_.projected);
+  Product output;
+  output.weights = mixer.output;
+  output.tokens = step_.shape.tokens;
+  output.input = scratch_.mixed;
+  output.factor = std::visit([&](const auto& core) { return run_core(mixer, core, cache); }, mixer.core);
+  add(output, dense_path_, dense_path_ == ProductPath::vector, &layer.feed_forward_norm);
+}
+
+PendingFactor Forward::run_core(const DeviceMixer& mixer, AttentionBlock block, const Caches::Layer& cache) {
+  block.layout = cache.layout;
+  block.cache = cache.pages;
   block.page_tables = caches_.page_tables;
   block.table_stride = caches_.table_stride;
-  block.rotations = scratch_.rotations;
+  block.rotations = mixer.is_rotary ? scratch_.rotations : nullptr;
   block.projected = scratch_.projected;
   block.mixed = scratch_.mixed;
-
-  Product projection;
-  projection.tokens = step_.shape.tokens;
-  projection.out = scratch_.projected;
-  projection.out_stride = (block.heads + 2 * block.kv_heads) * block.head_size;
-  for (const PackedMatrix& weights : attention.projections) {
-    projection.weights = weights;
-    project(projection, dense_path_);
-    projection.out += weights.rows();
-  }
-
   if (step_.shape.single_rows > 0) {
     launch_decode_attention(
         queue_, {block, step_.single_rows, scratch_.attention_partials, scratch_.attention_arrivals},
@@ -84,104 +82,149 @@ void Forward::attend(std::size_t layer) {
     launch_prefill_attention(queue_, {block, step_.query_tiles, scratch_.queries},
                              step_.shape.query_tiles);
   }
-
-  Product output;
-  output.weights = attention.output;
-  output.tokens = step_.shape.tokens;
-  output.input = scratch_.mixed;
-  add_dense(output, model_.layers[layer].feed_forward_norm);
+  return {};
 }
 
-void Forward::feed_forward(std::size_t layer) {
-  const DeviceFeedForward& block = model_.layers[layer].feed_forward;
-  const int tokens = step_.shape.tokens;
-  Product down;
-  down.weights = block.down;
-  down.tokens = tokens;
-  down.input = scratch_.inner;
-  if (!block.router) {
-    run_gate_up(block, down, dense_path_);
-    add_dense(down, norm_after(layer));
+PendingFactor Forward::run_core(const DeviceMixer& mixer, GatedConvolution job, const Caches::Layer& cache) {
+  bind(job, mixer, cache);
+  job.mixed = scratch_.mixed;
+  if (step_.shape.single_rows > 0) {
+    job.runs = step_.single_rows;
+    launch_gated_convolution(queue_, job, step_.shape.single_rows);
+  }
+  if (step_.shape.scan_chunks > 0) {
+    job.runs = step_.scan_chunks;
+    launch_gated_convolution(queue_, job, step_.shape.scan_chunks);
+  }
+  return {};
+}
+
+PendingFactor Forward::run_core(const DeviceMixer& mixer, Recurrence recurrence, const Caches::Layer& cache) {
+  bind(recurrence.convolution, mixer, cache);
+  recurrence.states = cache.states;
+  recurrence.raw = scratch_.raw;
+  recurrence.mixed = scratch_.mixed;
+  const StepShape& shape = step_.shape;
+  const bool takes_factor = dense_path_ == ProductPath::vector && mixer.output.bias == nullptr;
+  const bool step_finishes = shape.long_sequences == 0 && (recurrence.is_delta || takes_factor);
+  if (shape.single_rows > 0) {
+    launch_recurrent_step(queue_, {recurrence, step_.single_rows, step_finishes, scratch_.mixed_squares},
+                          shape.single_rows);
+  }
+  if (shape.long_sequences > 0) {
+    const RecurrentScan scan{recurrence, step_.long_sequences, step_.scan_chunks, scratch_.convolved, scratch_.chunk_weights};
+    launch_scan_convolution(queue_, scan, shape.scan_chunks);
+    launch_recurrent_scan(queue_, scan, shape.long_sequences, shape.scan_chunks);
+  }
+  if (!step_finishes) {
+    launch_gate_and_norm(queue_, recurrence, shape.tokens);
+  } else if (!recurrence.is_delta) {
+    return {scratch_.mixed_squares, recurrence.width() / kRowsOfSquare, recurrence.width(), recurrence.norm.epsilon};
+  }
+  return {};
+}
+
+void Forward::bind(DeviceConvolution& convolution, const DeviceMixer& mixer, const Caches::Layer& cache) const {
+  convolution.history = cache.history;
+  convolution.projected = scratch_.projected;
+  convolution.stride = mixer.inputs.stride;
+}
+
+void Forward::feed_forward(const DeviceFeedForward& block, const DeviceNorm& next) {
+  if (!block.is_routed()) {
+    const Product down = widen(block.stacks.front().mlp, {}, dense_path_);
+    add(down, dense_path_, dense_path_ == ProductPath::vector, &next);
     return;
   }
-
-  const MoePath path = choose_moe_path(policy_, block.width, tokens).path;
-  Product router;
-  router.weights = *block.router;
-  router.tokens = tokens;
-  router.out = scratch_.scores;
-  router.out_stride = block.routing.stride;
-  project(router, dense_path_);
-
-  down.routing = block.routing;
-  down.routing.scores = scratch_.scores;
-  down.routing.counts = scratch_.expert_counts + layer * scratch_.most_experts;
-  down.routing.distinct_total = scratch_.distinct_experts;
-  if (path == MoePath::fused) {
-    run_gate_up(block, down, ProductPath::vector);
-    add_at_once(down, norm_after(layer));
-    return;
+  const MoePath path = choose_moe_path(policy_, block.width, step_.shape.tokens).path;
+  project(block.router, scratch_.scores);
+  for (const ExpertStack& stack : block.stacks) {
+    run_experts(stack, path, &stack == &block.stacks.back() ? &next : nullptr);
   }
-  down.routed = scratch_.routed;
-  launch_route(queue_, {down.routing, down.routed, tokens});
+}
+
+void Forward::run_experts(const ExpertStack& stack, MoePath path, const DeviceNorm* next) {
+  Product routed;
+  routed.routing = stack.routing;
+  routed.routing.scores = scratch_.scores;
+  routed.routing.counts = expert_counts_;
+  routed.routing.distinct_total = scratch_.distinct_experts;
+  expert_counts_ += stack.routing.stack_experts();
+  if (path != MoePath::fused) {
+    routed.routed = scratch_.routed;
+    if (stack.routing.rule != RouterRule::sigmoid_on_input) {
+      routed.routed.input_scales = nullptr;
+    }
+    launch_route(queue_, {routed.routing, routed.routed, step_.shape.tokens});
+  }
   const ProductPath products = path == MoePath::grouped ? ProductPath::tiled : ProductPath::vector;
-  run_gate_up(block, down, products);
-  add_through_parts(down, products, norm_after(layer));
+  add(widen(stack.mlp, routed, products), products, path == MoePath::fused, next);
 }
 
-void Forward::run_gate_up(const DeviceFeedForward& block, const Product& routed, ProductPath path) {
+Product Forward::widen(const PackedMlp& mlp, Product routed, ProductPath path) {
+  routed.tokens = step_.shape.tokens;
   Product gate_up = routed;
-  gate_up.weights = block.gate_up;
+  gate_up.weights = mlp.gate_up;
   gate_up.ending = Ending::gated;
   gate_up.inner = scratch_.inner;
-  gate_up.activation = block.activation;
+  gate_up.activation = mlp.activation;
   project(gate_up, path);
+  routed.weights = mlp.down;
+  routed.input = scratch_.inner;
+  return routed;
+}
+
+void Forward::project(const Projections& projections, float* out) {
+  Product product;
+  product.tokens = step_.shape.tokens;
+  product.out = out;
+  product.out_stride = projections.stride;
+  for (const PackedMatrix& weights : projections.matrices) {
+    product.weights = weights;
+    project(product, dense_path_);
+    product.out += weights.rows();
+  }
 }
 
 void Forward::project(Product product, ProductPath path) {
-  if (lacks_norm_factor_ && path == ProductPath::tiled) {
-    launch_add_and_normalize(queue_, {.stream = scratch_.stream, .norm = norm_}, step_.shape.tokens);
-    lacks_norm_factor_ = false;
+  const ResidualStream& stream = scratch_.stream;
+  // A LayerNorm is more than a factor.
+  if (is_factor_pending_ && (path == ProductPath::tiled || norm_.bias != nullptr)) {
+    launch_add_and_normalize(queue_, {.stream = stream, .norm = norm_}, step_.shape.tokens);
+    is_factor_pending_ = false;
   }
-  product.input = scratch_.stream.normed;
-  product.stream = scratch_.stream;
-  product.applies_norm = lacks_norm_factor_;
-  product.norm = norm_;
+  product.input = stream.normed;
+  if (is_factor_pending_) {
+    product.factor = {stream.squares, stream.stride / kStripRows, stream.width, norm_.epsilon};
+  }
   launch(product, path);
 }
 
-void Forward::add_at_once(Product product, const DeviceNorm& next) {
-  product.ending = Ending::residual;
-  product.scale = model_.residual_scale;
-  product.stream = scratch_.stream;
-  product.norm = next;
-  launch_vector_product(queue_, product);
-  norm_ = next;
-  lacks_norm_factor_ = true;
-}
-
-void Forward::add_through_parts(Product product, ProductPath path, const DeviceNorm& next) {
+void Forward::add(Product product, ProductPath path, bool at_once, const DeviceNorm* next) {
+  const ResidualStream& stream = next == nullptr ? scratch_.unread_stream : scratch_.stream;
+  if (next != nullptr) {
+    norm_ = *next;
+    is_factor_pending_ = at_once;
+  }
+  if (at_once) {
+    product.ending = Ending::residual;
+    product.scale = model_.residual_scale;
+    product.stream = stream;
+    product.next_gain = norm_.gain;
+    launch(product, path);
+    return;
+  }
   product.out = scratch_.parts;
-  product.out_stride = scratch_.stream.stride;
+  product.out_stride = stream.stride;
   launch(product, path);
   launch_add_and_normalize(queue_,
-                           {.stream = scratch_.stream,
-                            .norm = next,
+                           {.stream = stream,
+                            .norm = norm_,
                             .parts = scratch_.parts,
                             .weights = product.routed.weights,
-                            .parts_per_token = product.routing.top_k,
+                            .parts_per_token = product.routing.token_rows,
                             .scale = model_.residual_scale},
                            product.tokens);
-  norm_ = next;
-  lacks_norm_factor_ = false;
-}
-
-void Forward::add_dense(const Product& product, const DeviceNorm& next) {
-  if (dense_path_ == ProductPath::vector) {
-    add_at_once(product, next);
-  } else {
-    add_through_parts(product, dense_path_, next);
-  }
 }
 
 void Forward::launch(const Product& product, ProductPath path) {

@@ -30,17 +30,28 @@ class Forward {
   [[nodiscard]] const DeviceNorm& norm_after(std::size_t layer) const;
 
   void embed();
-  void attend(std::size_t layer);
-  void feed_forward(std::size_t layer);
-  void run_gate_up(const DeviceFeedForward& block, const Product& routed, ProductPath path);
 
-  // Multiplies the normalized stream.
+  void mix(const DeviceLayer& layer, const Caches::Layer& cache);
+
+  // From the projections to `mixed`. Returns the factor that is left for the output's product.
+  PendingFactor run_core(const DeviceMixer& mixer, AttentionBlock block, const Caches::Layer& cache);
+  PendingFactor run_core(const DeviceMixer& mixer, GatedConvolution job, const Caches::Layer& cache);
+  PendingFactor run_core(const DeviceMixer& mixer, Recurrence recurrence, const Caches::Layer& cache);
+  void bind(DeviceConvolution& convolution, const DeviceMixer& mixer, const Caches::Layer& cache) const;
+
+  void feed_forward(const DeviceFeedForward& block, const DeviceNorm& next);
+  void run_experts(const ExpertStack& stack, MoePath path, const DeviceNorm* next);
+
+  // Runs gate and up, and returns the product by down.
+  Product widen(const PackedMlp& mlp, Product routed, ProductPath path);
+
+  // Multiply the normalized stream.
+  void project(const Projections& projections, float* out);
   void project(Product product, ProductPath path);
 
-  // Adds a product to the stream, in its own kernel or through `parts`, and applies the next norm.
-  void add_at_once(Product product, const DeviceNorm& next);
-  void add_through_parts(Product product, ProductPath path, const DeviceNorm& next);
-  void add_dense(const Product& product, const DeviceNorm& next);
+  // Adds a product to the stream, in its own kernel if `at_once`, and otherwise through `parts`.
+  // Then applies the next norm; with none, the normalized stream stays as it was.
+  void add(Product product, ProductPath path, bool at_once, const DeviceNorm* next);
 
   void launch(const Product& product, ProductPath path);
 
@@ -52,7 +63,8 @@ class Forward {
   StepLists step_;
   ProductPath dense_path_;
   DeviceNorm norm_;               // That `normed` was made with.
-  bool lacks_norm_factor_ = false;  // See ResidualStream.
+  bool is_factor_pending_ = false;
+  int* expert_counts_;  // Of the next stack of experts.
 };
 
 }  // namespace moerun::gpu

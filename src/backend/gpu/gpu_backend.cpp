@@ -63,6 +63,7 @@ class GpuBackend final : public Backend {
              const KernelPolicy& policy)
       : device_(device), rules_(capacity.slots), page_tables_(capacity.slots) {
     set_policy(policy);
+    next_stamps(nullptr);  // TUNING
     MemoryNeed need = arena_need(model, capacity);
     memory_ = allocate_on_device(need.total());
     queue_.zero(memory_.get(), need.total());
@@ -78,7 +79,10 @@ class GpuBackend final : public Backend {
   }
 
   // A queued step may still write to pinned memory.
-  ~GpuBackend() override { cudaStreamSynchronize(queue_.stream()); }
+  ~GpuBackend() override {
+    cudaStreamSynchronize(queue_.stream());
+    print_stamps();  // TUNING
+  }
 
   void begin_sampling(int slot, const SamplingRule& rule, std::span<const TokenId> prompt) override {
     select_device(device_.ordinal);
@@ -109,7 +113,7 @@ class GpuBackend final : public Backend {
     ticket.sampled_count = lists.shape.sampled_rows;
     ticket.logits.resize(std::int64_t{lists.shape.logit_rows} * state_.model.vocab_size);
     // Prefill's kernels outlast their launches, and logits are read back as they are made.
-    if (lists.shape.query_tiles == 0 && lists.shape.logit_rows == 0) {
+    if (lists.shape.long_sequences == 0 && lists.shape.logit_rows == 0) {
       replay(ticket, lists, stages);
     } else {
       run(ticket, lists, stages);
@@ -122,6 +126,13 @@ class GpuBackend final : public Backend {
     Ticket& ticket = tickets_[collected_++ % kMaxQueuedSteps];
     check(cudaEventSynchronize(ticket.ended.get()), "running a step");
     return {{ticket.tokens(), ticket.tokens() + ticket.sampled_count}, std::move(ticket.logits)};
+  }
+
+  void copy_slot(int from, int to) override {
+    select_device(device_.ordinal);
+    for (const auto& [start, bytes] : state_.caches.slot_memory) {
+      queue_.copy(start + to * bytes, start + from * bytes, bytes);
+    }
   }
 
   void set_policy(const KernelPolicy& policy) override {
@@ -177,7 +188,7 @@ class GpuBackend final : public Backend {
 
   void count_routing(int tokens) {
     for (const DeviceLayer& layer : state_.model.layers) {
-      if (layer.feed_forward.router) {
+      if (layer.feed_forward.is_routed()) {
         report_.moe_path = choose_moe_path(policy_, layer.feed_forward.width, tokens).path;
         ++report_.routed_blocks;
       }

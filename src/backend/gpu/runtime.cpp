@@ -1,5 +1,6 @@
 #include "backend/gpu/runtime.h"
 
+#include <vector>  // TUNING
 #include "base/fail.h"
 #include "base/numeric.h"
 
@@ -16,6 +17,9 @@ int attribute_of_device(cudaDeviceAttr attribute) {
 
 }  // namespace
 
+static unsigned long long* g_stamps; static std::vector<const char*> g_names;  // TUNING
+unsigned long long* next_stamps(const char* name) { if (!knob("STAMP", 0)) return nullptr; if (!g_stamps) { cudaMalloc((void**)&g_stamps, 8 << 20); } if (!name) { cudaMemset(g_stamps, 0, 8 << 20); return nullptr; } g_names.push_back(name); return g_stamps + 4 * (g_names.size() - 1); }  // TUNING
+void print_stamps() { if (!g_stamps) return; std::vector<long long> v(4 * g_names.size()); cudaMemcpy(v.data(), g_stamps, 8 * v.size(), cudaMemcpyDeviceToHost); int n = knob("STAMP", 0), f = g_names.size() - 61; for (int i = f; i < f + n; ++i) { long long p = v[4 * i - 1]; fprintf(stderr, "@%s(%.1f %.1f %.1f %.1f) ", g_names[i], (v[4 * i] - p) / 1e3, (v[4 * i + 1] - p) / 1e3, (v[4 * i + 2] - p) / 1e3, (v[4 * i + 3] - p) / 1e3); } fprintf(stderr, "\n"); }  // TUNING
 int knob(const char* name, int fallback) {  // TUNING
   const char* text = getenv(name);          // TUNING
   return text ? atoi(text) : fallback;      // TUNING

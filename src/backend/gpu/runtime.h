@@ -100,6 +100,8 @@ class Queue {
   std::unordered_set<const void*> configured_kernels_;
 };
 
+unsigned long long* next_stamps(const char* name);  // TUNING
+void print_stamps();  // TUNING
 int knob(const char* name, int fallback);  // TUNING
 
 }  // namespace moerun::gpu

@@ -14,7 +14,9 @@ namespace moerun::gpu {
 struct StepShape {
   int tokens = 0;
   int single_rows = 0;   // Sequences that have one token.
-  int query_tiles = 0;   // Of the others.
+  int long_sequences = 0;  // The others, which the next two lists cut up.
+  int query_tiles = 0;
+  int scan_chunks = 0;
   int sampled_rows = 0;
   int logit_rows = 0;
 
@@ -25,8 +27,10 @@ struct StepShape {
 struct StepLists {
   StepShape shape;
   const StepRow* rows = nullptr;
-  const StepRow* single_rows = nullptr;
-  const QueryTile* query_tiles = nullptr;
+  const RowRun* single_rows = nullptr;
+  const RowRun* long_sequences = nullptr;
+  const RowRun* query_tiles = nullptr;
+  const RowRun* scan_chunks = nullptr;
   const StepRow* sampled_rows = nullptr;
   const StepRow* logit_rows = nullptr;
 };

@@ -55,6 +55,7 @@ void Uploader::upload(const Matrix& first, const Matrix* second, const PackedPla
            .rows = piece.rows,
            .columns = first.columns(),
            .strips = is_last ? place.strips - first_strip : piece.rows * sources / kStripRows,
+           .strip_tiles = place.strip_tiles,
            .tiles = place.tiles + expert * place.expert_stride + first_strip * place.strip_bytes,
            .expert_stride = place.expert_stride});
     }

@@ -15,6 +15,7 @@ struct PackedPlace {
   std::uint8_t* tiles = nullptr;  // Of the first expert.
   std::int64_t expert_stride = 0;
   std::int64_t strip_bytes = 0;
+  int strip_tiles = 0;  // Further columns, like further strips, continue in the next expert.
   int strips = 0;
 };
 

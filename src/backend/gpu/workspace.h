@@ -10,10 +10,18 @@ namespace moerun::gpu {
 
 struct Caches {
   struct Layer {
-    LayerCache layout;
+    LayerCache layout;  // Of attention, as are the pages.
     Bf16* pages = nullptr;
+    float* history = nullptr;  // Of a convolution.
+    float* states = nullptr;   // Of a recurrence.
+  };
+  // Memory of which each slot has its own part.
+  struct SlotMemory {
+    std::uint8_t* start = nullptr;
+    std::int64_t slot_bytes = 0;
   };
   std::vector<Layer> layers;
+  std::vector<SlotMemory> slot_memory;
   int* page_tables = nullptr;  // [slots, table_stride]
   int table_stride = 0;
 };
@@ -23,17 +31,22 @@ Caches place_caches(const DeviceModel& model, const Capacity& capacity, Arena& a
 // Sized for the widest layer and Capacity::step_tokens.
 struct Scratch {
   ResidualStream stream;
+  ResidualStream unread_stream;  // The same values, for a sum whose norm nothing reads.
   float2* rotations = nullptr;
   float* projected = nullptr;
   Bf16* queries = nullptr;
   Bf16* mixed = nullptr;
   float* attention_partials = nullptr;
   unsigned* attention_arrivals = nullptr;
+  Bf16* convolved = nullptr;
+  ChunkWeights* chunk_weights = nullptr;
+  float* raw = nullptr;
+  float* mixed_squares = nullptr;
 
   float* scores = nullptr;
   RoutedRows routed;
-  int* expert_counts = nullptr;  // [layers, most_experts]
-  int most_experts = 0;
+  int* expert_counts = nullptr;  // Of every stack of experts, one after another.
+  int expert_counts_size = 0;
   unsigned long long* distinct_experts = nullptr;
   Bf16* inner = nullptr;
   float* parts = nullptr;  // What a block adds to the stream, for each routed row.

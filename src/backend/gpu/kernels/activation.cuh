@@ -9,8 +9,7 @@ namespace moerun::gpu {
 __device__ inline float activate(const Activation& activation, float gate, float up) {
   gate = gate > activation.limit ? activation.limit : gate;
   up = fabsf(up) > activation.limit ? copysignf(activation.limit, up) : up;
-  const float decay = fast_exp2(gate * (-kLog2E * activation.sharpness));
-  return __fdividef(gate, 1 + decay) * (up + activation.up_offset);
+  return gate * sigmoid(activation.sharpness * gate) * (up + activation.up_offset);
 }
 
 }  // namespace moerun::gpu

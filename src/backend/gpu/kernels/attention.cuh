@@ -21,7 +21,22 @@ __device__ inline Bf16* cached_key(const AttentionBlock& block, int slot, int kv
 }
 
 __device__ inline int first_visible(const AttentionBlock& block, int position) {
+  if (block.chunk > 0) {
+    return position - position % block.chunk;
+  }
   return block.window > 0 ? max(0, position + 1 - block.window) : 0;
+}
+
+// What turns a product of a query and a key into a score, in units of log2.
+__device__ inline float score_scale(const AttentionBlock& block, int position) {
+  const int periods = block.temperature == 0 ? 0 : (position + 1) / block.temperature_period;
+  return block.scale * kLog2E * (1 + block.temperature * __logf(1 + periods));
+}
+
+// `index` counts query heads, key heads, value heads and then gates.
+template <int kHeadSize>
+__device__ inline const float* projected_head(const AttentionBlock& block, int row, int index) {
+  return block.projected + (static_cast<std::int64_t>(row) * block.projected_heads() + index) * kHeadSize;
 }
 
 // One head across a warp. A lane holds both elements of each RoPE pair that it turns.
@@ -58,10 +73,8 @@ struct Head {
     return head;
   }
 
-  // `index` counts query heads, then key heads, then value heads.
   __device__ static Head of_row(const AttentionBlock& block, int row, int index) {
-    const std::int64_t heads = block.heads + 2 * block.kv_heads;
-    return load(block.projected + (row * heads + index) * kHeadSize);
+    return load(projected_head<kHeadSize>(block, row, index));
   }
 
   __device__ static Head gain_of(const DeviceNorm& norm) {
@@ -69,6 +82,14 @@ struct Head {
   }
 
   __device__ static Rotation rotation_of(const AttentionBlock& block, int row) {
+    if (block.rotations == nullptr) {
+      Rotation none;
+#pragma unroll
+      for (float2& turn : none.turns) {
+        turn = {1, 0};
+      }
+      return none;
+    }
     return reinterpret_cast<const Rotation*>(block.rotations)[row * kWarpLanes + lane_index()];
   }
 

@@ -17,6 +17,10 @@ struct AttentionBlock {
   int head_size = 0;  // 64, 128 or 256.
   float scale = 0;
   int window = 0;
+  int chunk = 0;
+  float temperature = 0;
+  int temperature_period = 1;
+  bool is_gated = false;
   const float* sinks = nullptr;
   DeviceNorm query_norm;  // The gains are null if there are no norms.
   DeviceNorm key_norm;
@@ -25,10 +29,13 @@ struct AttentionBlock {
 
   const int* page_tables = nullptr;  // [slots, table_stride]
   int table_stride = 0;
-  const float2* rotations = nullptr;  // [rows, head_size / 2]
-  const float* projected = nullptr;   // [rows, heads + 2 kv_heads, head_size]: q, k and v.
+  const float2* rotations = nullptr;  // [rows, head_size / 2], or null for no RoPE.
+  const float* projected = nullptr;   // [rows, projected_heads(), head_size]: q, k, v and any gate.
   Bf16* mixed = nullptr;              // [rows, heads, head_size]: the result.
 
+  [[nodiscard]] MOERUN_HOST_DEVICE int projected_heads() const {
+    return (is_gated ? 2 : 1) * heads + 2 * kv_heads;
+  }
   [[nodiscard]] MOERUN_HOST_DEVICE int group() const { return heads / kv_heads; }
   [[nodiscard]] MOERUN_HOST_DEVICE int blocks_of_group() const {
     return ceil_div(group(), kHeadsOfBlock);
@@ -38,7 +45,7 @@ struct AttentionBlock {
 // For sequences that have one token in the step: norms, RoPE, the cache write and attention in one
 // kernel. Blocks split a long sequence's positions, and the last to finish merges their results.
 struct DecodeAttention : AttentionBlock {
-  const StepRow* rows = nullptr;
+  const RowRun* rows = nullptr;
   float* partials = nullptr;     // [blocks, kHeadsOfBlock, head_size + 4]
   unsigned* arrivals = nullptr;  // [blocks], all zero between launches.
 };
@@ -50,7 +57,7 @@ void launch_decode_attention(Queue& queue, const DecodeAttention& attention, int
 
 // For sequences that have several: one kernel fills the cache and `queries`, and a second attends.
 struct PrefillAttention : AttentionBlock {
-  const QueryTile* tiles = nullptr;
+  const RowRun* tiles = nullptr;
   Bf16* queries = nullptr;  // [rows, heads, head_size]
 };
 

@@ -204,6 +204,7 @@ struct SharedMemory {
 struct Launch : DecodeAttention {
   int unsplit_rounds = 0;
   bool early = false;  // TUNING
+  unsigned long long* stamps = nullptr;  // TUNING
 };
 
 // Blocks are [splits, groups of query heads, rows].
@@ -216,10 +217,12 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
   auto& shared = *reinterpret_cast<SharedMemory<kHeadSize>*>(shared_bytes);
   const int warp = warp_index();
   const int split = blockIdx.x;
-  const StepRow row = job.rows[blockIdx.z];
-  const int begin = first_visible(job, row.position);
+  stamp(job.stamps, 0);  // TUNING
+  const RowRun row = job.rows[blockIdx.z];
+  const int position = row.first_position;
+  const int begin = first_visible(job, position);
   const int aligned_begin = begin / Reader::kPositions * Reader::kPositions;
-  const int rounds = ceil_div(row.position - aligned_begin, kWarps * Reader::kPositions);
+  const int rounds = ceil_div(position - aligned_begin, kWarps * Reader::kPositions);
   const int splits = rounds <= job.unsplit_rounds ? 1 : min(rounds, static_cast<int>(gridDim.x));
   if (split >= splits) {
     return;
@@ -227,28 +230,31 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
   const int kv_head = blockIdx.y / job.blocks_of_group();
   const int place_in_group = blockIdx.y % job.blocks_of_group() * kHeadsOfBlock + warp;
   const int head = kv_head * job.group() + min(place_in_group, job.group() - 1);
-  const auto keys_at = [&](int position) {
-    return cached_key<kHeadSize>(job, row.slot, kv_head, min(position, row.position));
+  const auto keys_at = [&](int wanted) {
+    return cached_key<kHeadSize>(job, row.slot, kv_head, min(wanted, position));
   };
 
-  Reader reader(begin, row.position);
+  Reader reader(begin, position);
   const int stride = splits * kWarps * Reader::kPositions;
   int first = aligned_begin + (split * kWarps + warp) * Reader::kPositions;
   const Bf16* keys = keys_at(first);
-  Bf16* new_key = keys_at(row.position);
+  Bf16* new_key = keys_at(position);
   reader.load_keys(keys, first);
   reader.load_values(keys, first);
   keys = keys_at(first + stride);
   const Vector query_gain = Vector::gain_of(job.query_norm);
   const Vector key_gain = Vector::gain_of(job.key_norm);
   const float sink = job.sinks == nullptr ? -INFINITY : job.sinks[head] * kLog2E;
+  const float scale = score_scale(job, position);
   if (job.early) start_next_kernel();  // TUNING
   wait_then_start_next();
+  stamp(job.stamps, 1);  // TUNING
 
-  Vector query = Vector::of_row(job, row.index, head);
-  Vector key = Vector::of_row(job, row.index, job.heads + kv_head);
-  const Vector value = Vector::of_row(job, row.index, job.heads + job.kv_heads + kv_head);
-  const auto rotation = Vector::rotation_of(job, row.index);
+  Vector query = Vector::of_row(job, row.first_row, head);
+  Vector key = Vector::of_row(job, row.first_row, job.heads + kv_head);
+  const Vector value = Vector::of_row(job, row.first_row, job.heads + job.kv_heads + kv_head);
+  const Vector gate = job.is_gated ? Vector::of_row(job, row.first_row, job.heads + 2 * job.kv_heads + head) : Vector{};
+  const auto rotation = Vector::rotation_of(job, row.first_row);
   if (job.query_norm.gain != nullptr) {
     query.normalize(query_gain, job.query_norm.epsilon);
     key.normalize(key_gain, job.key_norm.epsilon);
@@ -259,7 +265,6 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
   __syncthreads();
 
   // The new token and the sink never pass through the cache: they start the first split's result.
-  const float scale = job.scale * kLog2E;
   Partial<kHeadSize> result;
   if (split == 0) {
     result = {value, query.dot(key) * scale, 1};
@@ -270,7 +275,7 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
     }
   }
 #pragma unroll 1
-  for (; first < row.position; first += stride) {
+  for (; first < position; first += stride) {
     const Bf16* keys_after_next = keys_at(first + 2 * stride);
     reader.score(shared.queries[lane_index() / 4], scale, first);
     reader.load_keys(keys, first + stride);
@@ -278,6 +283,7 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
     reader.load_values(keys, first + stride);
     keys = keys_after_next;
   }
+  stamp(job.stamps, 2);  // TUNING
   reader.store(shared.partials[warp]);
   __syncthreads();
   result.template merge<kWarps>(&shared.partials[0][warp], kHeadsOfBlock, kWarps);
@@ -302,9 +308,16 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
       result.template merge<kBatch>(stored + i * kHeadsOfBlock, kHeadsOfBlock, splits - i);
     }
   }
+  stamp(job.stamps, 3);  // TUNING
   if (place_in_group < job.group()) {
     result.weighted.scale(__fdividef(1, result.sum));
-    result.weighted.store(job.mixed + (row.index * job.heads + head) * kHeadSize);
+    if (job.is_gated) {
+#pragma unroll
+      for (int i = 0; i < Vector::kValues; ++i) {
+        result.weighted.values[i] *= sigmoid(gate.values[i]);
+      }
+    }
+    result.weighted.store(job.mixed + (row.first_row * job.heads + head) * kHeadSize);
   }
 }
 
@@ -314,11 +327,13 @@ void launch_decode_attention(Queue& queue, const DecodeAttention& attention, int
   with_head_size(attention.head_size, [&](auto size) {
     constexpr int kHeadSize = decltype(size)::value;
     Launch job{attention};
+    job.stamps = next_stamps("ATT");  // TUNING
     job.unsplit_rounds = knob("UNSPLIT", 2);
-    job.early = knob("EARLY", 0) >> 6 & 1;  // TUNING
+    job.early = knob("EARLY", 65) >> 6 & 1;  // TUNING
     const int groups = attention.kv_heads * attention.blocks_of_group();
     const int blocks = std::min(queue.multiprocessors(), kMaxSplitBlocks);
-    const int longest = attention.window > 0 ? attention.window : attention.table_stride * kPageTokens;
+    const int reach = attention.window + attention.chunk;
+    const int longest = reach > 0 ? reach : attention.table_stride * kPageTokens;
     const int rounds = ceil_div(longest, kWarps * CacheReader<kHeadSize>::kPositions);
     const int splits = std::clamp(blocks / (groups * rows), 1, rounds);
     const LaunchShape shape{dim3(splits, groups, rows), kWarps * kWarpLanes, sizeof(SharedMemory<kHeadSize>)};

@@ -16,7 +16,7 @@ __global__ __launch_bounds__(kThreads) void prepare_heads_kernel(
     const __grid_constant__ PrefillAttention job) {
   using Vector = Head<kHeadSize>;
   constexpr int kBatch = 3;  // Heads that a warp has in flight.
-  const QueryTile tile = job.tiles[blockIdx.y];
+  const RowRun tile = job.tiles[blockIdx.y];
   wait_then_start_next();
   if (blockIdx.x >= tile.rows) {
     return;
@@ -79,15 +79,15 @@ class Queries {
   using Page = SharedPage<kHeadSize>;
 
  public:
-  __device__ Queries(const PrefillAttention& job, const QueryTile& tile, int head)
-      : scale_(job.scale * kLog2E) {
+  __device__ Queries(const PrefillAttention& job, const RowRun& tile, int head) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = warp_index() * kWarpRows + 8 * r + lane_index() / 4;
       const int real_row = min(row, tile.rows - 1);
       const int offset = ((tile.first_row + real_row) * job.heads + head) * kHeadSize;
-      offsets_[r] = row < tile.rows ? offset : -1;
+      rows_[r] = row < tile.rows ? tile.first_row + row : -1;
       positions_[r] = tile.first_position + real_row;
+      scales_[r] = score_scale(job, positions_[r]);
       const auto* pairs = reinterpret_cast<const std::uint32_t*>(job.queries + offset);
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
@@ -125,13 +125,12 @@ class Queries {
     }
   }
 
-  __device__ void mask(int first_position, int window) {
-    const unsigned reach = window > 0 ? window : INT_MAX;
+  __device__ void mask(const AttentionBlock& block, int first_position) {
+    const int firsts[2] = {first_visible(block, positions_[0]), first_visible(block, positions_[1])};
 #pragma unroll
     for (int i = 0; i < kPageTokens / 2; ++i) {
       const int key = first_position + i / 4 * 8 + 2 * (lane_index() % 4) + i % 2;
-      const auto distance = static_cast<unsigned>(positions_[i / 2 % 2] - key);
-      scores_[i] = distance < reach ? scores_[i] : -INFINITY;
+      scores_[i] = key >= firsts[i / 2 % 2] && key <= positions_[i / 2 % 2] ? scores_[i] : -INFINITY;
     }
   }
 
@@ -167,15 +166,23 @@ class Queries {
     }
   }
 
-  __device__ void store(Bf16* mixed, float sink) const {
+  __device__ void store(const AttentionBlock& block, int head) const {
+    const float sink = block.sinks == nullptr ? -INFINITY : block.sinks[head] * kLog2E;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const float factor = 1 / (sum_lanes<1, 4>(sums_[r]) + fast_exp2(sink - tops_[r]));
-      if (offsets_[r] >= 0) {
-        auto* pairs = reinterpret_cast<std::uint32_t*>(mixed + offsets_[r]) + lane_index() % 4;
+      if (rows_[r] >= 0) {
+        auto* pairs = reinterpret_cast<std::uint32_t*>(block.mixed + (rows_[r] * block.heads + head) * kHeadSize);
+        const auto* gates = reinterpret_cast<const float2*>(projected_head<kHeadSize>(block, rows_[r], block.heads + 2 * block.kv_heads + head));
 #pragma unroll
         for (int i = 2 * r; i < kHeadSize / 2; i += 4) {
-          pairs[i - 2 * r] = pack_bf16(weighted_[i] * factor, weighted_[i + 1] * factor);
+          const int pair = i - 2 * r + lane_index() % 4;
+          float2 factors = {factor, factor};
+          if (block.is_gated) {
+            const float2 gate = __ldcg(gates + pair);
+            factors = {factor * sigmoid(gate.x), factor * sigmoid(gate.y)};
+          }
+          pairs[pair] = pack_bf16(weighted_[i] * factors.x, weighted_[i + 1] * factors.y);
         }
       }
     }
@@ -191,7 +198,7 @@ class Queries {
       for (int i = 2 * r; i < kPageTokens / 2; i += 4) {
         top = fmaxf(top, fmaxf(scores_[i], scores_[i + 1]));
       }
-      top = fmaxf(tops_[r], max_lanes<1, 4>(top) * scale_);
+      top = fmaxf(tops_[r], max_lanes<1, 4>(top) * scales_[r]);
       const float factor = fast_exp2(tops_[r] - top);
       tops_[r] = top;
       sums_[r] *= factor;
@@ -202,16 +209,16 @@ class Queries {
       }
 #pragma unroll
       for (int i = 2 * r; i < kPageTokens / 2; i += 4) {
-        const float low = fast_exp2(scores_[i] * scale_ - top);
-        const float high = fast_exp2(scores_[i + 1] * scale_ - top);
+        const float low = fast_exp2(scores_[i] * scales_[r] - top);
+        const float high = fast_exp2(scores_[i + 1] * scales_[r] - top);
         sums_[r] += low + high;
         probabilities[i / 8][i / 2 % 4] = pack_bf16(low, high);
       }
     }
   }
 
-  float scale_;
-  int offsets_[2];  // Of the rows' heads in `queries` and `mixed`; negative past the tile's end.
+  float scales_[2];
+  int rows_[2];  // Of the step; negative past the tile's end.
   int positions_[2];
   std::uint32_t queries_[kSteps][4];
   float scores_[kPageTokens / 2];
@@ -232,7 +239,7 @@ __global__ __launch_bounds__(kThreads, kHeadSize == 64 ? 2 : 1) void prefill_att
     using Page = SharedPage<kHeadSize>;
     extern __shared__ __align__(kSwizzleBytes) std::uint8_t buffers[];
     const int head = blockIdx.x;
-    const QueryTile tile = job.tiles[gridDim.y - 1 - blockIdx.y];  // The longest start first.
+    const RowRun tile = job.tiles[gridDim.y - 1 - blockIdx.y];  // The longest start first.
     const int end = tile.first_position + tile.rows;
     const int begin = first_visible(job, tile.first_position) / kPageTokens * kPageTokens;
     // Part 2p is the keys of the p-th page, and part 2p + 1 its values.
@@ -273,7 +280,7 @@ __global__ __launch_bounds__(kThreads, kHeadSize == 64 ? 2 : 1) void prefill_att
       if (sees_any) {
         queries.score(buffer(part));
         if (last > lowest || first < first_visible(job, highest)) {
-          queries.mask(first, job.window);
+          queries.mask(job, first);
         }
       }
       await_part(part + 1);
@@ -281,7 +288,7 @@ __global__ __launch_bounds__(kThreads, kHeadSize == 64 ? 2 : 1) void prefill_att
         queries.add_values(buffer(part + 1));
       }
     }
-    queries.store(job.mixed, job.sinks == nullptr ? -INFINITY : job.sinks[head] * kLog2E);
+    queries.store(job, head);
   }
 }
 
@@ -291,7 +298,7 @@ void launch_prefill_attention(Queue& queue, const PrefillAttention& attention, i
   with_head_size(attention.head_size, [&](auto size) {
     constexpr int kHeadSize = decltype(size)::value;
     queue.launch(prepare_heads_kernel<kHeadSize>, {dim3(kQueryTileRows, tiles), kThreads}, attention);
-    const auto kernel = queue.has_wgmma() && knob("A_WGMMA", 1) ? prefill_attention_kernel<kHeadSize, kHeadSize <= 128>
+    const auto kernel = queue.has_wgmma() ? prefill_attention_kernel<kHeadSize, kHeadSize <= 128>
                                           : prefill_attention_kernel<kHeadSize, false>;
     const int shared_bytes = kBuffers<kHeadSize> * SharedPage<kHeadSize>::kBytes;
     queue.launch(kernel, {dim3(attention.heads, tiles), kThreads, shared_bytes}, attention);

@@ -36,9 +36,9 @@ struct Product {
   Activation activation;
 
   // For vector products alone.
+  PendingFactor factor;  // Of a dense or gated product's input.
   ResidualStream stream;
-  bool applies_norm = false;  // The input is stream.normed without its factor.
-  DeviceNorm norm;            // That norm or, with a residual ending, the next one.
+  const float* next_gain = nullptr;  // Of the norm that follows a residual ending.
 };
 
 // Streams the weights once for each row. With routing, this is the fused or the gather path.

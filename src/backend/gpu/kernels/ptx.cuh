@@ -17,7 +17,7 @@ __device__ inline int lane_index() {
   return static_cast<int>(threadIdx.x % kWarpLanes);
 }
 
-// The shuffle tells the compiler that the value is the same in all lanes.
+// All lanes call this together: the shuffle tells the compiler that they get the same value.
 __device__ inline int warp_index() {
   return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpLanes), 0);
 }
@@ -44,6 +44,7 @@ __device__ inline void wait_then_start_next() {
   start_next_kernel();
 }
 
+__device__ inline void stamp(unsigned long long* p, int i) { if (p && threadIdx.x == 0) { unsigned long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t) :: "memory"); atomicMax(p + i, t); } }  // TUNING
 __device__ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -127,6 +128,14 @@ __device__ inline float fast_exp2(float x) {
   return out;
 }
 
+__device__ inline float sigmoid(float x) {
+  return __fdividef(1, 1 + fast_exp2(-kLog2E * x));
+}
+
+__device__ inline float silu(float x) {
+  return x * sigmoid(x);
+}
+
 __device__ inline std::uint32_t pack_bf16(float low, float high) {
   std::uint32_t pair = 0;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -172,6 +181,28 @@ __device__ inline float max_lanes(float value) {
     value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
   }
   return value;
+}
+
+// The sum over this lane and those below it.
+template <class T>
+__device__ inline T sum_through_lane(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+    const T before = __shfl_up_sync(kAllLanes, value, distance);
+    value += lane_index() >= distance ? before : 0;
+  }
+  return value;
+}
+
+// Over a block of any number of whole warps. A barrier must come between two calls.
+__device__ inline float sum_block(float value) {
+  __shared__ float warp_sums[kWarpLanes];
+  value = sum_lanes(value);
+  if (lane_index() == 0) {
+    warp_sums[threadIdx.x / kWarpLanes] = value;
+  }
+  __syncthreads();
+  return sum_lanes(lane_index() * kWarpLanes < blockDim.x ? warp_sums[lane_index()] : 0);
 }
 
 // True in the last of `blocks` blocks to call it, which then sees what the others wrote before

@@ -19,7 +19,7 @@ struct TileSource {
   __device__ int group(int column) const { return (first_column + column) / format.group; }
 
   // Floats are given as the bits of a bf16.
-  __device__ std::uint32_t code(int row, int column) const {
+  __device__ __noinline__ std::uint32_t code(int row, int column) const {
     if (!holds(row, column)) {
       return 0;
     }
@@ -27,7 +27,9 @@ struct TileSource {
       return to_bf16(read_float(format.type, rows[row].codes, first_column + column));
     }
     const int bit = (first_column + column) * format.bits;
-    return rows[row].codes[bit / 8] >> (bit % 8) & ((1 << format.bits) - 1);
+    const std::uint8_t* codes = rows[row].codes;
+    const int window = codes[bit / 8] | codes[(bit + format.bits - 1) / 8] << 8;
+    return window >> (bit % 8) & ((1 << format.bits) - 1);
   }
   __device__ float scale(int row, int column) const {
     return holds(row, column) ? read_float(format.type, rows[row].scales, group(column)) : 0;
@@ -35,7 +37,7 @@ struct TileSource {
   __device__ float bias(int row, int column) const {
     return holds(row, column) ? read_float(format.type, rows[row].biases, group(column)) : 0;
   }
-  __device__ int exponent(int row, int column) const {
+  __device__ int scale_byte(int row, int column) const {
     return holds(row, column) ? rows[row].scales[group(column)] : 0;
   }
 };
@@ -60,14 +62,15 @@ __global__ void repack_kernel(Repack job) {
   const int strip = blockIdx.x;
   const int expert = blockIdx.y;
   const int row = strip * kStripRows + lane_index() / 4 * 2;
-  const int strip_tiles = ceil_div(job.columns, kTileColumns);
+  const int source_tiles = ceil_div(job.columns, kTileColumns);
   const std::int64_t bytes = Decoder::bytes(job.format);
-  std::uint8_t* tiles = job.tiles + expert * job.expert_stride + bytes * strip * strip_tiles;
+  std::uint8_t* tiles = job.tiles + expert * job.expert_stride + bytes * strip * job.strip_tiles;
   TileSource source{
       job.format, {stored_row(job, expert, row), stored_row(job, expert, row + 1)}, 0, job.columns};
-  for (int tile = warp_index(); tile < strip_tiles; tile += kThreads / kWarpLanes) {
+  for (int tile = warp_index(); tile < source_tiles; tile += kThreads / kWarpLanes) {
     source.first_column = tile * kTileColumns;
-    Decoder::pack(source, job.format, tiles + tile * bytes);
+    const std::int64_t place = tile / job.strip_tiles * job.expert_stride + tile % job.strip_tiles * bytes;
+    Decoder::pack(source, job.format, tiles + place);
   }
 }
 
@@ -83,7 +86,7 @@ __global__ void synthesis_kernel(Synthesis job) {
   const std::int64_t row_groups = job.format.group == 0 ? 0 : job.columns / job.format.group;
   for (std::int64_t i = first; i < job.rows * row_groups; i += stride) {
     const auto group = synthetic_group(job.recipe, job.format, job.first_row * row_groups + i);
-    if (job.format.encoding == Encoding::mxfp4) {
+    if (job.format.has_byte_scales()) {
       job.out.scales[i] = group.scale;
     } else {
       reinterpret_cast<Bf16*>(job.out.scales)[i] = group.scale;

@@ -10,21 +10,29 @@ constexpr int kWarps = kThreads / kWarpLanes;
 
 // By the whole block, once each thread has written its values and summed their squares.
 __device__ void normalize(const ResidualStream& stream, const DeviceNorm& norm, float squares) {
-  __shared__ float warp_squares[kWarps];
-  squares = sum_lanes(squares);
-  if (lane_index() == 0) {
-    warp_squares[threadIdx.x / kWarpLanes] = squares;
-  }
-  __syncthreads();
-  squares = sum_lanes<1, kWarps>(warp_squares[lane_index() % kWarps]);
-  const float factor = rsqrtf(squares / stream.width + norm.epsilon);
   const std::int64_t offset = static_cast<std::int64_t>(blockIdx.x) * stream.stride;
+  const float* values = stream.values + offset;
+  float variance = sum_block(squares) / stream.width;
+  float mean = 0;
+  if (norm.bias != nullptr) {
+    for (int i = threadIdx.x * 4; i < stream.stride; i += kThreads * 4) {
+      const float4 x = *reinterpret_cast<const float4*>(values + i);
+      mean += (x.x + x.y) + (x.z + x.w);
+    }
+    __syncthreads();
+    mean = sum_block(mean) / stream.width;
+    variance = fmaxf(variance - mean * mean, 0);
+  }
+  const float factor = rsqrtf(variance + norm.epsilon);
+#pragma unroll 4
   for (int i = threadIdx.x * 4; i < stream.stride; i += kThreads * 4) {
-    const float4 x = *reinterpret_cast<const float4*>(stream.values + offset + i);
-    const float4 gain = *reinterpret_cast<const float4*>(norm.gain + i);
+    const float4 x = *reinterpret_cast<const float4*>(values + i);
+    const float4 gain = __ldg(reinterpret_cast<const float4*>(norm.gain + i));
+    const float4 bias = norm.bias == nullptr ? float4{} : __ldg(reinterpret_cast<const float4*>(norm.bias + i));
+    const auto normed = [&](float float4::* part) { return (x.*part - mean) * factor * gain.*part + bias.*part; };
     *reinterpret_cast<uint2*>(stream.normed + offset + i) =
-        make_uint2(pack_bf16(x.x * factor * gain.x, x.y * factor * gain.y),
-                   pack_bf16(x.z * factor * gain.z, x.w * factor * gain.w));
+        make_uint2(pack_bf16(normed(&float4::x), normed(&float4::y)),
+                   pack_bf16(normed(&float4::z), normed(&float4::w)));
   }
 }
 

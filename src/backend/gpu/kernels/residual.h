@@ -10,11 +10,20 @@ namespace moerun::gpu {
 struct DeviceNorm {
   const float* gain = nullptr;  // Padded with zeros.
   float epsilon = 0;
+  const float* bias = nullptr;  // Set for a LayerNorm.
 };
 
-// Whoever writes the stream also writes `normed` for the norm that comes next. A kernel whose blocks
-// each own a strip cannot know the norm's factor. It leaves the factor out and writes `squares`,
-// and the next product applies the factor to its sums.
+// The factor of a norm whose kernel could not know it, since its blocks each own a part of the row.
+// They leave the factor out and write sums of squares, and the next product applies it to its sums.
+struct PendingFactor {
+  const float* squares = nullptr;  // [rows, count], with a count that 4 divides; or null for none.
+  int count = 0;
+  int width = 0;  // Of the norm.
+  float epsilon = 0;
+};
+
+// Whoever writes the stream also writes `normed` for the norm that comes next. A vector product leaves
+// that norm's factor pending, in `squares`.
 struct ResidualStream {
   float* values = nullptr;   // [tokens, stride]
   Bf16* normed = nullptr;    // [tokens, stride]

@@ -13,12 +13,15 @@ __global__ void route_kernel(Route route) {
   if (token >= route.tokens) {
     return;
   }
-  const Choice choice = choose_experts(routing, token, routing.top_k);
+  const Choice choice = choose_rows(routing, token);
   const float weight = routing_weight(routing, token, choice);
-  if (lane_index() < routing.top_k) {
-    const int row = token * routing.top_k + lane_index();
+  if (lane_index() < routing.token_rows) {
+    const int row = token * routing.token_rows + lane_index();
     route.out.experts[row] = choice.expert;
     route.out.weights[row] = weight;
+    if (route.out.input_scales != nullptr) {
+      route.out.input_scales[row] = input_scale(routing, choice);
+    }
     route.out.by_expert[choice.expert * route.tokens + count_row(routing, choice.expert)] = row;
   }
 }

@@ -6,23 +6,33 @@
 
 namespace moerun::gpu {
 
-// Lane r holds the choice of rank r.
+// Lane r holds a token's routed row r.
 struct Choice {
   int expert = 0;
-  float logit = -INFINITY;
+  float logit = -INFINITY;  // Or what else the choice was made by.
 };
 
 template <int kPerLane>
-__device__ inline Choice choose_among(const float* scores, int experts, int ranks) {
+__device__ inline Choice choose_among(const Routing& routing, const float* scores, int ranks) {
+  const int experts = routing.experts;
   const int lane = lane_index();
   std::uint32_t keys[kPerLane];  // Zero once taken, so even a NaN's key is above that.
+  float values[kPerLane];
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
-    const int expert = i * kWarpLanes + lane;
-    const float score = scores[min(expert, experts - 1)];
-    keys[i] = expert < experts ? max(order_key(score), 1U) : 0;
+    values[i] = scores[min(i * kWarpLanes + lane, experts - 1)];
   }
-  Choice choice;
+  if (routing.selection_bias != nullptr) {  // Without one, the sigmoid changes no order.
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      values[i] = sigmoid(values[i]) + routing.selection_bias[min(i * kWarpLanes + lane, experts - 1)];
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    keys[i] = i * kWarpLanes + lane < experts ? max(order_key(values[i]), 1U) : 0;
+  }
+  Choice choice{experts + lane - routing.top_k};
 #pragma unroll 1
   for (int rank = 0; rank < ranks; ++rank) {
     std::uint32_t own_key = keys[0];
@@ -48,29 +58,80 @@ __device__ inline Choice choose_among(const float* scores, int experts, int rank
 // The first `ranks` choices of a token.
 __device__ inline Choice choose_experts(const Routing& routing, int token, int ranks) {
   const float* scores = routing.scores + token * routing.stride;
-  return routing.experts <= 4 * kWarpLanes
-             ? choose_among<4>(scores, routing.experts, ranks)
-             : choose_among<kMaxExperts / kWarpLanes>(scores, routing.experts, ranks);
+  if (routing.experts <= 4 * kWarpLanes) {
+    return choose_among<4>(routing, scores, ranks);
+  }
+  return routing.experts <= 8 * kWarpLanes ? choose_among<8>(routing, scores, ranks)
+                                           : choose_among<kMaxExperts / kWarpLanes>(routing, scores, ranks);
 }
 
-// The weight of this lane's choice. All top_k have been made.
-__device__ inline float routing_weight(const Routing& routing, int token, const Choice& choice) {
+// All of a token's routed rows. A stack of shared experts alone has no choices to make.
+__device__ inline Choice choose_rows(const Routing& routing, int token) {
+  return routing.top_k == 0 ? Choice{lane_index()} : choose_experts(routing, token, routing.top_k);
+}
+
+// What multiplies the input of this lane's row.
+__device__ inline float input_scale(const Routing& routing, const Choice& choice) {
+  const bool scales = routing.rule == RouterRule::sigmoid_on_input && lane_index() < routing.top_k;
+  return scales ? sigmoid(choice.logit) : 1;
+}
+
+__device__ inline float sparsemixer_weight(const Routing& routing, const float* scores, const Choice& choice) {
+  float weight = 0;
+#pragma unroll 1
+  for (int rank = 0; rank < routing.top_k; ++rank) {
+    const float best = __shfl_sync(kAllLanes, choice.logit, rank);
+    const int winner = __shfl_sync(kAllLanes, choice.expert, rank);
+    float total = 0;
+#pragma unroll 1
+    for (int expert = lane_index(); expert < routing.experts; expert += kWarpLanes) {
+      const float logit = scores[expert];
+      const bool is_taken = logit > best || (logit == best && expert < winner);
+      const bool is_far = best - logit > 2 * routing.jitter * fmaxf(fabsf(logit), best);
+      total += is_taken || is_far ? 0 : __expf(logit - best);
+    }
+    total = sum_lanes(total);
+    weight = lane_index() == rank ? __fdividef(1, total) : weight;
+  }
+  return weight;
+}
+
+__device__ inline float weight_by_rule(const Routing& routing, const float* scores, const Choice& choice) {
+  if (routing.rule == RouterRule::sigmoid_on_input) {
+    return 1;
+  }
+  if (routing.rule == RouterRule::sparsemixer) {
+    return sparsemixer_weight(routing, scores, choice);
+  }
+  if (routing.rule == RouterRule::sigmoid_of_chosen) {
+    const float share = lane_index() < routing.top_k ? sigmoid(scores[choice.expert]) : 0;
+    return __fdividef(share, sum_lanes(share) + 1e-6F);
+  }
   const float best = __shfl_sync(kAllLanes, choice.logit, 0);
   const float share = __expf(choice.logit - best);
   float total = share;
   if (routing.rule == RouterRule::softmax_of_all) {
     total = 0;
+#pragma unroll 1
     for (int expert = lane_index(); expert < routing.experts; expert += kWarpLanes) {
-      total += __expf(routing.scores[token * routing.stride + expert] - best);
+      total += __expf(scores[expert] - best);
     }
   }
   return __fdividef(share, sum_lanes(total));
 }
 
+// What multiplies the result of this lane's row. All choices have been made.
+__device__ inline float routing_weight(const Routing& routing, int token, const Choice& choice) {
+  const float* scores = routing.scores + token * routing.stride;
+  const float shared = routing.shared_gate < 0 ? 1 : sigmoid(scores[routing.shared_gate]);
+  const float chosen = weight_by_rule(routing, scores, choice) * routing.weight_scale;
+  return lane_index() < routing.top_k ? chosen : shared;
+}
+
 // Counts a routed row, and returns its place among the expert's.
 __device__ inline int count_row(const Routing& routing, int expert) {
   const int place = atomicAdd(routing.counts + expert, 1);
-  if (place == 0) {
+  if (place == 0 && expert < routing.experts) {
     atomicAdd(routing.distinct_total, 1);
   }
   return place;

@@ -109,12 +109,7 @@ __device__ void choose_bin(const Stage& job, const SamplingRule& rule, SamplerSt
     bins[i] = __ldcg(&state.bins[top_bin - i]);
     own += bins[i];
   }
-  Wide through = own;
-#pragma unroll
-  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
-    const Wide before = __shfl_up_sync(kAllLanes, through, distance);
-    through += lane_index() >= distance ? before : 0;
-  }
+  const Wide through = sum_through_lane(own);
   if (lane_index() == kWarpLanes - 1) {
     warp_totals[threadIdx.x / kWarpLanes] = through;
   }

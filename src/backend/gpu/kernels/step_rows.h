@@ -13,13 +13,17 @@ struct alignas(16) StepRow {
 };
 
 constexpr int kQueryTileRows = 128;
+constexpr int kScanChunkRows = 32;
 
-// Up to kQueryTileRows consecutive tokens of a sequence that has several in the step.
-struct alignas(16) QueryTile {
+// Consecutive rows of one sequence.
+struct alignas(16) RowRun {
   int first_row = 0;
   int rows = 0;
   int first_position = 0;
   int slot = 0;
+  int rows_before = 0;  // Of the same sequence, in this step.
+  int rows_after = 0;
+  int first_chunk = 0;  // The sequence's, among the step's scan chunks.
 };
 
 }  // namespace moerun::gpu

@@ -26,7 +26,7 @@ struct Shape {
   static constexpr int kInputBytes = kTokens * kTileColumns * 2;
   static constexpr int kWarpWeightBytes = kStrips * Decoder::kMaxTileBytes;
   static constexpr int kStageBytes = kInputBytes + kWarps * kWarpWeightBytes;
-  static constexpr int kBudget = kWgmma ? (224 << 10) / kBlocksOnSm - (2 << 10) : 97 << 10;
+  static constexpr int kBudget = std::min((224 << 10) / kBlocksOnSm - (2 << 10), kWgmma ? 224 << 10 : 97 << 10);
   // wgmma still reads one stage while the next is unpacked.
   static constexpr int kBusyStages = kWgmma ? 2 : 1;
   static constexpr int kStages = std::clamp(kBudget / kStageBytes, kBusyStages + 1, 8);
@@ -47,15 +47,10 @@ __device__ RowTile find_row_tile(const Product& job, int tile_tokens) {
     return {0, tile * tile_tokens, min(tile_tokens, job.tokens - tile * tile_tokens)};
   }
   const int lane = lane_index();
-  for (int first = 0; first < job.routing.experts; first += kWarpLanes) {
-    const int rows = first + lane < job.routing.experts ? job.routing.counts[first + lane] : 0;
+  for (int first = 0; first < job.routing.stack_experts(); first += kWarpLanes) {
+    const int rows = first + lane < job.routing.stack_experts() ? job.routing.counts[first + lane] : 0;
     const int tiles = ceil_div(rows, tile_tokens);
-    int end = tiles;
-#pragma unroll
-    for (int distance = 1; distance < kWarpLanes; distance *= 2) {
-      const int before = __shfl_up_sync(kAllLanes, end, distance);
-      end += lane >= distance ? before : 0;
-    }
+    const int end = sum_through_lane(tiles);
     const int owner = __popc(__ballot_sync(kAllLanes, end <= tile));
     if (owner < kWarpLanes) {
       const int start = (tile - __shfl_sync(kAllLanes, end - tiles, owner)) * tile_tokens;
@@ -93,7 +88,7 @@ class TileProduct {
       if (job.input_rows != nullptr) {
         row = job.input_rows[row].index;
       } else if (job.ending == Ending::gated) {
-        row /= job.routing.top_k;
+        row /= job.routing.token_rows;
       }
       input_rows_[pass] = reinterpret_cast<const uint4*>(job.input) + threadIdx.x % 8 +
                           static_cast<std::int64_t>(row) * job.weights.strip_tiles * 8;
@@ -212,8 +207,10 @@ class TileProduct {
       const std::int64_t pair = job_.weights.strip_index(tile_.expert, strip) * 8 + g;
       bias = reinterpret_cast<const float2*>(job_.weights.bias)[pair];
     }
-    const auto even = [&](int token, int i) { return sums[token / 2 + i] * Decoder::kFactor + bias.x; };
-    const auto odd = [&](int token, int i) { return sums[token / 2 + 2 + i] * Decoder::kFactor + bias.y; };
+    const auto pair_of = [&](int token, int i, float scale) {
+      const float factor = scale * Decoder::kFactor;
+      return float2{sums[token / 2 + i] * factor + bias.x, sums[token / 2 + 2 + i] * factor + bias.y};
+    };
     if (job_.ending == Ending::store) {
       float* out = job_.out + strip * kStripRows + 2 * g;
 #pragma unroll
@@ -222,17 +219,22 @@ class TileProduct {
         for (int i = 0; i < 2; ++i) {
           const std::int64_t row = rows_[token + 2 * t + i];
           if (token + 2 * t + i < tile_.count) {
-            *reinterpret_cast<float2*>(out + row * job_.out_stride) = {even(token, i) * job_.scale, odd(token, i) * job_.scale};
+            const float2 pair = pair_of(token, i, 1);
+            *reinterpret_cast<float2*>(out + row * job_.out_stride) = {pair.x * job_.scale, pair.y * job_.scale};
           }
         }
       }
     } else {
+      const float* scales = job_.routed.input_scales;
       Bf16* inner = job_.inner + strip * 8 + 2 * t;
 #pragma unroll
       for (int token = 0; token < kTokens; token += 8) {
-        const std::uint32_t pair = transpose_matrix(
-            pack_bf16(activate(job_.activation, even(token, 0), odd(token, 0)),
-                      activate(job_.activation, even(token, 1), odd(token, 1))));
+        const auto activated = [&](int i) {
+          const int place = token + 2 * t + i;
+          const float2 pair = pair_of(token, i, scales != nullptr && place < tile_.count ? scales[rows_[place]] : 1);
+          return activate(job_.activation, pair.x, pair.y);
+        };
+        const std::uint32_t pair = transpose_matrix(pack_bf16(activated(0), activated(1)));
         const std::int64_t row = rows_[token + g];
         if (token + g < tile_.count) {
           *reinterpret_cast<std::uint32_t*>(inner + row * (job_.weights.rows() / 2)) = pair;
@@ -269,8 +271,9 @@ __global__ __launch_bounds__(S::kThreads, S::kBlocksOnSm) void tiled_kernel(
     }
     __syncthreads();
     // An expert's last tile is half empty on average, so a short one takes a narrower product.
-    if (S::kTokens >= 64 && tile.count <= S::kTokens / 2) {
-      TileProduct<S, std::max(16, S::kTokens / 2)>(job, tile, rows, stages).run();
+    constexpr int kNarrow = S::Decoder::kIsTuned ? S::kTokens / 2 : S::kTokens;
+    if (kNarrow < S::kTokens && tile.count <= kNarrow) {
+      TileProduct<S, kNarrow>(job, tile, rows, stages).run();
     } else {
       TileProduct<S, S::kTokens>(job, tile, rows, stages).run();
     }
@@ -279,9 +282,9 @@ __global__ __launch_bounds__(S::kThreads, S::kBlocksOnSm) void tiled_kernel(
 
 template <class S>
 void launch_shape(Queue& queue, const Product& job) {
-  const int rows = job.tokens * job.routing.top_k;
+  const int rows = job.tokens * job.routing.token_rows;
   // Each expert that has rows may end in a short tile.
-  const int row_tiles = (rows + std::min(rows, job.routing.experts) * (S::kTokens - 1)) / S::kTokens;
+  const int row_tiles = (rows + std::min(rows, job.routing.stack_experts()) * (S::kTokens - 1)) / S::kTokens;
   const dim3 blocks(ceil_div(job.weights.strips, S::kWarps * S::kStrips), row_tiles);
   const int shared_bytes = S::kStages * S::kStageBytes + S::kTokens * static_cast<int>(sizeof(int));
   queue.launch(tiled_kernel<S>, {blocks, S::kThreads, shared_bytes}, job);
@@ -289,24 +292,22 @@ void launch_shape(Queue& queue, const Product& job) {
 
 template <class Decoder, bool kWgmma>
 void launch_with(Queue& queue, const Product& job) {
-  const int rows = job.tokens * job.routing.top_k;
-  const int expert_rows = rows / job.routing.experts;
+  const int rows = job.tokens * job.routing.token_rows;
+  const int expert_rows = rows / job.routing.stack_experts();
   const auto fills = [&](int tokens, int strips) {
     return ceil_div(rows, tokens) * ceil_div(job.weights.strips, strips) * 4 >= queue.multiprocessors() * 3;
   };
-  int shape = expert_rows > 96 && fills(128, 16) ? 0 : expert_rows > 16 && fills(64, 16) ? 1 : 2;
-  const bool routed = job.routing.scores != nullptr;  // TUNING
-  if (shape < 2) shape = knob(!routed ? "T_DENSE" : job.ending == Ending::gated ? "T_GU" : "T_D", shape);  // TUNING
-  if constexpr (kWgmma && (std::is_same_v<Decoder, AffineDecoder<4>> || std::is_same_v<Decoder, Mxfp4Decoder>)) {  // TUNING
-    if (shape == 3) return launch_shape<Shape<Decoder, 128, 2, 4, 2, kWgmma>>(queue, job);  // TUNING
-    if (shape == 4) return launch_shape<Shape<Decoder, 128, 1, 8, 2, kWgmma>>(queue, job);  // TUNING
-    if (shape == 5) return launch_shape<Shape<Decoder, 128, 1, 16, 1, kWgmma>>(queue, job);  // TUNING
-    if (shape == 6) return launch_shape<Shape<Decoder, 64, 1, 8, 3, kWgmma>>(queue, job);  // TUNING
-  }  // TUNING
-  if (shape == 0) {
-    launch_shape<Shape<Decoder, 128, 2, 8, 1, kWgmma>>(queue, job);
-  } else if (shape == 1) {
-    launch_shape<Shape<Decoder, 64, 2, 8, 2, kWgmma>>(queue, job);
+  int shape = expert_rows > knob("T_BIG", 48) && fills(128, 8) ? 0 : expert_rows > 16 && fills(64, 8) ? 1 : 2;
+  // mma.sync reads the input through each warp, so there a warp takes two strips.
+  if (shape == 0 && kWgmma) {
+    if constexpr (kWgmma && Decoder::kIsTuned) {
+      if (job.weights.strip_tiles >= knob("T_WIDE", 32) && fills(128, 16)) return launch_shape<Shape<Decoder, 128, 1, 16, 1, kWgmma>>(queue, job);
+    }
+    if constexpr (kWgmma) launch_shape<Shape<Decoder, 128, 1, 8, 2, kWgmma>>(queue, job);
+  } else if (shape == 0) {
+    if constexpr (!kWgmma) launch_shape<Shape<Decoder, 64, 2, 8, 2, kWgmma>>(queue, job);
+  } else if (shape == 1 && Decoder::kIsTuned) {
+    if constexpr (Decoder::kIsTuned) launch_shape<Shape<Decoder, 64, kWgmma ? 1 : 2, kWgmma ? 8 : 4, 3, kWgmma>>(queue, job);
   } else {
     launch_shape<Shape<Decoder, 32, 1, 4, 4, kWgmma>>(queue, job);
   }

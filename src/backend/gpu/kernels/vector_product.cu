@@ -24,6 +24,7 @@ struct VectorProduct : Product {
   int slice_tiles = 0;  // Tiles of each.
   int ring_bytes = 0;   // Of each warp.
   bool starts_next_early = false;
+  unsigned long long* stamps = nullptr;  // TUNING
 };
 
 // One warp's tiles. They and their part of the input pass through the warp's own ring of chunks in
@@ -149,20 +150,41 @@ class Slice {
 // The warps' sums for the strip's rows, and then their squares.
 using WarpSums = float[kMaxWarps][kStripRows + 2];
 
-__device__ void share_sums(WarpSums& all, int warp, float2 sums) {
+// This thread's part of the squares of an input row.
+__device__ float own_squares(const PendingFactor& factor, int row) {
+  float squares = 0;
+#pragma unroll 1
+  for (int i = threadIdx.x * 4; i < factor.count; i += blockDim.x * 4) {
+    const auto four = *reinterpret_cast<const float4*>(factor.squares + row * factor.count + i);
+    squares += (four.x + four.y) + (four.z + four.w);
+  }
+  return factor.squares == nullptr ? 0 : sum_lanes(squares);
+}
+
+__device__ void share_sums(WarpSums& all, int warp, float2 sums, float squares) {
   sums = {sum_lanes<1, 4>(sums.x), sum_lanes<1, 4>(sums.y)};
   if (lane_index() % 4 == 0) {
     *reinterpret_cast<float2*>(&all[warp][lane_index() / 2]) = sums;
   }
+  if (lane_index() == 0) {
+    all[warp][kStripRows] = squares;
+  }
+  __syncthreads();
 }
 
-__device__ float total_of(const WarpSums& all, int column) {
-  float total = 0;
+// By one warp, whose first lanes get the strip's rows.
+__device__ float strip_total(const WarpSums& all, const PendingFactor& factor) {
+  float totals[2] = {};
 #pragma unroll
   for (int warp = 0; warp < kMaxWarps; ++warp) {
-    total += warp * kWarpLanes < blockDim.x ? all[warp][column] : 0;
+    totals[warp % 2] += warp * kWarpLanes < blockDim.x ? all[warp][min(lane_index(), kStripRows)] : 0;
   }
-  return total;
+  const float total = totals[0] + totals[1];
+  if (factor.squares == nullptr) {
+    return total;
+  }
+  const float squares = __shfl_sync(kAllLanes, total, kStripRows);
+  return total * rsqrtf(__fdividef(squares, factor.width) + factor.epsilon);
 }
 
 __device__ void wait_for_turn(const VectorProduct& job) {
@@ -170,6 +192,7 @@ __device__ void wait_for_turn(const VectorProduct& job) {
     start_next_kernel();
   }
   wait_then_start_next();
+  stamp(job.stamps, 1);  // TUNING
 }
 
 // The store and gated endings.
@@ -179,9 +202,12 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void project_kernel(
   extern __shared__ uint4 rings[];
   alignas(8) __shared__ WarpSums warp_sums;
   const int warp = warp_index();
+  stamp(job.stamps, 0);  // TUNING
   const int row = blockIdx.x;
   const int strip = blockIdx.y;
-  const int token = row / job.routing.top_k;
+  const Routing& routing = job.routing;
+  const int token = row / routing.token_rows;
+  const int rank = row - token * routing.token_rows;
   int input_row = job.ending == Ending::gated ? token : row;
   if (job.input_rows != nullptr) {
     input_row = job.input_rows[row].index;
@@ -189,15 +215,21 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void project_kernel(
   Slice<Decoder> slice(job, warp, reinterpret_cast<std::uint8_t*>(rings) + warp * job.ring_bytes);
 
   const Bf16* input = job.input + static_cast<std::int64_t>(input_row) * job.weights.columns();
-  int expert = 0;
-  const bool is_routed = job.routing.scores != nullptr;
+  int expert = routing.scores == nullptr ? 0 : routing.experts + rank - routing.top_k;
+  float scale = 1;
+  const bool is_routed = routing.scores != nullptr && rank < routing.top_k;
   if (is_routed) {
-    const int rank = row - token * job.routing.top_k;
     wait_then_start_next();  // In this order, because the next kernel reads the scores early.
+  stamp(job.stamps, 1);  // TUNING
     slice.start_input(input);
-    expert = job.routed.experts != nullptr
-                 ? job.routed.experts[row]
-                 : __shfl_sync(kAllLanes, choose_experts(job.routing, token, rank + 1).expert, rank);
+    if (job.routed.experts == nullptr) {
+      const Choice choice = choose_experts(routing, token, rank + 1);
+      expert = __shfl_sync(kAllLanes, choice.expert, rank);
+      scale = __shfl_sync(kAllLanes, input_scale(routing, choice), rank);
+    } else {
+      expert = job.routed.experts[row];
+      scale = job.routed.input_scales == nullptr || job.ending != Ending::gated ? 1 : job.routed.input_scales[row];
+    }
   }
   slice.start_weights(expert, strip);
   const int own_row = lane_index() % kStripRows;
@@ -209,37 +241,21 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void project_kernel(
     wait_for_turn(job);
     slice.start_input(input);
   }
-  float squares = 0;
-  if (job.applies_norm) {
-    const int strips = job.stream.stride / kStripRows;
-#pragma unroll 1
-    for (int i = threadIdx.x * 4; i < strips; i += blockDim.x * 4) {
-      const auto four = *reinterpret_cast<const float4*>(job.stream.squares + input_row * strips + i);
-      squares += (four.x + four.y) + (four.z + four.w);
-    }
-  }
+  const float squares = own_squares(job.factor, input_row);
   if (!is_routed) {
     wait_for_copies<0>();
   }
-  const float2 sums = slice.multiply();
-  squares = sum_lanes(squares);
-  share_sums(warp_sums, warp, sums);
-  if (lane_index() == 0) {
-    warp_sums[warp][kStripRows] = squares;
-  }
-  __syncthreads();
+  if (is_routed) wait_for_copies<3>();  // TUNING
+  stamp(job.stamps, 2);  // TUNING
+  share_sums(warp_sums, warp, slice.multiply(), squares);
   if (warp != 0) {
     return;
   }
 
-  float value = total_of(warp_sums, min(lane_index(), kStripRows));
-  if (job.applies_norm) {
-    squares = __shfl_sync(kAllLanes, value, kStripRows);
-    value *= rsqrtf(__fdividef(squares, job.stream.width) + job.norm.epsilon);
-  }
-  value += bias;
+  const float value = strip_total(warp_sums, job.factor) * scale + bias;
   const float up = __shfl_down_sync(kAllLanes, value, 1);
   const int column = strip * kStripRows + own_row;
+  stamp(job.stamps, 3);  // TUNING
   if (lane_index() >= kStripRows) {
     return;
   }
@@ -251,7 +267,7 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void project_kernel(
   }
 }
 
-// The residual ending. A block takes its strip of all the token's experts, so the weighted sum
+// The residual ending. With a pending factor, it has no bias. A block takes its strip of all the token's experts, so the weighted sum
 // needs no atomics.
 template <class Decoder>
 __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void add_to_stream_kernel(
@@ -259,13 +275,14 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void add_to_stream_kernel
   extern __shared__ uint4 rings[];
   alignas(8) __shared__ WarpSums warp_sums;
   const int warp = warp_index();
+  stamp(job.stamps, 0);  // TUNING
   const int token = blockIdx.x;
   const int strip = blockIdx.y;
   const Routing& routing = job.routing;
   Choice choice;
   float weight = 1;
   if (routing.scores != nullptr) {
-    choice = choose_experts(routing, token, routing.top_k);
+    choice = choose_rows(routing, token);
     weight = routing_weight(routing, token, choice);
   }
 
@@ -274,11 +291,12 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void add_to_stream_kernel
   const int first_rank = warp / job.slices;
   const int part = warp - first_rank * job.slices;
   Slice<Decoder> slice(job, part, reinterpret_cast<std::uint8_t*>(rings) + warp * job.ring_bytes);
-  const float gain = job.norm.gain[column];
+  const float gain = job.next_gain[column];
   float value = 0;
+  float squares = 0;
   float2 weighted = {};
 #pragma unroll 1
-  for (int rank = first_rank; rank < routing.top_k; rank += job.ranks) {
+  for (int rank = first_rank; rank < routing.token_rows; rank += job.ranks) {
     const int expert = __shfl_sync(kAllLanes, choice.expert, rank);
     slice.start_weights(expert, strip);
     float2 bias = {};
@@ -291,25 +309,27 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void add_to_stream_kernel
     }
     const float own_weight = __shfl_sync(kAllLanes, weight, rank);
     wait_for_turn(job);
-    slice.start_input(job.input + (token * routing.top_k + rank) * job.weights.columns());
+    slice.start_input(job.input + (token * routing.token_rows + rank) * job.weights.columns());
     value = job.stream.values[at];
+    squares = own_squares(job.factor, token);
     wait_for_copies<0>();
+  stamp(job.stamps, 2);  // TUNING
     const float2 sums = slice.multiply();
     weighted.x += own_weight * (sums.x + bias.x);
     weighted.y += own_weight * (sums.y + bias.y);
   }
-  share_sums(warp_sums, warp, weighted);
-  __syncthreads();
+  share_sums(warp_sums, warp, weighted, squares);
   if (warp != 0) {
     return;
   }
 
-  value += job.scale * total_of(warp_sums, lane_index() % kStripRows);
+  value += job.scale * strip_total(warp_sums, job.factor);
   if (lane_index() < kStripRows) {
     job.stream.values[at] = value;
     job.stream.normed[at] = round_to_bf16(value * gain);
   }
-  const float squares = sum_lanes<1, kStripRows>(value * value);
+  stamp(job.stamps, 3);  // TUNING
+  squares = sum_lanes<1, kStripRows>(value * value);
   if (lane_index() == 0) {
     job.stream.squares[at / kStripRows] = squares;
   }
@@ -320,21 +340,22 @@ void launch_with(Queue& queue, const Product& product) {
   const PackedMatrix& weights = product.weights;
   const bool adds = product.ending == Ending::residual;
   const bool routed = product.routing.scores != nullptr;
-  const int rows = product.tokens * (adds ? 1 : product.routing.top_k);
+  const int rows = product.tokens * (adds ? 1 : product.routing.token_rows);
   const int bytes = Slice<Decoder>::chunk_bytes(weights.format);
   constexpr int kChunk = kChunkTiles<Decoder>;
-  const int kind = adds ? (routed ? 4 : 1) : product.ending == Ending::gated ? 3 : weights.strips <= 32 ? 2 : weights.strips > 1500 ? 5 : 0;  // TUNING
+  const int kind = adds ? (routed ? 4 : 1) : product.ending == Ending::gated ? 3 : routed ? 3 : weights.strips <= 32 ? 2 : weights.strips > 1500 ? 5 : 0;  // TUNING
   static const char* kWarpKnobs[] = {"W_QKV", "W_O", "W_R", "W_GU", "W_D", "W_H"};  // TUNING
-  static const int kWarpDefaults[] = {4, 8, 16, 4, 8, 4};                           // TUNING
-  const int wanted_warps = knob(kWarpKnobs[kind], kWarpDefaults[kind]);             // TUNING
+  static const int kWarpDefaults[] = {8, 8, 16, 4, 8, 4};                           // TUNING
+  const int wanted_warps = std::max(knob(kWarpKnobs[kind], kWarpDefaults[kind]), adds ? std::min(kMaxWarps, product.routing.token_rows) : 1);             // TUNING
 
   VectorProduct job{product};
-  job.starts_next_early = knob("EARLY", 0) >> kind & 1;
+  job.stamps = next_stamps(kWarpKnobs[kind] + 2);  // TUNING
+  job.starts_next_early = kind != 3 && knob("EARLY", 65) >> kind & 1;
   // A block stays within the 99 KB of shared memory that every card has.
   constexpr int kMaxSharedBytes = 96 << 10;
   int ranks = 0;
   for (int warps = wanted_warps; ranks * job.slices * job.ring_bytes == 0 || ranks * job.slices * job.ring_bytes > kMaxSharedBytes; --warps) {
-    ranks = adds ? std::min(product.routing.top_k, warps) : 1;
+    ranks = adds ? std::min(product.routing.token_rows, warps) : 1;
     job.slice_tiles = round_up(ceil_div(weights.strip_tiles, warps / ranks), kChunk);
     job.slices = ceil_div(weights.strip_tiles, job.slice_tiles);
     job.ring_bytes = std::min(job.slice_tiles / kChunk, kRingChunks) * bytes;

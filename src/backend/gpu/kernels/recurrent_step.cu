@@ -1,0 +1,148 @@
+// One token of Mamba-2 or the delta rule, all in f32, and the gate and norm that follow either.
+#include "backend/gpu/kernels/recurrence.cuh"
+
+namespace moerun::gpu {
+namespace {
+
+constexpr int kRowLanes = 4;  // Lanes that share a row of the state.
+constexpr int kLaneVectors = kStateSize / 4 / kRowLanes;
+static_assert(kRowsOfSquare * kRowLanes == kWarpLanes);
+constexpr int kNormThreads = 256;
+
+// The first three warps each convolve one of these.
+enum Part : std::uint8_t { kQuery, kKey, kValue, kParts };
+
+// Blocks are [heads, rows]. The state is in registers before the kernel waits.
+__global__ __launch_bounds__(kMaxHeadRows* kRowLanes, 2) void recurrent_step_kernel(
+    const __grid_constant__ RecurrentStep job) {
+  __shared__ float4 parts[kParts][kStateSize / 4];
+  const int warp = warp_index();
+  const int head = blockIdx.x;
+  const RowRun run = job.rows[blockIdx.y];
+  const int column = head * job.head_rows + threadIdx.x / kRowLanes;
+  const int quarter = threadIdx.x % kRowLanes;
+  auto* stored = reinterpret_cast<float4*>(job.states) + quarter +
+                 (static_cast<std::int64_t>(run.slot) * job.width() + column) * (kStateSize / 4);
+  float4 state[kLaneVectors];
+#pragma unroll
+  for (int i = 0; i < kLaneVectors; ++i) {
+    state[i] = run.first_position == 0 ? float4{} : __ldcg(stored + i * kRowLanes);
+  }
+  const HeadDecay head_decay(job, head);
+  const float skip = job.is_delta ? 0 : job.skip[head];
+  const float gain = job.norm.gain[job.is_delta ? threadIdx.x / kRowLanes : column];
+  const float* projected = projected_row(job.convolution, run.first_row);
+
+  const int sharing = job.heads / job.key_heads;
+  const int first_channel = warp == kValue ? job.value_channel + head * job.head_rows
+                                           : (warp == kKey ? job.key_channel : job.query_channel) + head / sharing * kStateSize;
+  const int channel = first_channel + 4 * lane_index();
+  const bool convolves = warp < kValue || (warp == kValue && 4 * lane_index() < job.head_rows);
+  StartedConvolution started{};
+  if (convolves) {
+    SlidingConvolution sliding(job.convolution, channel);
+    sliding.recall(job.convolution, run, channel);
+    started = sliding.start();
+  }
+  start_next_kernel();
+  wait_for_inputs();
+
+  const float step_input = projected[job.step_column + head];
+  const float beta_input = projected[job.beta_column + head];
+  const float gate_input = projected[job.gate_column + column];
+  if (convolves) {
+    const float4 input = load_four(projected + job.convolved_column + channel);
+    parts[warp][lane_index()] = after_convolution(job, channel, started.finish(input));
+    if (warp == kValue || head % sharing == 0) {
+      *history_of(job.convolution, run.slot, run.first_position, channel) = input;
+    }
+  }
+  const float step = head_decay.step(step_input);
+  const float decay = expf(-head_decay.rate * step);
+  __syncthreads();
+
+  const float value = reinterpret_cast<const float*>(parts[kValue])[threadIdx.x / kRowLanes];
+  float added = step * value;
+  if (job.is_delta) {
+    float4 recalled = {};
+#pragma unroll
+    for (int i = 0; i < kLaneVectors; ++i) {
+      recalled = recalled + state[i] * parts[kKey][i * kRowLanes + quarter];
+    }
+    added = sigmoid(beta_input) * (value - decay * sum_lanes<1, kRowLanes>(sum_four(recalled)));
+  }
+  float4 sums = {};
+#pragma unroll
+  for (int i = 0; i < kLaneVectors; ++i) {
+    const float4 next = state[i] * decay + parts[kKey][i * kRowLanes + quarter] * added;
+    stored[i * kRowLanes] = next;
+    sums = sums + next * parts[kQuery][i * kRowLanes + quarter];
+  }
+  const float y = sum_lanes<1, kRowLanes>(sum_four(sums)) + skip * value;
+
+  const int at = run.first_row * job.width() + column;
+  if (!job.finishes) {
+    if (quarter == 0) {
+      job.raw[at] = y;
+    }
+    return;
+  }
+  float gated = y * silu(gate_input);
+  if (job.is_delta) {
+    gated *= rsqrtf(sum_block(y * y) / blockDim.x + job.norm.epsilon);
+  } else {
+    const float squares = sum_lanes<kRowLanes>(gated * gated);
+    if (lane_index() == 0) {
+      job.squares[at / kRowsOfSquare] = squares;
+    }
+  }
+  if (quarter == 0) {
+    job.mixed[at] = round_to_bf16(gated * gain);
+  }
+}
+
+// A block takes a row.
+__global__ __launch_bounds__(kNormThreads) void gate_and_norm_kernel(const __grid_constant__ Recurrence job) {
+  wait_then_start_next();
+  const float* gates = projected_row(job.convolution, blockIdx.x) + job.gate_column;
+  float* raw = job.raw + blockIdx.x * job.width();
+  Bf16* mixed = job.mixed + blockIdx.x * job.width();
+  if (job.is_delta) {
+    const bool is_inside = 4 * lane_index() < job.head_rows;
+    const int row = is_inside ? 4 * lane_index() : 0;
+#pragma unroll 2
+    for (int head = warp_index(); head < job.heads; head += kNormThreads / kWarpLanes) {
+      const int at = head * job.head_rows + row;
+      const float4 y = load_four(raw + at);
+      const float4 gate = silu(load_four(gates + at)) * load_four(job.norm.gain + row);
+      const float squares = sum_lanes(is_inside ? sum_four(y * y) : 0);
+      if (is_inside) {
+        store_rounded(mixed + at, y * gate * rsqrtf(squares / job.head_rows + job.norm.epsilon));
+      }
+    }
+    return;
+  }
+  float squares = 0;
+#pragma unroll 4
+  for (int at = 4 * threadIdx.x; at < job.width(); at += 4 * kNormThreads) {
+    const float4 gated = load_four(raw + at) * silu(load_four(gates + at));
+    squares += sum_four(gated * gated);
+  }
+  const float factor = rsqrtf(sum_block(squares) / job.width() + job.norm.epsilon);
+  for (int at = 4 * threadIdx.x; at < job.width(); at += 4 * kNormThreads) {
+    const float4 gated = load_four(raw + at) * silu(load_four(gates + at));
+    store_rounded(mixed + at, gated * load_four(job.norm.gain + at) * factor);
+  }
+}
+
+}  // namespace
+
+void launch_recurrent_step(Queue& queue, const RecurrentStep& job, int rows) {
+  queue.launch(recurrent_step_kernel, {dim3(job.heads, rows), job.head_rows * kRowLanes}, job);
+}
+
+void launch_gate_and_norm(Queue& queue, const Recurrence& job, int rows) {
+  queue.launch(gate_and_norm_kernel, {dim3(rows), kNormThreads}, job);
+}
+
+}  // namespace moerun::gpu
