@@ -7,10 +7,6 @@
 namespace moerun {
 namespace {
 
-float sigmoid(float x) {
-  return 1 / (1 + std::exp(-x));
-}
-
 // The indices of the largest scores, largest first. The lower index wins a tie.
 void choose_largest(std::span<const float> scores, std::span<int> chosen) {
   std::size_t filled = 0;
@@ -35,7 +31,7 @@ void choose(const RoutedExperts& block, std::span<const float> logits, std::span
   }
   std::vector<float> scores = block.selection_bias;
   for (std::size_t expert = 0; expert < scores.size(); ++expert) {
-    scores[expert] += sigmoid(logits[expert]);
+    scores[expert] += logistic(logits[expert]);
   }
   choose_largest(scores, experts);
 }
@@ -67,7 +63,7 @@ void route_token(const RoutedExperts& block, std::span<const float> logits, std:
       weights[rank] = sparsemixer_weight(logits, experts.first(rank + 1), block.jitter);
     } else if (block.rule == RouterRule::sigmoid_of_chosen ||
                block.rule == RouterRule::sigmoid_on_input) {
-      weights[rank] = sigmoid(logit);
+      weights[rank] = logistic(logit);
     } else {
       weights[rank] = std::exp(logit - peak);
     }

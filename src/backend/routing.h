@@ -1,10 +1,15 @@
 #pragma once
 
+#include <cmath>
 #include <span>
 
 #include "model/description.h"
 
 namespace moerun {
+
+inline float logistic(float x) {
+  return 1 / (1 + std::exp(-x));
+}
 
 // Applies the block's rule to one token's router logits, [experts], and writes its top_k experts,
 // the best first, and their weights. A weight includes weight_scale, except with sigmoid_on_input:

@@ -1,5 +1,6 @@
 #include "checkpoint/synthetic_weights.h"
 
+#include <array>
 #include <cmath>
 #include <string_view>
 
@@ -68,6 +69,26 @@ std::vector<float> uniform_values(std::string_view name, std::int64_t count, flo
   return values;
 }
 
+// Vectors that are not gains, by the end of their names.
+struct Range {
+  std::string_view suffix;
+  float low = 0;
+  float high = 0;
+};
+
+constexpr std::array kRanges = {
+    // Together these make heads that remember from two to a few hundred tokens.
+    Range{".A_log", -0.5F, 1},
+    Range{".dt_bias", -5, -2},
+    // Enough to change some choices of a sigmoid router, and too little to make them uneven.
+    Range{".expert_bias", -0.015F, 0.015F},
+    // A sink then weighs about as much as 1 to 20 keys.
+    Range{".sinks", kScores, kScores + 3},
+};
+
+// Of a norm's or a convolution's bias, as a share of the gain.
+constexpr float kLargestBias = 0.1F;
+
 }  // namespace
 
 Linear SyntheticWeights::linear(const LinearRequest& request) {
@@ -93,15 +114,19 @@ Linear SyntheticWeights::linear(const LinearRequest& request) {
 }
 
 std::vector<float> SyntheticWeights::vector(const VectorRequest& request) {
-  if (request.role == Role::sinks) {
-    // A sink then weighs about as much as 1 to 20 keys.
-    return uniform_values(request.tensor, request.size, kScores, kScores + 3);
+  for (const Range& range : kRanges) {
+    if (request.tensor.ends_with(range.suffix)) {
+      return uniform_values(request.tensor, request.size, range.low, range.high);
+    }
   }
   float gain = 1 / request.multiplier;
   if (request.role == Role::query_norm) {
     gain *= kScores;
   } else if (request.role == Role::final_norm) {
     gain *= kLogits / std::sqrt(static_cast<float>(request.size));
+  }
+  if (request.tensor.ends_with(".bias")) {
+    return uniform_values(request.tensor, request.size, -kLargestBias * gain, kLargestBias * gain);
   }
   // With random signs, a tied head does not just predict its own input for ever.
   std::vector<float> gains =

@@ -1,10 +1,12 @@
 #include "model/builder.h"
 
+#include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <utility>
 
 #include "base/fail.h"
-#include "model/rope.h"
+#include "model/row_view.h"
 
 namespace moerun {
 namespace {
@@ -21,6 +23,15 @@ int read_head_size(const Config& config, int heads) {
   return size;
 }
 
+// About what the router's weights leave of the size of unrelated outputs, summed.
+float routed_share(const RouterOptions& router, int top_k) {
+  const auto count = static_cast<float>(top_k);
+  if (router.rule == RouterRule::sparsemixer || router.rule == RouterRule::sigmoid_on_input) {
+    return std::sqrt(count);
+  }
+  return 1 / (router.rule == RouterRule::sigmoid_of_chosen ? std::sqrt(count) : std::cbrt(count));
+}
+
 }  // namespace
 
 MlpLayout module_per_expert(const std::string& list, const std::string& gate, const std::string& up,
@@ -28,14 +39,24 @@ MlpLayout module_per_expert(const std::string& list, const std::string& gate, co
   return {ModulePerExpert{list, gate}, ModulePerExpert{list, up}, ModulePerExpert{list, down}};
 }
 
-ModelBuilder::ModelBuilder(const Config& config, WeightSource& weights, const TrunkOptions& options)
-    : config_(config),
-      weights_(weights),
-      layer_count_(config.size("num_hidden_layers")),
-      layer_types_(config.get<std::vector<std::string>>("layer_types", std::vector<std::string>{})),
-      heads_(config.size("num_attention_heads")),
-      head_size_(read_head_size(config, heads_)),
-      tied_(config.get<bool>("tie_word_embeddings", false)) {
+MlpLayout fused_stacks(const std::string& gate_and_up, const std::string& down, bool transposed) {
+  return {FusedStack{gate_and_up, RowShare::first_half, transposed},
+          FusedStack{gate_and_up, RowShare::second_half, transposed},
+          FusedStack{down, RowShare::all, transposed}};
+}
+
+ModelBuilder::ModelBuilder(const ModelSource& source, const TrunkOptions& options)
+    : config_(source.config),
+      weights_(source.weights),
+      trunk_(options),
+      layer_count_(config_.size("num_hidden_layers")),
+      layer_types_(
+          config_.get<std::vector<std::string>>("layer_types", std::vector<std::string>{})),
+      heads_(config_.size("num_attention_heads")),
+      head_size_(read_head_size(config_, heads_)),
+      tied_(
+          source.tied.value_or(config_.get<bool>("tie_word_embeddings", options.tied_by_default))) {
+  const Config& config = config_;
   if (!layer_types_.empty() && std::ssize(layer_types_) < layer_count_) {
     config.reject("layer_types", fmt::format("there are {} layers", layer_count_));
   }
@@ -43,7 +64,9 @@ ModelBuilder::ModelBuilder(const Config& config, WeightSource& weights, const Tr
       name != "silu" && name != "swish") {
     config.reject("hidden_act", "only silu is supported");
   }
-  Positions positions = read_positions(config, head_size_, options.default_theta);
+  Positions positions = read_positions(config, head_size_, options.rope, source.context);
+  head_order_ = std::move(positions.head_order);
+  turned_ = positions.turned;
   model_.rope = std::move(positions.rope);
   model_.max_context = positions.max_context;
   model_.hidden_size = config.size("hidden_size");
@@ -52,14 +75,15 @@ ModelBuilder::ModelBuilder(const Config& config, WeightSource& weights, const Tr
   model_.residual_scale = static_cast<float>(options.residual_scale);
   model_.logit_scale = static_cast<float>(options.logit_scale);
   // Some savers keep a tied matrix under the head's name alone.
-  model_.embedding = weights
-                         .linear({.scope = "",
-                                  .module = kEmbedding,
-                                  .shape = {1, model_.vocab_size, model_.hidden_size},
-                                  .role = Role::embedding,
-                                  .multiplier = model_.embedding_scale,
-                                  .fallback = tied_ ? OtherModule{kHead} : Layout{}})
-                         .weight;
+  model_.embedding =
+      weights_
+          .linear({.scope = "",
+                   .module = trunk_.prefix + kEmbedding,
+                   .shape = {1, model_.vocab_size, model_.hidden_size},
+                   .role = Role::embedding,
+                   .multiplier = model_.embedding_scale,
+                   .fallback = tied_ ? OtherModule{trunk_.prefix + kHead} : Layout{}})
+          .weight;
 }
 
 std::string ModelBuilder::layer_type(const std::string& fallback) const {
@@ -73,89 +97,94 @@ void ModelBuilder::refuse_window() const {
   }
 }
 
-Attention ModelBuilder::attention(const AttentionOptions& options) {
-  const std::string type = options.window > 0 ? "sliding_attention" : "full_attention";
-  if (layer_type(type) != type) {
-    config_.reject("layer_types", fmt::format("layer {} cannot be {}", layer(), layer_type(type)));
-  }
-  Attention block;
-  block.heads = heads_;
-  block.kv_heads = config_.size("num_key_value_heads", heads_);
-  if (heads_ % block.kv_heads != 0) {
-    config_.reject("num_key_value_heads", fmt::format("it must divide the {} heads", heads_));
-  }
-  block.head_size = head_size_;
-  const double usual_scale = 1 / std::sqrt(head_size_);
-  block.scale = static_cast<float>(options.scale > 0 ? options.scale : usual_scale);
-  block.window = options.window;
-
-  const std::string prefix = scope() + "self_attn.";
-  const auto project = [&](const char* module, int rows, int columns, Role role, float multiplier) {
-    return weights_.linear({prefix, module, {1, rows, columns}, role, options.biased, multiplier});
-  };
-  const int hidden = model_.hidden_size;
-  const float amplitude = model_.rope.amplitude;
-  const auto sharpening = static_cast<float>(block.scale / usual_scale) * amplitude * amplitude;
-  block.query = project("q_proj", heads_ * head_size_, hidden, Role::query, sharpening);
-  block.key = project("k_proj", block.kv_heads * head_size_, hidden, Role::key, 1);
-  block.value = project("v_proj", block.kv_heads * head_size_, hidden, Role::value, 1);
-  block.output =
-      project("o_proj", hidden, heads_ * head_size_, Role::mixer_output, model_.residual_scale);
-  if (options.head_norms) {
-    block.query_norm = norm(prefix + "q_norm", head_size_, Role::query_norm, sharpening);
-    block.key_norm = norm(prefix + "k_norm", head_size_);
-  }
-  if (options.sinks) {
-    block.sinks = weights_.vector({prefix + "sinks", heads_, Role::sinks});
-  }
-  weights_.skip(prefix + "rotary_emb");  // Old checkpoints hold the frequencies too.
-  return block;
-}
-
 GatedMlp ModelBuilder::dense_mlp(const MlpOptions& options) {
   return gated_mlp(options, 1, model_.residual_scale);
 }
 
-RoutedExperts ModelBuilder::routed_experts(const RouterOptions& router, const MlpOptions& experts) {
+RoutedExperts ModelBuilder::routed_experts(const RouterOptions& router, const MlpOptions& experts,
+                                           const std::optional<SharedOptions>& shared) {
   const int count = config_.size(config_.has("num_experts") ? "num_experts" : "num_local_experts");
   const int top_k = config_.size("num_experts_per_tok");
   if (top_k > count) {
     config_.reject("num_experts_per_tok", fmt::format("there are only {} experts", count));
   }
-  const MatrixShape shape{1, count, model_.hidden_size};
-  // About what is left of unrelated outputs after their weighted mean.
-  const float averaging = 1 / std::cbrt(static_cast<float>(top_k));
-  return {weights_.linear({scope(), router.module, shape, Role::router, router.biased}),
-          router.rule, top_k, gated_mlp(experts, count, model_.residual_scale * averaging)};
+  // A sigmoid is flat where a softmax's random logits lie, so it gets half of them.
+  constexpr float kForSigmoid = 2;
+  const bool sigmoid =
+      router.rule == RouterRule::sigmoid_of_chosen || router.rule == RouterRule::sigmoid_on_input;
+  const float multiplier = model_.residual_scale * (shared ? std::numbers::sqrt2_v<float> : 1);
+  const int hidden = model_.hidden_size;
+  RoutedExperts block;
+  block.router = weights_.linear({scope(),
+                                  router.module,
+                                  {1, count, hidden},
+                                  Role::router,
+                                  router.biased,
+                                  sigmoid ? kForSigmoid : 1});
+  block.rule = router.rule;
+  block.top_k = top_k;
+  block.jitter = static_cast<float>(router.jitter);
+  block.weight_scale = static_cast<float>(router.weight_scale);
+  block.experts =
+      gated_mlp(experts, count, multiplier * block.weight_scale * routed_share(router, top_k));
+  if (!router.selection_bias.empty()) {
+    block.selection_bias = weights_.vector({scope() + router.selection_bias, count});
+  }
+  if (shared) {
+    block.shared = SharedExpert{gated_mlp(shared->mlp, 1, multiplier)};
+    if (!shared->gate.empty()) {
+      block.shared->gate = weights_.linear(
+          {scope(), shared->gate, {1, 1, hidden}, Role::router, false, kForSigmoid});
+    }
+  }
+  return block;
 }
 
 void ModelBuilder::add_layer(Mixer mixer, FeedForward feed_forward) {
-  model_.layers.push_back({norm(scope() + "input_layernorm", model_.hidden_size), std::move(mixer),
-                           norm(scope() + "post_attention_layernorm", model_.hidden_size),
+  model_.layers.push_back({stream_norm(scope() + trunk_.norms.mixer), std::move(mixer),
+                           stream_norm(scope() + trunk_.norms.feed_forward),
                            std::move(feed_forward)});
 }
 
 ModelDescription ModelBuilder::finish() && {
-  model_.final_norm = norm("model.norm", model_.hidden_size, Role::final_norm,
-                           model_.logit_scale / (tied_ ? model_.embedding_scale : 1));
+  model_.final_norm = stream_norm(trunk_.prefix + trunk_.norms.last, Role::final_norm,
+                                  model_.logit_scale / (tied_ ? model_.embedding_scale : 1));
+  const std::string head = trunk_.prefix + kHead;
   if (tied_) {
     model_.head.weight = model_.embedding;
-    weights_.skip(kHead);
+    if (trunk_.head_biased) {
+      model_.head.bias = weights_.vector({head + ".bias", model_.vocab_size});
+    }
+    weights_.skip(head);
   } else {
-    model_.head =
-        weights_.linear({"", kHead, {1, model_.vocab_size, model_.hidden_size}, Role::head});
+    const MatrixShape shape{1, model_.vocab_size, model_.hidden_size};
+    model_.head = weights_.linear({"", head, shape, Role::head, trunk_.head_biased});
   }
-  weights_.skip("model.rotary_emb");
+  weights_.skip(trunk_.prefix + "model.rotary_emb");
+  if (std::ranges::none_of(model_.layers, [](const Layer& layer) {
+        const auto* attention = std::get_if<Attention>(&layer.mixer);
+        return attention != nullptr && attention->rotary;
+      })) {
+    model_.rope = {};
+  }
   return std::move(model_);
 }
 
 std::string ModelBuilder::scope() const {
-  return fmt::format("model.layers.{}.", layer());
+  return fmt::format("{}model.layers.{}.", trunk_.prefix, layer());
 }
 
 Norm ModelBuilder::norm(const std::string& module, int size, Role role, float multiplier) {
   return {weights_.vector({module + ".weight", size, role, multiplier}),
-          static_cast<float>(config_.positive("rms_norm_eps"))};
+          static_cast<float>(config_.positive(trunk_.norms.epsilon_key))};
+}
+
+Norm ModelBuilder::stream_norm(const std::string& module, Role role, float multiplier) {
+  Norm result = norm(module, model_.hidden_size, role, multiplier);
+  if (trunk_.norms.layer_norm) {
+    result.bias = weights_.vector({module + ".bias", model_.hidden_size, role, multiplier});
+  }
+  return result;
 }
 
 GatedMlp ModelBuilder::gated_mlp(const MlpOptions& options, int count, float output_multiplier) {
@@ -166,6 +195,11 @@ GatedMlp ModelBuilder::gated_mlp(const MlpOptions& options, int count, float out
   };
   const MatrixShape in{count, options.width, model_.hidden_size};
   const MatrixShape out{count, model_.hidden_size, options.width};
+  if (options.fused) {
+    const Linear both = project(".input_linear", {1, 2 * in.rows, in.columns}, Role::up, {});
+    return {half_of_rows(both, false), half_of_rows(both, true),
+            project(".output_linear", out, Role::down, {}), options.activation};
+  }
   GatedMlp mlp{project(".gate_proj", in, Role::gate, options.original.gate),
                project(".up_proj", in, Role::up, options.original.up),
                project(".down_proj", out, Role::down, options.original.down), options.activation};

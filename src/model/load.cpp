@@ -14,12 +14,22 @@ namespace {
 
 struct Family {
   std::string_view model_type;
-  ModelDescription (*describe)(const Config&, WeightSource&);
+  ModelDescription (*describe)(const ModelSource&);
+  MakersLayout layout{};
 };
 
 constexpr std::array kFamilies = {
-    Family{"gpt_oss", describe_gpt_oss},     Family{"granitemoe", describe_granitemoe},
-    Family{"llama", describe_llama},         Family{"mixtral", describe_mixtral},
+    Family{"gpt_oss", describe_gpt_oss},
+    Family{"granitemoe", describe_granitemoe},
+    Family{"granitemoehybrid", describe_granitemoehybrid, kGraniteLayout},
+    Family{"lfm2_moe", describe_lfm2_moe},
+    Family{"llama", describe_llama},
+    Family{"llama4", describe_llama4},
+    Family{"mixtral", describe_mixtral},
+    Family{"phimoe", describe_phimoe},
+    Family{"qwen2", describe_qwen2},
+    Family{"qwen3", describe_qwen3},
+    Family{"qwen3_5_moe", describe_qwen3_5_moe, kQwen35Layout},
     Family{"qwen3_moe", describe_qwen3_moe},
 };
 
@@ -35,6 +45,19 @@ const Family& find_family(const Config& config) {
   config.reject("model_type", "the supported families are " + known);
 }
 
+Config text_config(const Config& config) {
+  return config.has("text_config") ? config.section("text_config") : config;
+}
+
+ModelDescription describe(const Config& config, WeightSource& weights, int context) {
+  const Family& family = find_family(config);
+  constexpr std::string_view kTied = "tie_word_embeddings";
+  const auto tied = config.has(kTied) ? std::optional(config.get<bool>(kTied)) : std::nullopt;
+  ModelDescription model = family.describe({text_config(config), weights, tied, context});
+  model.family = family.model_type;
+  return model;
+}
+
 // The last part of the path as the user would name it, also for "." and "model/".
 std::string folder_name(const std::filesystem::path& folder) {
   return (std::filesystem::absolute(folder) / "").lexically_normal().parent_path().filename();
@@ -43,33 +66,33 @@ std::string folder_name(const std::filesystem::path& folder) {
 }  // namespace
 
 ModelDescription load_checkpoint(const std::filesystem::path& folder,
-                                 std::optional<Format> quantize, int /*context*/) {
+                                 std::optional<Format> quantize, int context) {
   const Config config(folder / "config.json");
   const Family& family = find_family(config);
   FileWeights files(folder, config);
+  MlxView view(files, folder, family.layout);
   ModelDescription model;
   if (quantize) {
-    QuantizedWeights quantized(files, *quantize);
-    model = family.describe(config, quantized);
+    QuantizedWeights quantized(view, *quantize);
+    model = describe(config, quantized, context);
   } else {
-    model = family.describe(config, files);
+    model = describe(config, view, context);
   }
   files.check_all_used();
   model.name = folder_name(folder);
-  model.family = family.model_type;
   return model;
 }
 
 ModelDescription load_synthetic(const std::filesystem::path& config_file, int layers,
-                                std::optional<Format> quantize, int /*context*/) {
+                                std::optional<Format> quantize, int context) {
   const Config config(config_file);
-  const Family& family = find_family(config);
   const Format dense = quantize.value_or(Format::affine(4));
   const bool mxfp4_experts = !quantize && QuantizationBlock(config).declares_mxfp4();
   SyntheticWeights weights(dense, mxfp4_experts ? Format::mxfp4() : dense);
-  ModelDescription model = family.describe(config, weights);
+  ModelDescription model = describe(config, weights, context);
   if (layers < 0 || layers > std::ssize(model.layers)) {
-    config.reject("num_hidden_layers", fmt::format("{} layers were asked for", layers));
+    text_config(config).reject("num_hidden_layers",
+                               fmt::format("{} layers were asked for", layers));
   }
   if (layers > 0) {
     model.layers.resize(layers);
@@ -77,7 +100,6 @@ ModelDescription load_synthetic(const std::filesystem::path& config_file, int la
   model.name = config_file.filename() == "config.json"
                    ? folder_name(std::filesystem::absolute(config_file).parent_path())
                    : config_file.stem().string();
-  model.family = family.model_type;
   return model;
 }
 

@@ -2,7 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <numbers>
+
+#include "base/fail.h"
+#include "base/files.h"
 
 namespace moerun {
 namespace {
@@ -12,8 +16,10 @@ constexpr double kTurn = 2 * std::numbers::pi;
 // What a kind of scaling reads and changes.
 struct Scaling {
   const Config& parameters;
+  std::string_view section;  // The key of `parameters`.
   double theta;
   int trained_context;
+  int context;
   Positions& positions;
 };
 
@@ -93,6 +99,31 @@ void scale_yarn(const Scaling& scaling) {
   positions.max_context = std::max(positions.max_context, static_cast<int>(stretched));
 }
 
+std::vector<float> read_factors(const Scaling& scaling, std::string_view key) {
+  const Json file = read_json_file(scaling.parameters.file());
+  const Json list =
+      file.value(Json::json_pointer(fmt::format("/{}/{}", scaling.section, key)), Json());
+  const std::size_t count = scaling.positions.rope.frequencies.size();
+  const auto is_factor = [](const Json& item) { return item.is_number() && item.get<float>() > 0; };
+  if (!list.is_array() || list.size() != count ||
+      !std::all_of(list.begin(), list.end(), is_factor)) {
+    scaling.parameters.reject(key,
+                              fmt::format("it must be a list of {} numbers above zero", count));
+  }
+  return list.get<std::vector<float>>();
+}
+
+// Each frequency has its own factor. One list serves a whole run, since keys are cached turned.
+void scale_longrope(const Scaling& scaling) {
+  const std::string length = scaling.context > scaling.trained_context ? "long" : "short";
+  const std::vector<float> factors = read_factors(scaling, length + "_factor");
+  Rope& rope = scaling.positions.rope;
+  for (std::size_t i = 0; i < factors.size(); ++i) {
+    rope.frequencies[i] /= factors[i];
+  }
+  rope.amplitude = static_cast<float>(scaling.parameters.positive(length + "_mscale"));
+}
+
 void apply_scaling(const Scaling& scaling) {
   const Config& parameters = scaling.parameters;
   const std::string_view key = parameters.has("rope_type") ? "rope_type" : "type";
@@ -105,13 +136,14 @@ void apply_scaling(const Scaling& scaling) {
     scale_llama3(scaling);
   } else if (type == "yarn") {
     scale_yarn(scaling);
+  } else if (type == "longrope") {
+    scale_longrope(scaling);
   } else if (type != "default") {
-    parameters.reject(key, "only default, linear, llama3 and yarn are supported");
+    parameters.reject(key, "only default, linear, llama3, yarn and longrope are supported");
   }
 }
 
 double read_theta(const Config& config, double fallback) {
-  config.allow_only("partial_rotary_factor", 1.0);
   const double theta = config.positive("rope_theta", fallback);
   if (theta <= 1) {
     config.reject("rope_theta", "it must be above 1");
@@ -119,30 +151,70 @@ double read_theta(const Config& config, double fallback) {
   return theta;
 }
 
+int read_turned(const Config& config, int head_size, const RopeOptions& options, int fallback) {
+  constexpr std::string_view kKey = "partial_rotary_factor";
+  if (options.default_share == 1) {
+    config.allow_only(kKey, 1.0);
+  }
+  if (!config.has(kKey)) {
+    return fallback;
+  }
+  const double turned = head_size * config.positive(kKey);
+  if (turned < 2 || turned > head_size) {
+    config.reject(kKey, fmt::format("from 2 to {} elements of a head must turn", head_size));
+  }
+  return static_cast<int>(turned) / 2 * 2;
+}
+
+// Elements that do not turn fill the end of each half.
+std::vector<int> head_order(int head_size, int turned, bool adjacent_pairs) {
+  std::vector<int> order;
+  int still = turned;
+  for (int half = 0; half < 2; ++half) {
+    for (int i = 0; i < turned / 2; ++i) {
+      order.push_back(adjacent_pairs ? 2 * i + half : i + half * (turned / 2));
+    }
+    for (int i = turned / 2; i < head_size / 2; ++i) {
+      order.push_back(still++);
+    }
+  }
+  return order;
+}
+
 }  // namespace
 
-Positions read_positions(const Config& config, int head_size, double default_theta) {
+Positions read_positions(const Config& config, int head_size, const RopeOptions& options,
+                         int context) {
   config.allow_only("rope_interleaved", false);
   config.allow_only("rope_traditional", false);
-  double theta = read_theta(config, default_theta);
+  double theta = read_theta(config, options.default_theta);
+  const int usually_turned = static_cast<int>(head_size * options.default_share) / 2 * 2;
+  int turned = read_turned(config, head_size, options, usually_turned);
   // With both sections, the old one is what somebody added by hand, and it wins.
   std::optional<Config> parameters;
+  std::string_view section;
   for (const std::string_view key : {"rope_parameters", "rope_scaling"}) {
     if (config.has(key)) {
+      section = key;
       parameters = config.section(key);
       theta = read_theta(*parameters, theta);
+      turned = read_turned(*parameters, head_size, options, turned);
       if (parameters->has("full_attention") || parameters->has("sliding_attention")) {
         config.reject(key, "RoPE that differs by layer is not supported");
       }
     }
   }
-  Positions positions{{plain_frequencies(head_size, static_cast<float>(theta))},
-                      config.size("max_position_embeddings")};
+  Positions positions{{plain_frequencies(turned, static_cast<float>(theta))},
+                      config.size("max_position_embeddings"),
+                      turned,
+                      head_order(head_size, turned, options.adjacent_pairs)};
   if (parameters) {
     constexpr std::string_view kTrained = "original_max_position_embeddings";
     const int trained = config.size(kTrained, parameters->size(kTrained, positions.max_context));
-    apply_scaling({*parameters, theta, trained, positions});
+    const int length = context > 0 ? context : positions.max_context;
+    apply_scaling({*parameters, section, theta, trained, length, positions});
   }
+  positions.rope.frequencies.resize(head_size / 2);
   return positions;
 }
 

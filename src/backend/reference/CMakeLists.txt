@@ -1,5 +1,5 @@
 moerun_library(moerun_reference
-  SOURCES blocks.cpp reference.cpp
+  SOURCES blocks.cpp recurrent.cpp reference.cpp
   LINKS moerun_backend_core moerun_model)
 
 # -O2 does not vectorize the dot product.

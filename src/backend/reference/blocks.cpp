@@ -5,6 +5,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "backend/routing.h"
+
 namespace moerun::reference {
 namespace {
 
@@ -14,17 +16,15 @@ float activate(const Activation& activation, float gate, float up) {
   return g / (1 + std::exp(-activation.sharpness * g)) * (u + activation.up_offset);
 }
 
-// The indices of the largest values, largest first. The lower index wins a tie.
-std::vector<int> largest(std::span<const float> values, int count) {
-  std::vector<int> left(values.size());
-  std::iota(left.begin(), left.end(), 0);
-  std::vector<int> chosen;
-  while (std::ssize(chosen) < count) {
-    const auto best = std::ranges::max_element(left, {}, [&](int i) { return values[i]; });
-    chosen.push_back(*best);
-    left.erase(best);
+Vectors run_shared(ThreadPool& pool, const SharedExpert& shared, const Vectors& x) {
+  Vectors y = run_mlp(pool, shared.mlp, x);
+  if (shared.gate) {
+    const Vectors gates = project(pool, *shared.gate, x);
+    for (std::size_t token = 0; token < x.size(); ++token) {
+      scale(y[token], logistic(gates[token][0]));
+    }
   }
-  return chosen;
+  return y;
 }
 
 }  // namespace
@@ -49,10 +49,28 @@ void add_scaled(std::span<float> sum, float weight, std::span<const float> adden
   }
 }
 
-void normalize(const Norm& norm, std::span<float> x) {
-  const float factor = 1 / std::sqrt(dot(x, x) / static_cast<float>(x.size()) + norm.epsilon);
+void scale(std::span<float> x, float factor) {
+  for (float& value : x) {
+    value *= factor;
+  }
+}
+
+void multiply(std::span<float> x, std::span<const float> factors) {
   for (std::size_t i = 0; i < x.size(); ++i) {
-    x[i] = norm.gain[i] * (x[i] * factor);
+    x[i] *= factors[i];
+  }
+}
+
+void normalize(const Norm& norm, std::span<float> x) {
+  const auto count = static_cast<float>(x.size());
+  if (!norm.bias.empty()) {
+    const float mean = std::accumulate(x.begin(), x.end(), 0.0F) / count;
+    std::ranges::transform(x, x.begin(), [mean](float value) { return value - mean; });
+  }
+  scale(x, 1 / std::sqrt(dot(x, x) / count + norm.epsilon));
+  multiply(x, norm.gain);
+  if (!norm.bias.empty()) {
+    add_scaled(x, 1, norm.bias);
   }
 }
 
@@ -123,26 +141,22 @@ Vectors run_mlp(ThreadPool& pool, const GatedMlp& mlp, const Vectors& x, int exp
 }
 
 Routing route(ThreadPool& pool, const RoutedExperts& block, const Vectors& x) {
-  Routing routing;
-  for (std::vector<float>& scores : project(pool, block.router, x)) {
-    const std::vector<int> chosen = largest(scores, block.top_k);
-    if (block.rule == RouterRule::softmax_of_all) {
-      softmax(scores);
-    }
-    for (const int expert : chosen) {
-      routing.experts.push_back(expert);
-      routing.weights.push_back(scores[expert]);
-    }
-    if (block.rule == RouterRule::softmax_of_chosen) {
-      softmax(std::span(routing.weights).last(block.top_k));
-    }
+  const std::size_t top_k = block.top_k;
+  Routing routing{std::vector<int>(x.size() * top_k), std::vector<float>(x.size() * top_k)};
+  const Vectors logits = project(pool, block.router, x);
+  for (std::size_t token = 0; token < x.size(); ++token) {
+    route_token(block, logits[token], std::span(routing.experts).subspan(token * top_k, top_k),
+                part(routing.weights, token, top_k));
   }
   return routing;
 }
 
 Vectors run_experts(ThreadPool& pool, const RoutedExperts& block, const Routing& routing,
                     const Vectors& x) {
-  Vectors y(x.size(), std::vector<float>(block.experts.down.weight->rows()));
+  const bool on_input = block.rule == RouterRule::sigmoid_on_input;
+  Vectors y = block.shared
+                  ? run_shared(pool, *block.shared, x)
+                  : Vectors(x.size(), std::vector<float>(block.experts.down.weight->rows()));
   for (int expert = 0; expert < block.count(); ++expert) {
     std::vector<std::size_t> choices;
     Vectors inputs;
@@ -150,6 +164,7 @@ Vectors run_experts(ThreadPool& pool, const RoutedExperts& block, const Routing&
       if (routing.experts[choice] == expert) {
         choices.push_back(choice);
         inputs.push_back(x[choice / block.top_k]);
+        scale(inputs.back(), on_input ? routing.weights[choice] : 1);
       }
     }
     if (inputs.empty()) {
@@ -157,7 +172,8 @@ Vectors run_experts(ThreadPool& pool, const RoutedExperts& block, const Routing&
     }
     const Vectors outputs = run_mlp(pool, block.experts, inputs, expert);
     for (std::size_t i = 0; i < choices.size(); ++i) {
-      add_scaled(y[choices[i] / block.top_k], routing.weights[choices[i]], outputs[i]);
+      const float weight = on_input ? block.weight_scale : routing.weights[choices[i]];
+      add_scaled(y[choices[i] / block.top_k], weight, outputs[i]);
     }
   }
   return y;

@@ -14,10 +14,18 @@ namespace moerun::reference {
 // One vector for each token.
 using Vectors = std::vector<std::vector<float>>;
 
+// Of a vector that is made of parts of one size, such as heads.
+inline std::span<float> part(std::span<float> whole, std::size_t index, std::size_t size) {
+  return whole.subspan(index * size, size);
+}
+
 float dot(std::span<const float> a, std::span<const float> b);
 
 // sum += weight * addend
 void add_scaled(std::span<float> sum, float weight, std::span<const float> addend);
+
+void scale(std::span<float> x, float factor);
+void multiply(std::span<float> x, std::span<const float> factors);
 
 void normalize(const Norm& norm, std::span<float> x);
 Vectors normalized(const Norm& norm, Vectors x);
@@ -34,6 +42,8 @@ struct Routing {
 };
 
 Routing route(ThreadPool& pool, const RoutedExperts& block, const Vectors& x);
+
+// The routed experts and the shared one.
 Vectors run_experts(ThreadPool& pool, const RoutedExperts& block, const Routing& routing,
                     const Vectors& x);
 

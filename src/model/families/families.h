@@ -2,13 +2,24 @@
 #pragma once
 
 #include "model/builder.h"
+#include "model/mlx_view.h"
 
 namespace moerun {
 
-ModelDescription describe_gpt_oss(const Config& config, WeightSource& weights);
-ModelDescription describe_granitemoe(const Config& config, WeightSource& weights);
-ModelDescription describe_llama(const Config& config, WeightSource& weights);
-ModelDescription describe_mixtral(const Config& config, WeightSource& weights);
-ModelDescription describe_qwen3_moe(const Config& config, WeightSource& weights);
+ModelDescription describe_gpt_oss(const ModelSource& source);
+ModelDescription describe_granitemoe(const ModelSource& source);
+ModelDescription describe_granitemoehybrid(const ModelSource& source);
+ModelDescription describe_lfm2_moe(const ModelSource& source);
+ModelDescription describe_llama(const ModelSource& source);
+ModelDescription describe_llama4(const ModelSource& source);
+ModelDescription describe_mixtral(const ModelSource& source);
+ModelDescription describe_phimoe(const ModelSource& source);
+ModelDescription describe_qwen2(const ModelSource& source);
+ModelDescription describe_qwen3(const ModelSource& source);
+ModelDescription describe_qwen3_5_moe(const ModelSource& source);
+ModelDescription describe_qwen3_moe(const ModelSource& source);
+
+constexpr MakersLayout kGraniteLayout{.gate_and_up = "shared_mlp.input_linear"};
+constexpr MakersLayout kQwen35Layout{.trunk = "model.language_model.", .centred_norms = true};
 
 }  // namespace moerun

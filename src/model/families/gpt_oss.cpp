@@ -2,8 +2,9 @@
 
 namespace moerun {
 
-ModelDescription describe_gpt_oss(const Config& config, WeightSource& weights) {
-  ModelBuilder model(config, weights, {.default_theta = 150000});
+ModelDescription describe_gpt_oss(const ModelSource& source) {
+  const Config& config = source.config;
+  ModelBuilder model(source, {.rope = {.default_theta = 150000}});
   const RouterOptions router{.module = "mlp.router", .biased = true};
   const auto stack = [](const char* tensor, RowShare share) {
     return FusedStack{.tensor = tensor, .share = share, .transposed = true};

@@ -2,8 +2,9 @@
 
 namespace moerun {
 
-ModelDescription describe_llama(const Config& config, WeightSource& weights) {
-  ModelBuilder model(config, weights);
+ModelDescription describe_llama(const ModelSource& source) {
+  const Config& config = source.config;
+  ModelBuilder model(source);
   model.refuse_window();
   const AttentionOptions attention{.biased = config.get<bool>("attention_bias", false)};
   const MlpOptions mlp{.module = "mlp",

@@ -2,8 +2,9 @@
 
 namespace moerun {
 
-ModelDescription describe_mixtral(const Config& config, WeightSource& weights) {
-  ModelBuilder model(config, weights, {.default_theta = 1e6});
+ModelDescription describe_mixtral(const ModelSource& source) {
+  const Config& config = source.config;
+  ModelBuilder model(source, {.rope = {.default_theta = 1e6}});
   const AttentionOptions attention{.window = config.size("sliding_window", 0)};
   const RouterOptions router{.module = "block_sparse_moe.gate"};
   const MlpOptions experts{

@@ -4,11 +4,12 @@
 
 namespace moerun {
 
-ModelDescription describe_qwen3_moe(const Config& config, WeightSource& weights) {
+ModelDescription describe_qwen3_moe(const ModelSource& source) {
+  const Config& config = source.config;
   config.allow_only("use_sliding_window", false);
-  ModelBuilder model(config, weights);
+  ModelBuilder model(source);
   const AttentionOptions attention{.biased = config.get<bool>("attention_bias", false),
-                                   .head_norms = true};
+                                   .head_norm = HeadNorm::weighted};
   const RouterOptions router{.module = "mlp.gate",
                              .rule = config.get<bool>("norm_topk_prob", false)
                                          ? RouterRule::softmax_of_chosen

@@ -1,0 +1,145 @@
+#include "backend/reference/recurrent.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/routing.h"
+
+namespace moerun::reference {
+namespace {
+
+// `state` starts with the inputs before `x`, the oldest first, and gains `x`.
+std::vector<float> convolve(const Convolution& convolution, std::span<float> state,
+                            std::span<const float> x) {
+  const std::size_t channels = x.size();
+  const std::size_t width = convolution.width;
+  std::vector<float> inputs(width * channels);
+  const std::span<float> history = state.first(inputs.size() - channels);
+  std::ranges::copy(x, std::ranges::copy(history, inputs.begin()).out);
+  std::ranges::copy(std::span(inputs).subspan(channels), history.begin());
+  std::vector<float> y = convolution.bias;
+  y.resize(channels);
+  for (std::size_t channel = 0; channel < channels; ++channel) {
+    for (std::size_t i = 0; i < width; ++i) {
+      y[channel] += convolution.taps[channel * width + i] * inputs[i * channels + channel];
+    }
+  }
+  return y;
+}
+
+float silu(float x) {
+  return x * logistic(x);
+}
+
+std::vector<float> with_silu(std::vector<float> x) {
+  std::ranges::transform(x, x.begin(), silu);
+  return x;
+}
+
+// x *= silu(gate)
+void apply_gate(std::span<float> x, std::span<const float> gate) {
+  for (std::size_t i = 0; i < x.size(); ++i) {
+    x[i] *= silu(gate[i]);
+  }
+}
+
+float step_of(const Decay& decay, int head, float a) {
+  const float x = a + decay.bias[head];
+  return std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x)));  // softplus
+}
+
+void to_unit_length(std::span<float> x) {
+  scale(x, 1 / std::sqrt(dot(x, x) + 1e-6F));
+}
+
+}  // namespace
+
+Vectors run_mixer(ThreadPool& pool, const ShortConvolution& block, const States& states,
+                  const Vectors& x) {
+  const int channels = block.convolution.channels();
+  Vectors y;
+  for (std::vector<float>& bcx : project(pool, block.input, x)) {
+    multiply(part(bcx, 2, channels), part(bcx, 0, channels));
+    y.push_back(convolve(block.convolution, states[y.size()], part(bcx, 2, channels)));
+    multiply(y.back(), part(bcx, 1, channels));
+  }
+  return project(pool, block.output, y);
+}
+
+Vectors run_mixer(ThreadPool& pool, const Mamba2& block, const States& states, const Vectors& x) {
+  const int inner = block.heads * block.head_size;
+  const int channels = block.convolution.channels();
+  const Vectors inputs = project(pool, block.input, x);  // z, the convolution's input, and a.
+  Vectors xbc;
+  for (std::size_t token = 0; token < x.size(); ++token) {
+    const auto input = std::span(inputs[token]).subspan(inner, channels);
+    xbc.push_back(with_silu(convolve(block.convolution, states[token], input)));
+  }
+  Vectors y(x.size(), std::vector<float>(inner));
+  pool.parallel_for(block.heads, [&](std::int64_t task, int) {
+    const int head = static_cast<int>(task);
+    const int group = head / (block.heads / block.groups);
+    for (std::size_t token = 0; token < x.size(); ++token) {
+      const auto matrices = states[token].last(static_cast<std::size_t>(inner) * block.state_size);
+      const auto b_and_c = std::span(xbc[token]).subspan(inner);
+      const auto b = part(b_and_c, group, block.state_size);
+      const auto c = part(b_and_c, block.groups + group, block.state_size);
+      const float step = step_of(block.decay, head, inputs[token][inner + channels + head]);
+      const float kept = std::exp(-block.decay.rate[head] * step);
+      for (int i = head * block.head_size; i < (head + 1) * block.head_size; ++i) {
+        const auto row = part(matrices, i, block.state_size);
+        scale(row, kept);
+        add_scaled(row, step * xbc[token][i], b);
+        y[token][i] = dot(row, c) + block.skip[head] * xbc[token][i];
+      }
+    }
+  });
+  for (std::size_t token = 0; token < x.size(); ++token) {
+    apply_gate(y[token], inputs[token]);
+    normalize(block.norm, y[token]);
+  }
+  return project(pool, block.output, y);
+}
+
+Vectors run_mixer(ThreadPool& pool, const DeltaRule& block, const States& states,
+                  const Vectors& x) {
+  const int inner = block.heads * block.value_size;
+  Vectors qkv = project(pool, block.qkv, x);
+  const Vectors z = project(pool, block.z, x);
+  const Vectors a = project(pool, block.a, x);
+  const Vectors b = project(pool, block.b, x);
+  for (std::size_t token = 0; token < x.size(); ++token) {
+    qkv[token] = with_silu(convolve(block.convolution, states[token], qkv[token]));
+    for (int head = 0; head < 2 * block.key_heads; ++head) {
+      to_unit_length(part(qkv[token], head, block.key_size));
+    }
+  }
+  const float query_scale = 1 / std::sqrt(static_cast<float>(block.key_size));
+  Vectors y(x.size(), std::vector<float>(inner));
+  pool.parallel_for(block.heads, [&](std::int64_t task, int) {
+    const int head = static_cast<int>(task);
+    const int key_head = head / (block.heads / block.key_heads);
+    for (std::size_t token = 0; token < x.size(); ++token) {
+      const auto matrices = states[token].last(static_cast<std::size_t>(inner) * block.key_size);
+      const auto q = part(qkv[token], key_head, block.key_size);
+      const auto k = part(qkv[token], block.key_heads + key_head, block.key_size);
+      const auto v = std::span(qkv[token]).last(inner);
+      const float step = step_of(block.decay, head, a[token][head]);
+      const float kept = std::exp(-block.decay.rate[head] * step);
+      const float beta = logistic(b[token][head]);
+      for (int i = head * block.value_size; i < (head + 1) * block.value_size; ++i) {
+        const auto row = part(matrices, i, block.key_size);
+        scale(row, kept);
+        add_scaled(row, beta * (v[i] - dot(row, k)), k);
+        y[token][i] = query_scale * dot(row, q);
+      }
+      normalize(block.norm, part(y[token], head, block.value_size));
+    }
+  });
+  for (std::size_t token = 0; token < x.size(); ++token) {
+    apply_gate(y[token], z[token]);
+  }
+  return project(pool, block.output, y);
+}
+
+}  // namespace moerun::reference
