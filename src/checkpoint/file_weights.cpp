@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <atomic>
 #include <functional>
 #include <numeric>
 #include <utility>
@@ -63,12 +65,46 @@ void check_fits(const Format& format, int columns, const Tensor& tensor) {
   }
 }
 
+// Releases its tensors' pages when as many rows have been read as it has. A backend that repacks
+// weights is done with them then, and one that reads them at each step pays only that once.
+class ReleasingMatrix final : public Matrix {
+ public:
+  ReleasingMatrix(MatrixPtr source, std::vector<Tensor> tensors)
+      : Matrix(source->name(), {source->experts(), source->rows(), source->columns()},
+               source->format()),
+        source_(std::move(source)),
+        tensors_(std::move(tensors)),
+        unread_(std::int64_t{experts()} * rows()) {}
+
+  void read_rows(int expert, int first_row, int count, const RowBuffers& out) const override {
+    source_->read_rows(expert, first_row, count, out);
+    if (unread_ <= 0) {
+      return;
+    }
+    if (const std::int64_t before = unread_.fetch_sub(count); before > 0 && before <= count) {
+      std::ranges::for_each(tensors_, &Tensor::release_pages);
+    }
+  }
+
+ private:
+  MatrixPtr source_;
+  std::vector<Tensor> tensors_;
+  mutable std::atomic<std::int64_t> unread_;  // Rows.
+};
+
 }  // namespace
 
 FileWeights::FileWeights(const std::filesystem::path& folder, const Config& config)
     : folder_(folder.string()), quantization_(config), tensors_(map_tensors(folder)) {}
 
 Linear FileWeights::linear(const LinearRequest& request) {
+  taken_.clear();
+  Linear result = read_any_layout(request);
+  result.weight = std::make_shared<ReleasingMatrix>(result.weight, std::move(taken_));
+  return result;
+}
+
+Linear FileWeights::read_any_layout(const LinearRequest& request) {
   if (!tensors_.contains(request.name() + ".weight")) {
     if (const auto* layout = std::get_if<ModulePerExpert>(&request.fallback)) {
       return read_per_expert(request, *layout);
@@ -223,6 +259,7 @@ const Tensor& FileWeights::take(const std::string& name, const TensorShape& shap
          fmt::join(tensor.shape, ", "), fmt::join(shape, ", "), reason);
   }
   used_.insert(name);
+  taken_.push_back(tensor);
   return tensor;
 }
 

@@ -33,6 +33,7 @@ class FileWeights final : public WeightSource {
     StoredRows rows;
   };
 
+  Linear read_any_layout(const LinearRequest& request);
   Linear read_whole(const LinearRequest& request, const std::string& module);
   Linear read_per_expert(const LinearRequest& request, const ModulePerExpert& layout);
   Linear read_fused(const LinearRequest& request, const FusedStack& layout);
@@ -50,6 +51,7 @@ class FileWeights final : public WeightSource {
   QuantizationBlock quantization_;
   Tensors tensors_;
   std::set<std::string> used_;
+  std::vector<Tensor> taken_;  // For the matrix that is being read.
 };
 
 }  // namespace moerun

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "checkpoint/conversion.h"
 
 namespace moerun {
 namespace {
@@ -285,6 +286,8 @@ class QuantizedMatrix final : public Matrix {
   MatrixPtr source_;
 };
 
+thread_local QuantizedWeights::Recording* recording = nullptr;
+
 }  // namespace
 
 MatrixPtr quantized_matrix(MatrixPtr source, Format format) {
@@ -297,10 +300,32 @@ MatrixPtr quantized_matrix(MatrixPtr source, Format format) {
   return std::make_shared<QuantizedMatrix>(std::move(source), format);
 }
 
+QuantizedWeights::Recording::Recording(Conversion& conversion) : conversion_(conversion) {
+  recording = this;
+}
+
+QuantizedWeights::Recording::~Recording() {
+  recording = nullptr;
+}
+
 Linear QuantizedWeights::linear(const LinearRequest& request) {
   Linear result = source_.linear(request);
-  result.weight = quantized_matrix(result.weight, format_for_role(request.role, format_));
+  const MatrixPtr stored = result.weight;
+  result.weight = quantized_matrix(stored, format_for_role(request.role, format_));
+  if (recording != nullptr) {
+    recording->conversion_.add(request, result);
+    recording->quantized_ += result.weight != stored ? 1 : 0;
+    recording->unfit_ += result.weight->format().encoding == Encoding::floats ? 1 : 0;
+  }
   return result;
+}
+
+std::vector<float> QuantizedWeights::vector(const VectorRequest& request) {
+  std::vector<float> values = source_.vector(request);
+  if (recording != nullptr) {
+    recording->conversion_.add(request, values);
+  }
+  return values;
 }
 
 }  // namespace moerun

@@ -17,15 +17,36 @@ constexpr Format format_for_role(Role role, Format format) {
   return role == Role::router && format.encoding != Encoding::floats ? Format::affine(8) : format;
 }
 
+class Conversion;
+
 // Quantizes the float matrices of another source, which must outlive it.
 class QuantizedWeights final : public WeightSource {
  public:
+  // While one lives, what this thread's QuantizedWeights serve is added to a conversion.
+  class Recording {
+   public:
+    explicit Recording(Conversion& conversion);
+    ~Recording();
+    Recording(const Recording&) = delete;
+    Recording& operator=(const Recording&) = delete;
+
+    // How many float matrices were quantized, and how many had a width that the format does not
+    // fit.
+    [[nodiscard]] int quantized() const { return quantized_; }
+    [[nodiscard]] int unfit() const { return unfit_; }
+
+   private:
+    friend QuantizedWeights;
+
+    Conversion& conversion_;
+    int quantized_ = 0;
+    int unfit_ = 0;
+  };
+
   QuantizedWeights(WeightSource& source, Format format) : source_(source), format_(format) {}
 
   Linear linear(const LinearRequest& request) override;
-  std::vector<float> vector(const VectorRequest& request) override {
-    return source_.vector(request);
-  }
+  std::vector<float> vector(const VectorRequest& request) override;
   void skip(const std::string& module) override { source_.skip(module); }
 
  private:

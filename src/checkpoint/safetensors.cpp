@@ -162,6 +162,7 @@ void add_file(const fs::path& path, Tensors& tensors) {
     }
     taken = extent.end;
     tensor->data = {file.bytes, file.bytes.get() + data_start + extent.begin};
+    tensor->bytes = extent.end - extent.begin;
   }
 }
 
@@ -229,6 +230,11 @@ std::set<std::string> unindexed_files(const fs::path& folder) {
 }
 
 }  // namespace
+
+void Tensor::release_pages() const {
+  const std::size_t lead = reinterpret_cast<std::uintptr_t>(data.get()) % getpagesize();
+  madvise(const_cast<std::uint8_t*>(data.get() - lead), lead + bytes, MADV_DONTNEED);
+}
 
 Tensors map_tensors(const fs::path& folder) {
   const auto present = [&folder](std::string_view name) {

@@ -18,6 +18,10 @@ struct Tensor {
   TensorShape shape;
   // All the bytes that the type and shape call for, at any alignment. Keeps the file mapped.
   std::shared_ptr<const std::uint8_t> data;
+  std::uint64_t bytes = 0;
+
+  // Takes its pages out of this process's resident memory. Reading them again brings them back.
+  void release_pages() const;
 };
 
 using Tensors = std::map<std::string, Tensor, std::less<>>;

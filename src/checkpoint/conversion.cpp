@@ -1,0 +1,138 @@
+#include "checkpoint/conversion.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+#include <system_error>
+#include <utility>
+
+#include "base/files.h"
+#include "checkpoint/output_files.h"
+#include "checkpoint/quantization_block.h"
+#include "checkpoint/stored_matrix.h"
+
+namespace moerun {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kTemplateFolder = "additional_chat_templates";
+constexpr std::array kCopiedFiles = {
+    "LICENSE",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+};
+
+template <class T>
+MatrixPtr one_row(const std::string& name, FloatType type, std::vector<T> values) {
+  const MatrixShape shape{1, 1, static_cast<int>(values.size())};
+  const auto owner = std::make_shared<std::vector<T>>(std::move(values));
+  const StoredRows row{{owner, reinterpret_cast<const std::uint8_t*>(owner->data())}};
+  return stored_matrix(name, shape, Format::floats(type), {row}, {1});
+}
+
+// In bf16, unless that would round a value.
+OutputTensor float_tensor(const std::string& name, TensorShape shape,
+                          const std::vector<float>& values) {
+  std::vector<std::uint16_t> halves(values.size());
+  std::ranges::transform(values, halves.begin(), to_bf16);
+  const bool exact = std::ranges::equal(values, halves, {}, {}, from_bf16);
+  return {name, std::move(shape),
+          exact ? one_row(name, FloatType::bf16, halves) : one_row(name, FloatType::f32, values)};
+}
+
+Json entry_of(const Format& format) {
+  return {{"group_size", format.group}, {"bits", format.bits}, {"mode", mlx_mode(format)}};
+}
+
+void copy_text_files(const fs::path& from, const fs::path& to) {
+  std::error_code ignored;
+  std::vector<fs::path> names(kCopiedFiles.begin(), kCopiedFiles.end());
+  for (const auto& entry : fs::directory_iterator(from / kTemplateFolder, ignored)) {
+    fs::create_directory(to / kTemplateFolder, ignored);
+    names.push_back(kTemplateFolder / entry.path().filename());
+  }
+  for (const fs::path& name : names) {
+    if (fs::is_regular_file(from / name, ignored)) {
+      write_new_file(to / name, read_file(from / name));
+    }
+  }
+}
+
+}  // namespace
+
+Conversion::Conversion(fs::path source, Format format)
+    : source_(std::move(source)), format_(format), stored_(map_tensors(source_)) {}
+
+void Conversion::add(const LinearRequest& request, const Linear& linear) {
+  const std::string module = request.name();
+  TensorShape shape{request.shape.rows};
+  if (request.stacked()) {
+    shape.insert(shape.begin(), request.shape.experts);
+  }
+  if (request.biased) {
+    tensors_.push_back(float_tensor(module + ".bias", shape, linear.bias));
+  }
+  shape.push_back(request.shape.columns);
+  tensors_.push_back({module + ".weight", shape, linear.weight});
+  const Format& format = linear.weight->format();
+  if (format.encoding != Encoding::floats && format != format_) {
+    overrides_[module] = format;
+  }
+}
+
+void Conversion::add(const VectorRequest& request, const std::vector<float>& values) {
+  tensors_.push_back(float_tensor(request.tensor, shape_of(request), values));
+}
+
+std::int64_t Conversion::bytes() const {
+  std::int64_t total = 0;
+  for (const OutputTensor& tensor : tensors_) {
+    total += tensor.values->bytes();
+  }
+  return total;
+}
+
+void Conversion::write(const fs::path& target, const WriteProgress& progress) const {
+  NewFolder folder(target, bytes());
+  copy_text_files(source_, folder.path());
+  write_shards(folder.path(), tensors_, progress);
+  // Last, so that nothing loads the folder that a killed run leaves.
+  write_new_file(folder.path() / "config.json", config_text());
+  folder.finish();
+}
+
+// A convolution's taps are asked for as a vector, and are [channels, width, 1] in MLX. Makers and
+// MLX agree on a tensor's name from its layer on.
+TensorShape Conversion::shape_of(const VectorRequest& request) const {
+  if (const std::size_t layer = request.tensor.find(".layers."); layer != std::string::npos) {
+    const std::string_view ending = std::string_view(request.tensor).substr(layer);
+    for (const auto& [name, tensor] : stored_) {
+      if (tensor.shape.size() == 3 && tensor.shape[0] > 0 && name.ends_with(ending)) {
+        return {tensor.shape[0], request.size / tensor.shape[0], 1};
+      }
+    }
+  }
+  return {request.size};
+}
+
+std::string Conversion::config_text() const {
+  Json block = entry_of(format_);
+  for (const auto& [module, format] : overrides_) {
+    block[module] = entry_of(format);
+  }
+  Json config = read_json_file(source_ / "config.json");
+  config["quantization"] = block;
+  config["quantization_config"] = block;
+  return config.dump(2) + "\n";
+}
+
+}  // namespace moerun

@@ -1,0 +1,110 @@
+#include "checkpoint/output_files.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "base/fail.h"
+
+namespace moerun {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path without_last_slash(const fs::path& folder) {
+  return folder.has_filename() ? folder : folder.parent_path();
+}
+
+}  // namespace
+
+NewFile::NewFile(fs::path path)
+    : path_(std::move(path)),
+      descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
+  if (descriptor_ < 0) {
+    reject();
+  }
+}
+
+NewFile::~NewFile() {
+  close(descriptor_);
+}
+
+void NewFile::write_at(std::int64_t offset, std::string_view bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
+    if (written < 0) {
+      reject();
+    }
+    bytes.remove_prefix(written);
+    offset += written;
+  }
+}
+
+void NewFile::finish() const {
+  if (fsync(descriptor_) != 0) {
+    reject();
+  }
+}
+
+void NewFile::reject() const {
+  const int reason = errno;
+  fail("cannot write {}: {}", path_.string(), std::generic_category().message(reason));
+}
+
+void write_new_file(const fs::path& path, std::string_view bytes) {
+  const NewFile file(path);
+  file.write_at(0, bytes);
+  file.finish();
+}
+
+void NewFolder::require_absent(const fs::path& target) {
+  if (target.empty()) {
+    fail("the name of the output folder is empty");
+  }
+  std::error_code ignored;
+  if (fs::exists(fs::symlink_status(without_last_slash(target), ignored))) {
+    fail("{} exists already: name a new folder", target.string());
+  }
+}
+
+NewFolder::NewFolder(const fs::path& target, std::int64_t bytes)
+    : target_(without_last_slash(target)) {
+  require_absent(target);
+  std::error_code error;
+  int attempt = 0;
+  do {
+    partial_ = fmt::format("{}.partial-{}", target_.string(), ++attempt);
+  } while (!fs::create_directories(partial_, error) && !error);
+  if (error) {
+    fail("cannot create {}: {}", partial_.string(), error.message());
+  }
+  // Some network file systems give no sizes.
+  const fs::space_info disk = fs::space(partial_, error);
+  if (disk.capacity > 0 && std::cmp_less(disk.available, bytes)) {
+    fs::remove(partial_, error);
+    fail("{} needs {:.2f} GB, but its disk has {:.2f} GB free", target.string(), bytes * 1e-9,
+         disk.available * 1e-9);
+  }
+}
+
+NewFolder::~NewFolder() {
+  if (!partial_.empty()) {
+    std::error_code ignored;
+    fs::remove_all(partial_, ignored);
+  }
+}
+
+void NewFolder::finish() {
+  // If the target has appeared meanwhile, this fails unless it is an empty folder.
+  std::error_code error;
+  fs::rename(partial_, target_, error);
+  if (error) {
+    fail("cannot create {}: {}", target_.string(), error.message());
+  }
+  partial_.clear();
+}
+
+}  // namespace moerun

@@ -1,0 +1,60 @@
+#include "checkpoint/quantize.h"
+
+#include <csignal>
+#include <filesystem>
+
+#include "base/fail.h"
+#include "checkpoint/conversion.h"
+#include "checkpoint/hub/hub.h"
+#include "checkpoint/output_files.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "engine/capacity.h"
+#include "model/load.h"
+
+namespace moerun::cli {
+namespace {
+
+constexpr int kPercentPerLine = 5;
+
+Conversion plan_conversion(const QuantizeOptions& options) {
+  const std::filesystem::path folder = locate_model(options.model, ModelFiles::all);
+  Conversion conversion(folder, options.format);
+  QuantizedWeights::Recording recording(conversion);  // NOLINT(misc-const-correctness): it counts.
+  load_checkpoint(folder, options.format);
+  if (recording.quantized() == 0) {
+    fail("{} has no float matrix that {} fits, so there is nothing to quantize", options.model,
+         format_name(options.format));
+  }
+  if (recording.unfit() > 0) {
+    tell(fmt::format("warning: {} will stay as floats, since {} does not divide their width",
+                     count_text(recording.unfit(), "module"), options.format.group));
+  }
+  return conversion;
+}
+
+}  // namespace
+
+int quantize(const QuantizeOptions& options) {
+  NewFolder::require_absent(options.output);  // Before any download.
+  const Conversion conversion = plan_conversion(options);
+  const std::int64_t total = conversion.bytes();
+  tell(fmt::format("quantizing {} to {}", options.model, format_name(options.format)));
+  // Both become Errors, so that the unfinished folder is removed.
+  catch_interrupt();
+  std::signal(SIGXFSZ, SIG_IGN);
+  std::int64_t next_percent = 0;
+  conversion.write(options.output, [&](const std::string& tensor, std::int64_t written) {
+    if (interrupted()) {
+      fail("interrupted: {} was not written", options.output);
+    }
+    if (const std::int64_t percent = 100 * written / total; percent >= next_percent) {
+      tell(fmt::format("{:3}%  {}", percent, tensor));
+      next_percent = round_up<std::int64_t>(percent + 1, kPercentPerLine);
+    }
+  });
+  tell(fmt::format("wrote {} ({})", options.output, size_text(total)));
+  return 0;
+}
+
+}  // namespace moerun::cli
