@@ -26,6 +26,8 @@ foreach(layer base checkpoint text model backend engine cli)
   add_subdirectory(src/${layer})
 endforeach()
 
+add_subdirectory(benchmarks)
+
 if(MOERUN_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)

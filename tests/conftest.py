@@ -2,11 +2,19 @@
 
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """Keeps every program that a test starts away from the user's own tuning file."""
+    folder = tempfile.TemporaryDirectory(prefix="moerun-config-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["XDG_CONFIG_HOME"] = folder.name
 
 
 @pytest.fixture(scope="session")

@@ -7,5 +7,5 @@ add_subdirectory(cpu)
 add_subdirectory(gpu)
 
 moerun_library(moerun_backend
-  SOURCES device.cpp
-  LINKS moerun_reference moerun_cpu moerun_gpu)
+  SOURCES device.cpp gpu_sharing.cpp tuning_file.cpp
+  LINKS moerun_reference moerun_cpu moerun_gpu ${CMAKE_DL_LIBS})

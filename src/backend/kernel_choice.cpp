@@ -13,18 +13,31 @@ namespace {
 
 struct Defaults {
   std::string_view device_name;
-  int fused_max_tokens;
-  int fused_max_width;
-  int vector_max_tokens;
+  Crossovers crossovers;
   Tier lowest_tier;
   Tier highest_tier;
 };
 
 // By DeviceKind.
 constexpr std::array<Defaults, 3> kDefaults{{
-    {"reference", 0, 0, std::numeric_limits<int>::max(), Tier::portable, Tier::portable},
-    {"cpu", 1, 16384, 1, Tier::portable, Tier::avx2},
-    {"cuda", 8, 16384, 8, Tier::sm80, Tier::sm90},
+    {"reference",
+     {.vector_max_tokens = std::numeric_limits<int>::max()},
+     Tier::portable,
+     Tier::portable},
+    {"cpu",
+     {.fused_max_width = 16384,
+      .fused_max_tokens = 1,
+      .gather_max_tokens = 1,
+      .vector_max_tokens = 1},
+     Tier::portable,
+     Tier::avx2},
+    {"cuda",
+     {.fused_max_width = 16384,
+      .fused_max_tokens = 8,
+      .gather_max_tokens = 1,
+      .vector_max_tokens = 8},
+     Tier::sm80,
+     Tier::sm90},
 }};
 
 constexpr std::array<std::string_view, 4> kTierNames{"portable", "avx2", "sm80", "sm90"};
@@ -64,9 +77,19 @@ Tier parse_tier(std::string_view value) {
   return static_cast<Tier>(found - kTierNames.begin());
 }
 
-MoeChoice choose_unfused(const KernelPolicy& policy, int tokens, std::string_view reason) {
-  // Sorting one token's rows by expert gains nothing: no expert has two.
-  return {tokens > 1 && policy.grouped ? MoePath::grouped : MoePath::gather, reason};
+// Empty if the step is fused.
+std::string_view why_not_fused(const KernelPolicy& policy, int expert_width, int tokens) {
+  if (tokens > policy.fused_max_tokens) {
+    return "too many tokens to fuse";
+  }
+  if (!policy.fused) {
+    return "MOERUN_FUSED_MOE=0";
+  }
+  if (expert_width <= policy.fused_max_width) {
+    return "";
+  }
+  return policy.width_overridden ? "the experts are wider than MOERUN_FUSED_MOE_MAX_DFF"
+                                 : "the experts are wider than fused_max_width";
 }
 
 }  // namespace
@@ -81,6 +104,10 @@ std::string_view tier_name(Tier tier) {
 
 std::string_view path_name(MoePath path) {
   return kPathNames.at(static_cast<std::size_t>(path));
+}
+
+std::string_view path_name(ProductPath path) {
+  return path == ProductPath::vector ? "vector" : "tiled";
 }
 
 void KernelOverrides::set(std::string_view variable, std::string_view value) {
@@ -109,10 +136,11 @@ KernelOverrides overrides_from_environment() {
   return overrides;
 }
 
-KernelPolicy make_policy(DeviceKind device, Tier best_tier, const KernelOverrides& overrides) {
+KernelPolicy make_policy(DeviceKind device, Tier best_tier, const KernelOverrides& overrides,
+                         const std::optional<Crossovers>& tuned) {
   const Defaults& defaults = defaults_of(device);
   if (device == DeviceKind::reference) {
-    return {.vector_max_tokens = defaults.vector_max_tokens};
+    return {defaults.crossovers};
   }
   const Tier ceiling = overrides.tier.value_or(defaults.highest_tier);
   if (ceiling < defaults.lowest_tier || ceiling > defaults.highest_tier) {
@@ -120,30 +148,37 @@ KernelPolicy make_policy(DeviceKind device, Tier best_tier, const KernelOverride
          tier_name(ceiling), defaults.device_name, tier_name(defaults.lowest_tier),
          tier_name(defaults.highest_tier));
   }
-  return {.device = device,
-          .tier = std::min(best_tier, ceiling),
-          .fused = overrides.fused.value_or(true),
-          .grouped = overrides.grouped.value_or(true),
-          .fused_max_tokens = defaults.fused_max_tokens,
-          .fused_max_width = overrides.fused_max_width.value_or(defaults.fused_max_width),
-          .vector_max_tokens = defaults.vector_max_tokens};
+  KernelPolicy policy{tuned.value_or(defaults.crossovers)};
+  policy.device = device;
+  policy.tier = std::min(best_tier, ceiling);
+  policy.fused = overrides.fused.value_or(true);
+  policy.grouped = overrides.grouped.value_or(true);
+  policy.tuned = tuned.has_value();
+  policy.width_overridden = overrides.fused_max_width.has_value();
+  policy.fused_max_width = overrides.fused_max_width.value_or(policy.fused_max_width);
+  return policy;
+}
+
+std::string_view crossover_source(const KernelPolicy& policy, const CrossoverField& field) {
+  if (field.value == &Crossovers::fused_max_width && policy.width_overridden) {
+    return kWidthVariable;
+  }
+  return policy.tuned ? "tuned" : "default";
 }
 
 MoeChoice choose_moe_path(const KernelPolicy& policy, int expert_width, int tokens) {
   if (policy.device == DeviceKind::reference) {
     return {MoePath::gather, "the reference has no other path"};
   }
-  if (tokens > policy.fused_max_tokens) {
-    return policy.grouped ? MoeChoice{MoePath::grouped, "too many tokens to fuse"}
-                          : MoeChoice{MoePath::gather, "MOERUN_GROUPED_MOE=0"};
+  const std::string_view reason = why_not_fused(policy, expert_width, tokens);
+  if (reason.empty()) {
+    return {MoePath::fused, "few tokens, and experts within the width that is fused"};
   }
-  if (!policy.fused) {
-    return choose_unfused(policy, tokens, "MOERUN_FUSED_MOE=0");
+  if (tokens <= policy.gather_max_tokens) {
+    return {MoePath::gather, reason};
   }
-  if (expert_width > policy.fused_max_width) {
-    return choose_unfused(policy, tokens, "the experts are wider than MOERUN_FUSED_MOE_MAX_DFF");
-  }
-  return {MoePath::fused, "few tokens, and experts within the width that is fused"};
+  return policy.grouped ? MoeChoice{MoePath::grouped, reason}
+                        : MoeChoice{MoePath::gather, "MOERUN_GROUPED_MOE=0"};
 }
 
 ProductPath choose_product_path(const KernelPolicy& policy, int tokens) {

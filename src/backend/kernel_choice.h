@@ -1,6 +1,7 @@
 // The one place that picks kernels. Everything here is pure, except overrides_from_environment.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -19,7 +20,7 @@ std::string_view device_kind_name(DeviceKind device);
 std::string_view tier_name(Tier tier);
 std::string_view path_name(MoePath path);
 
-// The MOERUN_ variables. An empty field leaves the backend's default.
+// The MOERUN_ variables. An empty field changes nothing.
 struct KernelOverrides {
   std::optional<bool> fused;
   std::optional<bool> grouped;
@@ -32,20 +33,46 @@ struct KernelOverrides {
 
 KernelOverrides overrides_from_environment();
 
-// A backend's defaults with the overrides applied.
-struct KernelPolicy {
+// Where one kernel gives way to another. These are what `tune` measures.
+struct Crossovers {
+  int fused_max_width = 0;    // The widest expert that is fused.
+  int fused_max_tokens = 0;   // The largest step that is fused.
+  int gather_max_tokens = 0;  // The largest step that, if not fused, is gathered and not grouped.
+  int vector_max_tokens = 0;  // The largest step whose dense products run token by token.
+
+  bool operator==(const Crossovers&) const = default;
+};
+
+// The names are those of the tuning file.
+struct CrossoverField {
+  std::string_view name;
+  int Crossovers::* value;
+};
+
+constexpr std::array<CrossoverField, 4> kCrossoverFields{{
+    {"fused_max_width", &Crossovers::fused_max_width},
+    {"fused_max_tokens", &Crossovers::fused_max_tokens},
+    {"gather_max_tokens", &Crossovers::gather_max_tokens},
+    {"vector_max_tokens", &Crossovers::vector_max_tokens},
+}};
+
+struct KernelPolicy : Crossovers {
   DeviceKind device = DeviceKind::reference;
   Tier tier = Tier::portable;
   bool fused = false;
   bool grouped = false;
-  int fused_max_tokens = 0;   // The largest step that is fused.
-  int fused_max_width = 0;    // The widest expert that is fused.
-  int vector_max_tokens = 0;  // The largest step whose dense products run token by token.
+  bool tuned = false;             // Whether the crossovers were measured on this device.
+  bool width_overridden = false;  // Whether a variable set fused_max_width.
 };
 
-// `best_tier` is the highest that the device has. Throws an Error if the overrides ask for a tier
-// of another kind of device. The reference has nothing to choose, and ignores them.
-KernelPolicy make_policy(DeviceKind device, Tier best_tier, const KernelOverrides& overrides);
+// An override beats a tuned value, which beats the backend's default. `best_tier` is the highest
+// that the device has. Throws an Error if the overrides ask for a tier of another kind of device.
+// The reference has nothing to choose, and ignores both.
+KernelPolicy make_policy(DeviceKind device, Tier best_tier, const KernelOverrides& overrides,
+                         const std::optional<Crossovers>& tuned = std::nullopt);
+
+// What set a crossover, for `inspect`: a variable's name, "tuned" or "default".
+std::string_view crossover_source(const KernelPolicy& policy, const CrossoverField& field);
 
 struct MoeChoice {
   MoePath path = MoePath::gather;
@@ -57,6 +84,8 @@ MoeChoice choose_moe_path(const KernelPolicy& policy, int expert_width, int toke
 
 // Whether a dense product streams the weights for each token, or for a tile of tokens.
 enum class ProductPath : std::uint8_t { vector, tiled };
+
+std::string_view path_name(ProductPath path);
 
 ProductPath choose_product_path(const KernelPolicy& policy, int tokens);
 

@@ -2,6 +2,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "backend/gpu_sharing.h"
+#include "backend/tuning_file.h"
 #include "base/fail.h"
 #include "base/files.h"
 #include "cli/commands.h"
@@ -19,8 +21,10 @@ constexpr std::string_view kTableRow =
 struct Line {
   const BenchTest& test;
   const BenchResult& result;
+  const BenchResult* baseline;  // The default arm's result; null in that arm's own line.
   std::string_view arm;
   Tier tier;
+  bool gpu_shared;
 };
 
 std::string_view phase_name(Phase phase) {
@@ -45,7 +49,7 @@ double rounded(double value, double per_unit) {
 }
 
 std::string json_line(const Setup& setup, const Line& line) {
-  const Json object = {
+  Json object = {
       {"model", setup.model.name},
       {"device", setup.device.name},
       {"backend", device_kind_name(setup.device.kind)},
@@ -54,8 +58,8 @@ std::string json_line(const Setup& setup, const Line& line) {
       {"tokens", line.test.tokens},
       {"depth", line.test.depth},
       {"streams", line.test.streams},
-      {"tokens_per_s", rounded(line.result.tokens_per_s, 1e3)},
-      {"spread", rounded(line.result.spread, 1e4)},
+      {"tokens_per_s", rounded(line.result.tokens_per_s.median, 1e3)},
+      {"spread", rounded(line.result.tokens_per_s.spread, 1e4)},
       {"runs", line.result.runs},
       {"bytes_per_token", line.result.bytes_per_token},
       {"peak_memory_bytes", line.result.peak_memory_bytes},
@@ -63,22 +67,30 @@ std::string json_line(const Setup& setup, const Line& line) {
       {"format", setup.expert_format()},
       {"tier", tier_name(line.tier)},
       {"moe_path", path_name(line.result.moe_path)},
+      {"gpu_shared", line.gpu_shared},
   };
+  if (line.baseline != nullptr) {
+    object["tie"] = is_tie(line.result.tokens_per_s, line.baseline->tokens_per_s);
+  }
   return object.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
-std::string table_line(const Line& line, const BenchResult& baseline) {
+std::string table_line(const Line& line) {
   const BenchResult& result = line.result;
+  const Measurement& rate = result.tokens_per_s;
   std::string arm(line.arm);
-  if (&result != &baseline) {
-    const double ratio = result.tokens_per_s / baseline.tokens_per_s;
-    const bool tie = std::abs(ratio - 1) <= std::max(result.spread, baseline.spread);
-    arm += fmt::format(": {:.2f} times{}", ratio, tie ? ", a tie" : "");
+  if (line.baseline != nullptr) {
+    const Measurement& other = line.baseline->tokens_per_s;
+    arm += fmt::format(": {:.2f} times{}", rate.median / other.median,
+                       is_tie(rate, other) ? ", a tie" : "");
   }
-  const double bytes_per_s = result.tokens_per_s * static_cast<double>(result.bytes_per_token);
+  if (line.gpu_shared) {
+    arm += " (GPU shared)";
+  }
+  const double bytes_per_s = rate.median * static_cast<double>(result.bytes_per_token);
   return fmt::format(
       kTableRow, phase_name(line.test.phase), line.test.tokens, line.test.depth, line.test.streams,
-      fmt::format("{:.1f}", result.tokens_per_s), fmt::format("{:.1f}%", 100 * result.spread),
+      fmt::format("{:.1f}", rate.median), fmt::format("{:.1f}%", 100 * rate.spread),
       fmt::format("{:.1f}", bytes_per_s / 1e9), fmt::format("{:.1f}", result.experts_per_step),
       size_text(result.peak_memory_bytes), tier_name(line.tier), path_name(result.moe_path), arm);
 }
@@ -90,8 +102,8 @@ int bench(const BenchOptions& options) {
   const Setup setup(options.model);
   std::vector<KernelPolicy> arms{setup.policy};
   if (options.versus) {
-    arms.push_back(make_policy(setup.device.kind, setup.device.best_tier,
-                               with_assignment(overrides_from_environment(), *options.versus)));
+    arms.push_back(tuned_policy(tuning_file_path(), setup.device,
+                                with_assignment(overrides_from_environment(), *options.versus)));
   }
   const Capacity capacity = setup.plan(bench_demand(tests));
   const std::unique_ptr<Backend> backend = setup.load(capacity);
@@ -100,11 +112,22 @@ int bench(const BenchOptions& options) {
                       "experts", "memory", "tier", "path", "arm"));
   }
   for (const BenchTest& test : tests) {
+    const bool was_shared = is_shared(setup.device);
     const auto results = run_bench_test(*backend, setup.model, capacity, test, arms);
+    const bool shared = was_shared || is_shared(setup.device);
+    if (shared) {
+      warn_of_sharing(setup.device);
+    }
+    if (options.versus && arms[0].tier == arms[1].tier &&
+        results[0].moe_path == results[1].moe_path) {
+      tell(fmt::format("note: {} changed neither the path nor the tier of this {} test",
+                       *options.versus, phase_name(test.phase)));
+    }
     for (std::size_t arm = 0; arm < arms.size(); ++arm) {
       const std::string name = arm == 0 ? "default" : *options.versus;
-      const Line line{test, results[arm], name, arms[arm].tier};
-      if (!print(options.json ? json_line(setup, line) : table_line(line, results[0]))) {
+      const BenchResult* baseline = arm == 0 ? nullptr : &results.front();
+      const Line line{test, results[arm], baseline, name, arms[arm].tier, shared};
+      if (!print(options.json ? json_line(setup, line) : table_line(line))) {
         return 0;
       }
     }

@@ -52,6 +52,12 @@ struct TokenizeOptions {
   std::optional<std::string> chat_template;
 };
 
+struct QuantizeOptions {
+  std::string model;
+  std::string output;
+  Format format = Format::affine(4);
+};
+
 struct TraceOptions {
   ModelOptions model;
   std::optional<std::string> text_file;  // Or else the ids.
@@ -79,11 +85,18 @@ struct BenchOptions {
   bool json = false;
 };
 
+struct TuneOptions {
+  std::string device = "auto";
+  std::optional<std::string> csv_file;
+};
+
 int generate(const GenerateOptions& options);
 int tokenize(const TokenizeOptions& options);
 int inspect(const ModelOptions& options);
+int quantize(const QuantizeOptions& options);
 int trace(const TraceOptions& options);
 int compare(const CompareOptions& options);
 int bench(const BenchOptions& options);
+int tune(const TuneOptions& options);
 
 }  // namespace moerun::cli

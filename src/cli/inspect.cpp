@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "backend/tuning_file.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/setup.h"
@@ -40,26 +41,53 @@ std::string product_kernels(const KernelPolicy& policy) {
                                                count_text(policy.vector_max_tokens, "token"));
   std::string text;
   for (const int tokens : kStepSizes) {
-    const bool is_vector = choose_product_path(policy, tokens) == ProductPath::vector;
-    text += kernel_line(tokens, is_vector ? "vector" : "tiled", reason);
+    text += kernel_line(tokens, path_name(choose_product_path(policy, tokens)), reason);
   }
   return text;
+}
+
+std::string optional_line(std::string_view role, const std::optional<Linear>& linear) {
+  return linear ? linear_line(role, *linear) : "";
 }
 
 std::string mlp_lines(const GatedMlp& mlp) {
   return linear_line("gate", mlp.gate) + linear_line("up", mlp.up) + linear_line("down", mlp.down);
 }
 
+// One item of a list of features, or nothing.
+std::string feature(bool present, std::string_view text) {
+  return present ? fmt::format(", {}", text) : "";
+}
+
+std::string_view rule_text(RouterRule rule) {
+  switch (rule) {
+    case RouterRule::softmax_of_chosen:
+      return "a softmax over the chosen";
+    case RouterRule::softmax_of_all:
+      return "a softmax over all";
+    case RouterRule::sigmoid_of_chosen:
+      return "normalized sigmoids";
+    case RouterRule::sparsemixer:
+      return "sparsemixer";
+    case RouterRule::sigmoid_on_input:
+      return "a sigmoid on the input";
+  }
+  return "";
+}
+
 std::string describe(const Attention& attention, const KernelPolicy& policy) {
-  const std::string window =
-      attention.window > 0 ? fmt::format(", a window of {}", attention.window) : "";
-  return fmt::format("attention, {} heads of {} over {} key and value heads{}{}{}\n",
-                     attention.heads, attention.head_size, attention.kv_heads, window,
-                     attention.query_norm ? ", normed queries and keys" : "",
-                     attention.sinks.empty() ? "" : ", sinks") +
+  return fmt::format("attention, {} heads of {} over {} key and value heads", attention.heads,
+                     attention.head_size, attention.kv_heads) +
+         feature(attention.window > 0, fmt::format("a window of {}", attention.window)) +
+         feature(attention.chunk > 0, fmt::format("chunks of {}", attention.chunk)) +
+         feature(attention.query_norm.has_value(), "normed queries and keys") +
+         feature(!attention.rotary, "no RoPE") +
+         feature(attention.temperature != 0, "queries scaled by position") +
+         feature(!attention.sinks.empty(), "sinks") +
+         feature(attention.gate.has_value(), "a gated output") + "\n" +
          linear_line("query", attention.query) + linear_line("key", attention.key) +
-         linear_line("value", attention.value) + linear_line("output", attention.output) +
-         product_kernels(policy);
+         linear_line("value", attention.value) + optional_line("gate", attention.gate) +
+         linear_line("output", attention.output) + product_kernels(policy);
 }
 
 std::string describe(const ShortConvolution& block, const KernelPolicy& policy) {
@@ -88,9 +116,14 @@ std::string describe(const GatedMlp& mlp, const KernelPolicy& policy) {
 }
 
 std::string describe(const RoutedExperts& routed, const KernelPolicy& policy) {
-  std::string text = fmt::format("{} experts of width {}, top {}\n", routed.count(),
-                                 routed.experts.width(), routed.top_k);
+  std::string text = fmt::format("{} experts of width {}, top {}, weighted by {}", routed.count(),
+                                 routed.experts.width(), routed.top_k, rule_text(routed.rule));
+  text += feature(!routed.selection_bias.empty(), "chosen with a bias") + "\n";
   text += linear_line("router", routed.router) + mlp_lines(routed.experts);
+  if (routed.shared) {
+    text += fmt::format("  and a shared expert of width {}\n", routed.shared->mlp.width());
+    text += mlp_lines(routed.shared->mlp) + optional_line("its gate", routed.shared->gate);
+  }
   for (const int tokens : kStepSizes) {
     const MoeChoice choice = choose_moe_path(policy, routed.experts.width(), tokens);
     text += kernel_line(tokens, path_name(choice.path), choice.reason);
@@ -151,23 +184,38 @@ std::string describe_memory(const Setup& setup) {
          field("free", size_text(setup.device.free_bytes) + (fits ? "" : ", so it does not fit"));
 }
 
+std::string describe_crossovers(const KernelPolicy& policy) {
+  if (policy.device == DeviceKind::reference) {
+    return "";
+  }
+  std::string text = policy.tuned
+                         ? fmt::format("\ncrossovers, from {}\n", tuning_file_path().string())
+                         : "\ncrossovers, which 'moerun tune' has not measured here\n";
+  for (const CrossoverField& crossover : kCrossoverFields) {
+    text += fmt::format("  {:19}{:<7} {}\n", crossover.name, policy.*crossover.value,
+                        crossover_source(policy, crossover));
+  }
+  return text;
+}
+
 }  // namespace
 
 int inspect(const ModelOptions& options) {
   const Setup setup(options);
   const ModelDescription& model = setup.model;
   std::string text = field("model", model.name) + field("family", model.family);
-  text += field("shape", fmt::format("{}, hidden size {}, vocabulary {}",
+  text += field("shape", fmt::format("{}, hidden size {}, vocabulary {}, {}",
                                      count_text(std::ssize(model.layers), "layer"),
-                                     model.hidden_size, model.vocab_size));
+                                     model.hidden_size, model.vocab_size,
+                                     model.final_norm.bias.empty() ? "RMS norm" : "LayerNorm"));
   text +=
       field("weights", fmt::format("{}, of which a token reads {}", size_text(weight_bytes(model)),
                                    size_text(weight_bytes_per_token(model))));
-  text += field("device", setup.device_text());
+  text += field("device", device_text(setup.device, setup.policy.tier));
   if (!setup.device.why_no_gpu.empty()) {
     text += field("no GPU", setup.device.why_no_gpu);
   }
-  text += describe_memory(setup);
+  text += describe_memory(setup) + describe_crossovers(setup.policy);
   text += "\nembedding and output head\n" + matrix_line("embedding", *model.embedding);
   text += model.head.weight == model.embedding ? matrix_line("head", *model.embedding, "  tied")
                                                : linear_line("head", model.head);

@@ -75,24 +75,28 @@ void require_one_of(const CLI::Option* first, const CLI::Option* second) {
   }
 }
 
-void add_device_flags(CLI::App& command, ModelOptions& options) {
-  const auto read_device = [&](const std::string& name) {
+CLI::Option* add_device(CLI::App& command, std::string& device) {
+  const auto read = [&](const std::string& name) {
     if (!is_device_name(name)) {
       fail("'{}' is not auto, cuda, cuda:N, cpu or reference", name);
     }
-    options.device = name;
+    device = name;
   };
+  return add_value(command, "--device", "NAME", "auto (default), cuda, cuda:N, cpu or reference",
+                   read);
+}
+
+void add_device_flags(CLI::App& command, ModelOptions& options) {
   const auto read_format = [&](const std::string& name) { options.quantize = parse_format(name); };
   for (CLI::Option* option : {
-           add_value(command, "--device", "NAME", "auto (default), cuda, cuda:N, cpu or reference",
-                     read_device),
+           add_device(command, options.device),
            add_value(command, "--threads", "N", "CPU threads (default: the physical cores)",
                      count_into(options.threads, 1, kMaxThreads)),
            add_value(command, "--context", "N",
                      "The longest sequence (default: the model's own, or the most that fits)",
                      count_into(options.context, 1)),
            add_value(command, "--quantize", "FORMAT",
-                     "Quantize float weights while loading: q4, q8 or mxfp4", read_format),
+                     "Quantize float weights while loading: q4, q8, mxfp4, ...", read_format),
        }) {
     option->group("Model");
   }
@@ -151,9 +155,11 @@ class Program {
     add_generate();
     add_tokenize();
     add_inspect();
+    add_quantize();
     add_trace();
     add_compare();
     add_bench();
+    add_tune();
   }
 
   int run(int argc, const char* const* argv) {
@@ -247,6 +253,19 @@ class Program {
     command.final_callback([this] { status_ = inspect(inspect_); });
   }
 
+  void add_quantize() {
+    CLI::App& command =
+        add_command("quantize", "Write a quantized checkpoint, which mlx-lm loads too",
+                    "OUT appears only once it is whole.\n\n"
+                    "  moerun quantize MODEL model-q4 --format q4");
+    add_value(command, "MODEL", "", kModelHelp, text_into(quantize_.model))->required();
+    add_value(command, "OUT", "", "A folder that does not exist yet", text_into(quantize_.output))
+        ->required();
+    add_value(command, "--format", "FORMAT", quantized_format_names() + " (default: q4)",
+              [this](const std::string& name) { quantize_.format = parse_format(name); });
+    command.final_callback([this] { status_ = quantize(quantize_); });
+  }
+
   void add_trace() {
     CLI::App& command = add_command(
         "trace", "Print the model's predictions at each position of a text",
@@ -325,13 +344,25 @@ class Program {
     });
   }
 
+  void add_tune() {
+    CLI::App& command =
+        add_command("tune", "Measure where each kernel is fastest on a device, and remember it",
+                    "Later runs on that device choose their kernels by the results.\n\n"
+                    "  moerun tune --csv sweep.csv");
+    add_device(command, tune_.device);
+    add_value(command, "--csv", "FILE", "Write every timing", text_into(tune_.csv_file));
+    command.final_callback([this] { status_ = tune(tune_); });
+  }
+
   CLI::App app_{"Runs quantized mixture-of-experts models on a GPU or a CPU.", "moerun"};
   GenerateOptions generate_;
   TokenizeOptions tokenize_;
   ModelOptions inspect_;
+  QuantizeOptions quantize_;
   TraceOptions trace_;
   CompareOptions compare_;
   BenchOptions bench_;
+  TuneOptions tune_;
   int status_ = 0;
 };
 

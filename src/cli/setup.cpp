@@ -1,5 +1,6 @@
 #include "cli/setup.h"
 
+#include "backend/tuning_file.h"
 #include "base/fail.h"
 #include "base/thread_pool.h"
 #include "checkpoint/hub/hub.h"
@@ -18,23 +19,26 @@ SamplingRule SamplingOptions::applied_to(SamplingRule rule) const {
   return rule;
 }
 
-Setup::Setup(const ModelOptions& options)
-    : device(find_device(options.device, options.threads)),
-      policy(make_policy(device.kind, device.best_tier, overrides_from_environment())),
-      context(options.context) {
+Setup::Setup(const ModelOptions& flags)
+    : options(flags),
+      device(find_device(flags.device, flags.threads)),
+      policy(tuned_policy(tuning_file_path(), device, overrides_from_environment())),
+      folder(flags.synthetic ? "" : locate_model(flags.model, ModelFiles::all)),
+      model(describe(flags.context.value_or(0))) {}
+
+ModelDescription Setup::describe(int context) const {
   if (options.synthetic) {
-    model = load_synthetic(*options.synthetic, options.layers, options.quantize);
-    return;
+    return load_synthetic(*options.synthetic, options.layers, options.quantize, context);
   }
-  folder = locate_model(options.model, ModelFiles::all);
-  model = load_checkpoint(folder, options.quantize);
+  ModelDescription described = load_checkpoint(folder, options.quantize, context);
   if (!std::filesystem::is_directory(options.model)) {
-    model.name = options.model;  // A snapshot's folder is named by its commit.
+    described.name = options.model;  // A snapshot's folder is named by its commit.
   }
+  return described;
 }
 
 Capacity Setup::plan(Demand demand) const {
-  demand.context = context;
+  demand.context = options.context;
   const Capacity capacity = plan_capacity(device, model, demand);
   if (capacity.context > model.max_context) {
     tell(fmt::format("warning: {} was made for a context of {} tokens, not {}", model.name,
@@ -46,20 +50,11 @@ Capacity Setup::plan(Demand demand) const {
 std::unique_ptr<Backend> Setup::load(const Capacity& capacity) const {
   require_memory(device, model, capacity);
   tell(fmt::format("loading {} ({}, {}) on {}", model.name, expert_format(),
-                   size_text(weight_bytes(model)), device_text()));
-  return make_backend(device, model, capacity, policy);
-}
-
-std::string Setup::device_text() const {
-  std::string text = fmt::format("{}: {}", device_kind_name(device.kind), device.name);
-  if (device.kind == DeviceKind::reference) {
-    return text;
+                   size_text(weight_bytes(model)), device_text(device, policy.tier)));
+  if (options.context) {
+    return make_backend(device, model, capacity, policy);
   }
-  if (device.kind == DeviceKind::cuda) {
-    return fmt::format("{}, {}", text, tier_name(policy.tier));
-  }
-  const int threads = device.threads > 0 ? device.threads : default_thread_count();
-  return fmt::format("{}, {}, {}", text, tier_name(policy.tier), count_text(threads, "thread"));
+  return make_backend(device, describe(capacity.context), capacity, policy);
 }
 
 std::string Setup::expert_format() const {
@@ -69,6 +64,23 @@ std::string Setup::expert_format() const {
     }
   }
   return format_name(std::get<GatedMlp>(model.layers.at(0).feed_forward).gate.weight->format());
+}
+
+std::string device_text(const Device& device, Tier tier) {
+  std::string text = fmt::format("{}: {}", device_kind_name(device.kind), device.name);
+  if (device.kind == DeviceKind::reference) {
+    return text;
+  }
+  if (device.kind == DeviceKind::cuda) {
+    return fmt::format("{}, {}", text, tier_name(tier));
+  }
+  const int threads = device.threads > 0 ? device.threads : default_thread_count();
+  return fmt::format("{}, {}, {}", text, tier_name(tier), count_text(threads, "thread"));
+}
+
+void warn_of_sharing(const Device& device) {
+  tell(fmt::format("warning: another process is using {}, so timings cannot be trusted",
+                   device.name));
 }
 
 KernelOverrides with_assignment(KernelOverrides overrides, std::string_view assignment) {

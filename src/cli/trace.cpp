@@ -163,8 +163,8 @@ int trace(const TraceOptions& options) {
   print(fmt::format(
       "# model\t{}\n# device\t{}\n# format\t{}\n# chunks\t{}\tprefill\t{}\twidth\t{}\tbatch\t{}\n"
       "# columns\tchunk\tpos\ttarget\tnll\ttop_ids\ttop_logits\n",
-      setup.model.name, setup.device_text(), setup.expert_format(), sequences.size(),
-      schedule.prefill, schedule.width, schedule.batch));
+      setup.model.name, device_text(setup.device, setup.policy.tier), setup.expert_format(),
+      sequences.size(), schedule.prefill, schedule.width, schedule.batch));
   force_tokens(*backend, capacity, vocab_size, sequences, schedule,
                std::bind_front(&TraceOutput::add, &output));
   output.finish();

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "engine/engine.h"
+#include "engine/feed_forward.h"
 
 namespace moerun {
 namespace {
@@ -91,39 +92,45 @@ double weight_bytes_per_step(const ModelDescription& model, double experts_per_s
   auto bytes = static_cast<double>(weight_bytes_per_token(model));
   for (const Layer& layer : model.layers) {
     if (const auto* routed = std::get_if<RoutedExperts>(&layer.feed_forward)) {
-      const GatedMlp& mlp = routed->experts;
-      const std::int64_t expert_bytes = mlp.gate.weight->expert_bytes() +
-                                        mlp.up.weight->expert_bytes() +
-                                        mlp.down.weight->expert_bytes();
-      bytes += (experts_per_step - routed->top_k) * static_cast<double>(expert_bytes);
+      const auto expert_bytes = static_cast<double>(one_expert_bytes(routed->experts));
+      bytes += (experts_per_step - routed->top_k) * expert_bytes;
     }
   }
   return bytes;
 }
 
-// The keys and values that one stream reads in a run, `width` tokens at a step.
+// What a step over one stream's positions from `first` to `end` moves of a mixer's cache. It reads
+// the keys and values that its tokens see, or reads and writes a recurrent state.
+std::int64_t cache_bytes(const Mixer& mixer, std::int64_t first, std::int64_t end) {
+  const auto* attention = std::get_if<Attention>(&mixer);
+  if (attention == nullptr) {
+    return 2 * state_floats(mixer) * bytes_of(FloatType::f32);
+  }
+  std::int64_t oldest = 0;
+  if (attention->chunk > 0) {
+    oldest = first - first % attention->chunk;
+  } else if (attention->window > 0) {
+    oldest = std::max<std::int64_t>(first + 1 - attention->window, 0);
+  }
+  return (end - oldest) * 2 * attention->kv_heads * attention->head_size * kBytesOfCachedValue;
+}
+
+// In a run of `width` tokens at a step.
 double cache_bytes_per_stream(const ModelDescription& model, const BenchTest& test, int width) {
-  double bytes = 0;
+  std::int64_t bytes = 0;
   for (const Layer& layer : model.layers) {
-    const auto& attention = std::get<Attention>(layer.mixer);
-    const double position_bytes =
-        2.0 * attention.kv_heads * attention.head_size * kBytesOfCachedValue;
     for (std::int64_t first = start_of(test); first < end_of(test); first += width) {
-      const std::int64_t oldest =
-          attention.window == 0 ? 0 : std::max<std::int64_t>(first + 1 - attention.window, 0);
-      bytes += position_bytes * static_cast<double>(std::min(first + width, end_of(test)) - oldest);
+      bytes += cache_bytes(layer.mixer, first, std::min(first + width, end_of(test)));
     }
   }
-  return bytes;
+  return static_cast<double>(bytes);
 }
 
 BenchResult summarize(Runs runs, const ModelDescription& model, const Capacity& capacity,
                       const BenchTest& test) {
-  std::ranges::sort(runs.rates);
   BenchResult result;
   result.runs = static_cast<int>(runs.rates.size());
-  result.tokens_per_s = runs.rates[result.runs / 2];
-  result.spread = (runs.rates.back() - runs.rates.front()) / result.tokens_per_s;
+  result.tokens_per_s = measurement_of(std::move(runs.rates));
   result.experts_per_step = static_cast<double>(runs.distinct_experts) /
                             static_cast<double>(std::max<std::int64_t>(runs.routed_blocks, 1));
   const double steps_per_stream = static_cast<double>(runs.steps) / result.runs / test.streams;

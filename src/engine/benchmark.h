@@ -7,6 +7,7 @@
 
 #include "backend/backend.h"
 #include "engine/capacity.h"
+#include "engine/measurement.h"
 
 namespace moerun {
 
@@ -21,11 +22,10 @@ struct BenchTest {
 };
 
 struct BenchResult {
-  double tokens_per_s = 0;  // Over all streams; the median of the runs.
-  double spread = 0;        // The fastest run's rate less the slowest's, as a share of the median.
+  Measurement tokens_per_s;  // Over all streams.
   int runs = 0;
   double experts_per_step = 0;
-  std::int64_t bytes_per_token = 0;  // Of weights, keys and values.
+  std::int64_t bytes_per_token = 0;  // Of weights, keys, values and recurrent state.
   std::int64_t peak_memory_bytes = 0;
   MoePath moe_path = MoePath::none;
 };

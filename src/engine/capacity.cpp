@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "engine/feed_forward.h"
 
 namespace moerun {
 namespace {
@@ -31,6 +32,20 @@ Capacity capacity_at(int context, DeviceKind device, const Demand& demand) {
           .slots = slots,
           .pages = static_cast<int>(pages),
           .step_tokens = std::max(static_cast<int>(step_tokens), slots)};
+}
+
+std::string what_to_try(const Device& device, const ModelDescription& model,
+                        const Capacity& capacity) {
+  // Recurrent state and scratch do not shrink with the context alone.
+  const Capacity least{.context = 1, .slots = 1, .pages = 1, .step_tokens = 1};
+  if (memory_need(device, model, least).total() <= device.free_bytes) {
+    return capacity.slots > 1 ? "a shorter context, or fewer sequences at once"
+                              : "a shorter context";
+  }
+  const Format& format = main_mlp(model.layers.back().feed_forward).gate.weight->format();
+  return fmt::format("{}{}a smaller model",
+                     format.encoding == Encoding::floats ? "--quantize q4, or " : "",
+                     device.kind == DeviceKind::cuda ? "--device cpu, or " : "");
 }
 
 }  // namespace
@@ -62,14 +77,12 @@ void require_memory(const Device& device, const ModelDescription& model, const C
   if (need.total() <= device.free_bytes) {
     return;
   }
-  const bool cache_is_the_cause = need.total() - need.cache <= device.free_bytes;
   fail(
       "{} does not fit in memory: it needs {} ({} of weights, {} of cache for a context of {}, "
-      "{} of scratch), and {} has {} free. {}",
+      "{} of scratch), and {} has {} free. Try {}",
       model.name, size_text(need.total()), size_text(need.weights), size_text(need.cache),
       capacity.context, size_text(need.scratch), device.name, size_text(device.free_bytes),
-      cache_is_the_cause ? "Use a shorter context"
-                         : "Use a smaller model, or --quantize q4 if its weights are floats");
+      what_to_try(device, model, capacity));
 }
 
 std::string size_text(std::int64_t bytes) {
