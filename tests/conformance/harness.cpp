@@ -25,7 +25,7 @@ ModelDescription silent_model(int hidden_size, int vocab_size) {
   ModelDescription model;
   model.hidden_size = hidden_size;
   model.vocab_size = vocab_size;
-  model.max_context = 1 << 16;
+  model.max_context = 1 << 17;
   model.embedding_scale = 0x1p-10F;
   model.residual_scale = 0.7F;
   model.logit_scale = 1.3F;
@@ -45,6 +45,10 @@ Norm random_norm(int size, std::uint64_t seed) {
     norm.gain[index] = 0.75F + 0.5F * random_unit(seed, index);
   }
   return norm;
+}
+
+void add_bias(Norm& norm, std::uint64_t seed) {
+  norm.bias = random_values(std::ssize(norm.gain), 0.05F, seed);
 }
 
 std::vector<TokenId> random_tokens(int count, int vocab_size, std::uint64_t seed) {
@@ -77,7 +81,7 @@ std::vector<float> logits_of(Backend& backend, std::span<const TokenId> tokens) 
 }
 
 const std::vector<float>& reference_logits(const std::string& label, const ModelDescription& model,
-                                           std::span<const TokenId> tokens, int first_row) {
+                                           std::span<const TokenId> tokens, Unseen unseen) {
   // A test runs on every target before the next test starts.
   static std::string cached_test;
   static std::map<std::string, std::vector<float>> cache;
@@ -89,18 +93,35 @@ const std::vector<float>& reference_logits(const std::string& label, const Model
   std::vector<float>& logits = cache[label];
   if (logits.empty()) {
     const Device device = find_device("reference");
-    const Capacity capacity = capacity_for(static_cast<int>(tokens.size()));
+    constexpr int kLargestStep = 4096;
+    Capacity capacity = capacity_for(static_cast<int>(tokens.size()));
+    capacity.step_tokens = std::min(capacity.step_tokens, kLargestStep);
     const auto backend =
         make_backend(device, model, capacity, make_policy(device.kind, device.best_tier, {}));
     const std::vector<int> pages = first_numbers(capacity.pages);
-    if (first_row > 0) {
-      const StepSequence unseen{0, 0, tokens.first(first_row), pages, StepOutput::none};
-      run_step(*backend, {&unseen, 1});
+    int position = 0;
+    for (const int end : {unseen.first, unseen.end, capacity.context}) {
+      while (position < end) {
+        const int count = std::min(end - position, kLargestStep);
+        const StepSequence sequence{0, position, tokens.subspan(position, count), pages,
+                                    unseen.output_at(position)};
+        const StepResult result = run_step(*backend, {&sequence, 1});
+        logits.insert(logits.end(), result.logits.begin(), result.logits.end());
+        position += count;
+      }
     }
-    const StepSequence seen{0, first_row, tokens.subspan(first_row), pages, StepOutput::logits};
-    logits = run_step(*backend, {&seen, 1}).logits;
   }
   return logits;
+}
+
+double relative_error(std::span<const float> got, std::span<const float> expected) {
+  double signal = 0;
+  double noise = 0;
+  for (std::size_t index = 0; index < got.size(); ++index) {
+    signal += std::pow(expected[index], 2);
+    noise += std::pow(got[index] - expected[index], 2);
+  }
+  return std::sqrt(noise / signal);
 }
 
 ::testing::AssertionResult rows_agree(std::span<const float> got, std::span<const float> expected,
@@ -111,15 +132,13 @@ const std::vector<float>& reference_logits(const std::string& label, const Model
   constexpr double kPeakOverLimit = 4;  // Eight deviations of the expected noise.
   for (std::size_t first = 0; first < got.size(); first += width) {
     double signal = 0;
-    double noise = 0;
     std::size_t worst = first;
     const auto miss = [&](std::size_t index) { return std::abs(got[index] - expected[index]); };
     for (std::size_t index = first; index < first + width; ++index) {
       signal += std::pow(expected[index], 2);
-      noise += std::pow(miss(index), 2);
       worst = miss(index) > miss(worst) ? index : worst;
     }
-    const double error = std::sqrt(noise / signal);
+    const double error = relative_error(got.subspan(first, width), expected.subspan(first, width));
     const double peak = miss(worst) / std::sqrt(signal / width);
     if (!(error <= limit && peak <= kPeakOverLimit * limit)) {
       return ::testing::AssertionFailure()
@@ -155,7 +174,8 @@ std::unique_ptr<Backend> Conformance::load(const ModelDescription& model, const 
 }
 
 // Independent errors add as variances, and rounding to a step s has the variance s^2 / 12.
-double Conformance::error_limit(const std::vector<Product>& products, double roundings) const {
+double Conformance::error_limit(const std::vector<Product>& products, double roundings,
+                                int gated_values) const {
   // The step of bf16 is 2^-7 of a power of two, which on average is 0.74 of the value.
   const double bf16 = std::pow(0.74 * 0x1p-7, 2) / 12;
   // The largest of 32 activations, about three deviations, becomes 127.
@@ -171,7 +191,12 @@ double Conformance::error_limit(const std::vector<Product>& products, double rou
   for (const Product& product : products) {
     variance += product.gain * product.gain * variance_of(product.format);
   }
-  return 2 * std::sqrt(variance);
+  // A gated value is a product of normal numbers, whose fourth moment is about 27 times the square
+  // of its second. So a few such values may happen to be small together, while their errors, which
+  // come from whole sums, are not. The logarithm of their length has this deviation.
+  constexpr double kKurtosis = 27;
+  const double spread = std::sqrt(std::log1p((kKurtosis - 1) / gated_values)) / 2;
+  return std::max(2.0, std::exp(3 * spread)) * std::sqrt(variance);
 }
 
 std::ostream& operator<<(std::ostream& out, const Target& target) {

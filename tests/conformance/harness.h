@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <iosfwd>
+#include <limits>
 #include <memory>
 #include <span>
 #include <string>
@@ -26,6 +27,9 @@ ModelDescription silent_model(int hidden_size, int vocab_size);
 // Gains from 0.75 to 1.25, and an epsilon that even the tiny embedding outweighs.
 Norm random_norm(int size, std::uint64_t seed);
 
+// Makes a LayerNorm of it.
+void add_bias(Norm& norm, std::uint64_t seed);
+
 std::vector<TokenId> random_tokens(int count, int vocab_size, std::uint64_t seed);
 
 // The numbers from 0 up: token ids, or a page table.
@@ -40,10 +44,23 @@ std::vector<float> logits_of(Backend& backend, std::span<const TokenId> tokens);
 // Room for that.
 Capacity capacity_for(int tokens);
 
-// The reference's logits for a sequence's rows from `first_row` on. They are computed for the first
-// target that asks, so `label` must tell a test's calls apart.
+// The positions from `first` up to `end`, whose logits are not asked for.
+struct Unseen {
+  int first = 0;
+  int end = 0;
+
+  [[nodiscard]] StepOutput output_at(int position) const {
+    return position >= first && position < end ? StepOutput::none : StepOutput::logits;
+  }
+};
+
+// The reference's logits for a sequence. They are computed for the first target that asks, so
+// `label` must tell a test's calls apart.
 const std::vector<float>& reference_logits(const std::string& label, const ModelDescription& model,
-                                           std::span<const TokenId> tokens, int first_row = 0);
+                                           std::span<const TokenId> tokens, Unseen unseen = {});
+
+// The length of the difference, over that of `expected`.
+double relative_error(std::span<const float> got, std::span<const float> expected);
 
 // Each row of `width` values must be within `limit` of the expected one, relative to its length,
 // and no single value may be further off than noise of that size explains.
@@ -71,6 +88,8 @@ class Conformance : public ::testing::TestWithParam<Target> {
 
   [[nodiscard]] bool on_gpu() const { return device_.kind == DeviceKind::cuda; }
 
+  [[nodiscard]] std::int64_t free_bytes() const { return device_.free_bytes; }
+
   // The target's defaults, under the overrides.
   [[nodiscard]] KernelPolicy policy(KernelOverrides overrides = {}) const;
 
@@ -78,9 +97,10 @@ class Conformance : public ::testing::TestWithParam<Target> {
                                               const Capacity& capacity, int threads = 0) const;
 
   // Twice the relative error that the target's rounding is expected to cause, in these products,
-  // the selecting head, and this many further roundings to 16 bits.
-  [[nodiscard]] double error_limit(const std::vector<Product>& products,
-                                   double roundings = 0) const;
+  // the selecting head, and this many further roundings to 16 bits. It is more than twice if the
+  // block's result is made of only a few `gated_values`, since rows then differ widely.
+  [[nodiscard]] double error_limit(const std::vector<Product>& products, double roundings = 0,
+                                   int gated_values = std::numeric_limits<int>::max()) const;
 
  private:
   Device device_;

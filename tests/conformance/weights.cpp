@@ -62,13 +62,14 @@ void write_random_row(const Format& format, int columns, std::uint64_t seed,
     }
     return;
   }
-  for (std::int64_t word = 0; word < format.code_bytes(columns) / 8; ++word) {
-    const std::uint64_t codes = synthetic_codes(recipe, format, word);
-    std::memcpy(out.codes + word * 8, &codes, 8);
+  const std::int64_t bytes = format.code_bytes(columns);
+  for (std::int64_t byte = 0; byte < bytes; byte += 8) {
+    const std::uint64_t codes = synthetic_codes(recipe, format, byte / 8);
+    std::memcpy(out.codes + byte, &codes, std::min<std::int64_t>(8, bytes - byte));
   }
   for (int index = 0; index < columns / format.group; ++index) {
     const SyntheticGroup group = synthetic_group(recipe, format, index);
-    if (format.encoding == Encoding::mxfp4) {
+    if (format.has_byte_scales()) {
       out.scales[index] = static_cast<std::uint8_t>(group.scale);
       continue;
     }
@@ -87,22 +88,23 @@ void write_selector_row(const Format& format, int column, const RowBuffers& out)
     out.codes[column * format.bits / 8] = 1 << (column * format.bits % 8);
     write_float(format.type, out.scales, column / format.group, 1);
   } else {
-    constexpr int kCodeOfOne = 2;
-    out.codes[column / 2] = kCodeOfOne << (column % 2 * 4);
-    out.scales[column / format.group] = 127;
+    constexpr int kOneInE2m1 = 2;
+    constexpr int kOneInE4m3 = 0x38;
+    const int code = format.encoding == Encoding::mxfp8 ? kOneInE4m3 : kOneInE2m1;
+    out.codes[column * format.bits / 8] = code << (column * format.bits % 8);
+    out.scales[column / format.group] = format.encoding == Encoding::nvfp4 ? kOneInE4m3 : 127;
   }
 }
 
 }  // namespace
 
 std::vector<Format> all_formats() {
-  std::vector<Format> formats{Format::mxfp4()};
+  std::vector<Format> formats{Format::mxfp4(), Format::mxfp8(), Format::nvfp4()};
   for (const FloatType type : {FloatType::bf16, FloatType::f16, FloatType::f32}) {
     formats.push_back(Format::floats(type));
-    for (const int bits : {4, 8}) {
-      for (const int group : {32, 64, 128}) {
-        formats.push_back(Format::affine(bits, group, type));
-      }
+    int turn = static_cast<int>(type);
+    for (const int bits : {2, 3, 4, 5, 6, 8}) {
+      formats.push_back(Format::affine(bits, 32 << (turn++ % 3), type));
     }
   }
   return formats;

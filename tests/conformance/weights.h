@@ -9,7 +9,7 @@
 
 namespace moerun::conformance {
 
-// Floats of each type, 4 and 8 bits in each group and type of scale, and MXFP4.
+// Every encoding and type of float. Each affine width comes with each group and each type of scale.
 std::vector<Format> all_formats();
 
 // Like format_name, with the type of the scales.
