@@ -1,6 +1,7 @@
 // Safetensors files, and the layouts of the matrices in them.
 #include "checkpoint/file_weights.h"
 #include "checkpoint/fixtures.h"
+#include "checkpoint/shard_writer.h"
 
 namespace moerun::fixtures {
 namespace {
@@ -311,6 +312,42 @@ TEST_F(Layouts, TheBlockMustAgreeWithTheTensors) {
   EXPECT_TRUE(q4_refused({"calls for tensor l.m.scales"}));
   tensors = {{"l.m.weight", counting({1, 64})}};
   EXPECT_TRUE(q4_refused({"no scales"}));
+}
+
+TEST_F(Layouts, PagesLeaveMemoryAfterTheFirstReadingAlone) {
+  const auto mapped_kb = [] {
+    const std::string status = read_file("/proc/self/smaps");
+    return std::stol(status.substr(status.find("Rss:", status.find(kSingle)) + 4));
+  };
+  tensors["l.m.weight"] = counting({1024, 1024});
+  const MatrixPtr matrix = read({1, 1024, 1024}).weight;
+  const Values first = values_of(*matrix);
+  EXPECT_LT(mapped_kb(), 64);
+  EXPECT_EQ(values_of(*matrix), first);
+  EXPECT_GE(mapped_kb(), 4096);
+}
+
+TEST(Shards, HoldWhatWasWritten) {
+  const MatrixShape shape{3, 9000, 128};  // An expert takes two tasks.
+  std::vector<OutputTensor> tensors;
+  for (const Format& format :
+       {Format::floats(FloatType::bf16), Format::affine(3), Format::nvfp4()}) {
+    const std::string module = format_name(format);
+    tensors.push_back(
+        {module + ".weight", {3, 9000, 128}, synthetic_matrix(module, shape, format, {1, 1})});
+  }
+  const Folder folder;
+  write_shards(folder.path(), tensors, [](const std::string&, std::int64_t) {}, 4'000'000);
+  EXPECT_TRUE(
+      map_tensors(folder.path()).at("nvfp4.scales").file.ends_with("00002-of-00002.safetensors"));
+  folder.write("config.json", R"({"quantization": {"bits": 3, "nvfp4": {"mode": "nvfp4"}}})");
+  FileWeights files(folder.path(), Config(folder.path() / "config.json"));
+  for (const OutputTensor& tensor : tensors) {
+    const Linear read = files.linear(
+        {.scope = "", .module = tensor.values->name(), .shape = shape, .fallback = FusedStack{}});
+    EXPECT_EQ(values_of(*read.weight, 2), values_of(*tensor.values, 2)) << tensor.name;
+  }
+  files.check_all_used();
 }
 
 TEST_F(Layouts, AnUnusedTensorIsAnError) {

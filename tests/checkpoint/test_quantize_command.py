@@ -1,0 +1,180 @@
+"""`moerun quantize`, on the oracle's tiny checkpoints."""
+
+import json
+import resource
+import shutil
+import signal
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+CASES = Path(__file__).parents[1] / "oracle/cases"
+FLOAT_CASES = sorted(CASES.glob("*-hf"))
+MIXTRAL = CASES / "mixtral-hf"
+
+
+@pytest.fixture
+def quantize(moerun, tmp_path):
+    def quantize(model, out="out", name="q4", status=0, **options):
+        command = [moerun, "quantize", model, out, "--format", name]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **options)
+        assert (result.returncode, result.stdout) == (status, ""), result.stderr
+        return result.stderr
+
+    return quantize
+
+
+@pytest.fixture
+def logits(moerun, tmp_path):
+    def logits(model, *flags):
+        (tmp_path / "ids.txt").write_text("5 200 17 93 258 0 41 41")
+        command = [moerun, "trace", model, "--ids", "ids.txt", "--device", "reference", *flags]
+        command += ["--width", "8", "--logits", "logits.npy"]
+        subprocess.run(command, cwd=tmp_path, stdout=subprocess.DEVNULL, check=True)
+        return np.load(tmp_path / "logits.npy")
+
+    return logits
+
+
+def header(folder):
+    data = (folder / "model.safetensors").read_bytes()
+    (length,) = struct.unpack_from("<Q", data)
+    tensors = json.loads(data[8 : 8 + length])
+    del tensors["__metadata__"]
+    return tensors, 8 + length
+
+
+def layout(folder):
+    return {name: (entry["dtype"], entry["shape"]) for name, entry in header(folder)[0].items()}
+
+
+def edited(case, folder, tensor, first_bytes):
+    """A copy of a case in which a tensor starts with other bytes."""
+    shutil.copytree(case, folder, copy_function=shutil.copyfile)
+    tensors, start = header(folder)
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.seek(start + tensors[tensor]["data_offsets"][0])
+        file.write(first_bytes)
+    return folder
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("case", FLOAT_CASES, ids=lambda case: case.name)
+def test_each_family_gives_the_logits_of_quantizing_on_load(quantize, logits, tmp_path, case):
+    quantize(case)
+    assert np.array_equal(logits("out"), logits(case, "--quantize", "q4"))
+    ours, by_mlx = layout(tmp_path / "out"), layout(CASES / case.name.replace("-hf", "-mlx"))
+    assert ours.keys() == by_mlx.keys()
+    for name, (dtype, shape) in by_mlx.items():
+        # mlx-lm narrows some families' routers, and keeps LFM2's expert_bias wide.
+        if not name.endswith((".gate.weight", ".router.weight", ".expert_bias")):
+            assert ours[name] == (dtype, shape), name
+
+
+@pytest.mark.parametrize("name", ["q2", "q3g32", "q5", "q6g128", "q8", "mxfp4", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("family", ["gpt_oss", "mixtral"])
+def test_each_format_gives_the_logits_of_quantizing_on_load(quantize, logits, family, name):
+    case = CASES / f"{family}-hf"
+    messages = quantize(case, name=name)
+    assert np.array_equal(logits("out"), logits(case, "--quantize", name))
+    assert ("2 modules will stay as floats" in messages) == (
+        (family, name) == ("mixtral", "q6g128")
+    )
+
+
+def test_a_gain_that_bf16_cannot_hold_is_not_rounded(quantize, logits, tmp_path):
+    tiny = struct.pack("<f", 2**-9)[2:]
+    norm = "model.language_model.norm.weight"  # Stored less 1.
+    model = edited(CASES / "qwen3_5_moe-hf", tmp_path / "model", norm, tiny)
+    quantize(model)
+    assert np.array_equal(logits("out"), logits(model, "--quantize", "q4"))
+
+
+def test_text_files_are_copied_and_not_linked(quantize, tmp_path):
+    model = tmp_path / "model"
+    (model / "additional_chat_templates").mkdir(parents=True)
+    for path in MIXTRAL.iterdir():
+        (model / path.name).symlink_to(path)
+    written = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
+    for name in written:
+        (model / name).write_bytes("{{ 'é' }}\r\n".encode())
+    messages = quantize(model, "new/é q4/")
+    out = tmp_path / "new/é q4"
+    for name in ["tokenizer.json", "tokenizer_config.json", *written]:
+        assert not (out / name).is_symlink()
+        assert (out / name).read_bytes() == (model / name).read_bytes()
+    config = json.loads((out / "config.json").read_text())
+    router = config["quantization"]["model.layers.1.block_sparse_moe.gate"]
+    assert router == {"group_size": 64, "bits": 8, "mode": "affine"}
+    index = json.loads((out / "model.safetensors.index.json").read_text())
+    assert index["weight_map"] == dict.fromkeys(layout(out), "model.safetensors")
+    assert "%" in messages
+
+
+@pytest.mark.parametrize("out", ["model", "model/", ".", "empty", "file", "file/", "link"])
+def test_nothing_is_overwritten(quantize, tmp_path, out):
+    shutil.copytree(MIXTRAL, tmp_path / "model")
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "file").write_text("mine")
+    (tmp_path / "link").symlink_to("nowhere")
+    before = contents(tmp_path)
+    assert "exists already" in quantize("model", out, status=1)
+    assert contents(tmp_path) == before
+
+
+def test_a_quantized_model_is_refused(quantize, tmp_path):
+    assert "nothing to quantize" in quantize(CASES / "mixtral-mlx", status=1)
+    assert not contents(tmp_path)
+
+
+def test_a_failed_write_leaves_nothing(quantize, tmp_path):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    assert "model.safetensors: File too large" in quantize(
+        MIXTRAL, status=1, preexec_fn=limit_files
+    )
+    assert not contents(tmp_path)
+
+
+def test_a_weight_that_is_no_number_leaves_nothing(quantize, tmp_path):
+    model = edited(MIXTRAL, tmp_path / "model", "lm_head.weight", b"\xc0\x7f")
+    assert "lm_head" in quantize(model, status=1)
+    assert list(tmp_path.iterdir()) == [model]
+
+
+@pytest.fixture(scope="module")
+def slow_model(tmp_path_factory):
+    """Takes long enough to be stopped while it is written."""
+    folder = tmp_path_factory.mktemp("slow")
+    config = json.loads((CASES / "llama-hf/config.json").read_text()) | {"vocab_size": 300_000}
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes = {name: shape for name, (_, shape) in layout(CASES / "llama-hf").items()}
+    shapes["model.embed_tokens.weight"][0] = config["vocab_size"]
+    ramp = np.arange(1024, dtype=np.float16)
+    tensors = {name: np.resize(ramp, shape) for name, shape in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(
+    ("number", "left"), [(signal.SIGINT, []), (signal.SIGKILL, ["out.partial-1"])]
+)
+def test_a_stopped_run_leaves_no_output(moerun, quantize, slow_model, tmp_path, number, left):
+    command = [moerun, "quantize", slow_model, "out"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "0%" in line)
+        process.send_signal(number)
+        process.communicate()
+    assert process.returncode != 0
+    assert [path.name for path in tmp_path.iterdir()] == left
+    assert not list(tmp_path.rglob("config.json"))
+    quantize(MIXTRAL)
