@@ -16,7 +16,7 @@ CASE = ROOT / "tests/oracle/cases/qwen3_moe-mlx"
 FLOAT_CASE = ROOT / "tests/oracle/cases/qwen3_moe-hf"
 REFERENCE = ("--device", "reference")
 CPU = ("--device", "cpu", "--threads", "1")
-COMMANDS = ["generate", "tokenize", "inspect", "trace", "compare", "bench"]
+COMMANDS = ["generate", "tokenize", "inspect", "trace", "compare", "bench", "tune"]
 RATES = re.compile(r"prefill: (\d+) tokens?, [\d.]+ tok/s; decode: (\d+) tokens?, [\d.]+ tok/s\n$")
 CLEAN_ENV = {name: value for name, value in os.environ.items() if not name.startswith("MOERUN_")}
 CLEAN_ENV["HF_HUB_OFFLINE"] = "1"
@@ -268,7 +268,22 @@ class TestDamagedModels:
     def test_a_model_that_does_not_fit_is_refused(self, run):
         config = ROOT / "configs/mixtral-8x7b.json"
         flags = ("--synthetic", config, *CPU, "--streams", 4096, "--depth", 30000)
-        assert re.search(r"needs [\d.]+ GB.* free", run("bench", *flags, status=1).stderr)
+        message = run("bench", *flags, status=1).stderr
+        assert re.search(r"needs [\d.]+ GB.* free\. Try ", message) and "loading" not in message
+
+    @pytest.mark.parametrize(
+        ("fields", "flags", "advice"),
+        [
+            ({"intermediate_size": 1 << 22, "num_local_experts": 1 << 14}, (), "a smaller model"),
+            ({}, ("--depth", 1 << 29, "--streams", 1), "a shorter context"),
+            ({}, ("--depth", 1 << 28, "--streams", 2), "fewer sequences at once"),
+        ],
+    )
+    def test_the_advice_fits_the_cause(self, run, write, fields, flags, advice):
+        config = json.loads((ROOT / "configs/mixtral-8x7b.json").read_text())
+        config |= {"intermediate_size": 64, "num_hidden_layers": 8, **fields}
+        model = ("--synthetic", write("c.json", json.dumps(config)), *CPU, "--context", 1 << 30)
+        assert run("bench", *model, *flags, status=1).stderr.endswith(f" {advice}\n")
 
 
 class TestTokenize:
@@ -307,6 +322,20 @@ class TestInspect:
         text = run("inspect", *flags, "--layers", 2, env={"MOERUN_FUSED_MOE": "0"}).stdout
         assert "layers 0-1: 128 experts" in text
         assert re.search(r"1 token: +gather +MOERUN_FUSED_MOE=0", text)
+
+    @pytest.mark.parametrize(
+        ("config", "facts"),
+        [
+            ("granite-4.0-h-tiny", ["Mamba-2, 48 heads", "no RoPE", "shared expert of width 1024"]),
+            ("qwen3.5-35b-a3b", ["gated delta rule", "a gated output", "its gate  1 x 2048"]),
+            ("lfm2-8b-a1b", ["short convolution", "normalized sigmoids, chosen with a bias"]),
+            ("phi-3.5-moe", ["LayerNorm", "sparsemixer"]),
+            ("llama-4-scout-17b-16e", ["chunks of 8192", "a sigmoid on the input"]),
+        ],
+    )
+    def test_shows_what_sets_a_family_apart(self, run, config, facts):
+        text = run("inspect", "--synthetic", ROOT / f"configs/{config}.json", *REFERENCE).stdout
+        assert [fact for fact in facts if fact not in text] == []
 
     def test_shows_the_format_after_quantizing(self, run):
         assert "q8" not in run("inspect", FLOAT_CASE, *CPU).stdout
@@ -364,6 +393,12 @@ class TestTrace:
         assert "mine.txt" in trace(*flags, status=1).stderr
         assert (tmp_path / "out.npy").read_text() == "earlier"
 
+    def test_the_context_in_use_chooses_phis_rope_factors(self, run, write):
+        flags = ("trace", CASE.with_name("phimoe-mlx"), *CPU, "--ids", write("ids", "7 8 9 " * 20))
+        contexts = [(), ("--context", 4096), ("--context", 4097)]
+        unset, short, long = (rows_of(run(*flags, *context).stdout) for context in contexts)
+        assert unset == short != long
+
     def test_input_past_the_context_is_an_error(self, trace, write):
         assert len(rows_of(trace("--ids", write("ids", "1 2 3"), "--context", 3).stdout)) == 2
         assert "context" in trace("--ids", "ids", "--context", 2, status=1).stderr
@@ -419,8 +454,8 @@ class TestCompare:
 class TestBench:
     @pytest.fixture
     def bench(self, run):
-        def bench(*flags):
-            lines = run("bench", CASE, *CPU, "--json", *flags).stdout.splitlines()
+        def bench(*flags, case=CASE.name):
+            lines = run("bench", CASE.with_name(case), *CPU, "--json", *flags).stdout.splitlines()
             return [json.loads(line) for line in lines]
 
         return bench
@@ -441,6 +476,12 @@ class TestBench:
         for line in lines:
             assert min(line["tokens_per_s"], line["bytes_per_token"], line["peak_memory_bytes"]) > 0
             assert line["device"] and line["spread"] >= 0 and line["runs"] >= 3
+            assert line["gpu_shared"] is False and ("tie" in line) == (line["arm"] != "default")
+
+    def test_arms_that_took_the_same_path_get_a_note(self, run):
+        flags = ("-p", 64, "-n", 2, "--vs", "MOERUN_FUSED_MOE=0")
+        notes = re.findall(r"note: .* this (\w+) test", run("bench", CASE, *CPU, *flags).stderr)
+        assert notes == ["prefill"]
 
     def test_an_arm_reports_its_own_tier(self, bench):
         assert (
@@ -454,6 +495,23 @@ class TestBench:
         )
         (shallow,), (deep,) = (bench("-p", 0, "-n", 2, "--depth", depth) for depth in (10, 110))
         assert deep["bytes_per_token"] - shallow["bytes_per_token"] == 100 * 2 * values
+
+    def test_bytes_start_again_with_each_chunk(self, bench):
+        # Three layers have chunks of 32, and one sees all. A position is two heads of 64.
+        flags = ("-p", 0, "-n", 2, "--depth")
+        (first,), (third,) = (bench(*flags, depth, case="llama4-mlx") for depth in (10, 74))
+        assert third["bytes_per_token"] - first["bytes_per_token"] == 64 * 2 * 2 * 128
+
+    def test_bytes_include_recurrent_state_read_and_written(self, run, write):
+        config = json.loads((CASE.with_name("lfm2_moe-mlx") / "config.json").read_text())
+
+        def bytes_with(taps):
+            model = ("--synthetic", write("c.json", json.dumps(config | {"conv_L_cache": taps})))
+            line = run("bench", *model, *REFERENCE, "-p", 0, "-n", 2, "--json").stdout
+            return json.loads(line)["bytes_per_token"]
+
+        floats = config["layer_types"].count("conv") * config["hidden_size"]
+        assert bytes_with(4) - bytes_with(3) == 2 * 4 * floats
 
     def test_streams_get_different_tokens_and_share_weights(self, bench):
         (one,) = bench("-p", 0, "-n", 4)

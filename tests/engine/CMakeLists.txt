@@ -1,3 +1,8 @@
 moerun_test(engine_test
-  SOURCES engine_test.cpp reply_test.cpp
+  SOURCES engine_test.cpp reply_test.cpp tuning_test.cpp
   LINKS moerun_engine)
+
+add_library(fake_driver MODULE fake_driver.cpp)
+add_dependencies(engine_test fake_driver)
+set_source_files_properties(tuning_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS FAKE_DRIVER="$<TARGET_FILE:fake_driver>")

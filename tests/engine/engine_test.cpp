@@ -242,8 +242,8 @@ TEST(Benchmark, TimesOnlyTheStepsInWhichAllStreamsDecode) {
   const BenchTest test{.phase = Phase::decode, .tokens = 3, .depth = 10, .streams = 2};
   const Capacity capacity{.context = 13, .slots = 2, .pages = 2, .step_tokens = 8};
   FakeBackend backend(capacity);
-  const std::vector<KernelPolicy> arms{{.device = DeviceKind::cuda, .fused = true},
-                                       {.device = DeviceKind::cuda}};
+  std::vector<KernelPolicy> arms(2, make_policy(DeviceKind::cuda, Tier::sm90, {}));
+  arms[1].fused = false;
   const std::vector<BenchResult> results = run_bench_test(backend, model, capacity, test, arms);
 
   const Steps one_run{{8}, {2, 6}, {4}, {1, 1}, {1, 1}, {1, 1}};
@@ -268,7 +268,7 @@ TEST(Benchmark, APrefillAtDepthLeavesTheDepthUntimed) {
   const Capacity capacity = plan_capacity(reference_device(), model, bench_demand(tests));
   EXPECT_EQ(capacity.context, 67);
   FakeBackend backend(capacity);
-  const std::vector<KernelPolicy> arms{{.device = DeviceKind::cuda}};
+  const std::vector<KernelPolicy> arms{make_policy(DeviceKind::cuda, Tier::sm90, {})};
   EXPECT_EQ(run_bench_test(backend, model, capacity, tests[0], arms)[0].experts_per_step, 7);
 }
 
