@@ -72,7 +72,7 @@ ModelDescription model_of(const Case& test) {
   if (test.layer_norm) {
     std::vector<float> embedding = random_values(model.vocab_size * test.hidden, 1, 1);
     std::ranges::transform(embedding, embedding.begin(), [](float value) { return value + 1; });
-    model.embedding = matrix_of(std::move(embedding), test.hidden);
+    model.embedding = embedding_table(std::move(embedding), test.hidden);
     add_bias(model.layers[0].mixer_norm, 30);
   }
   return model;

@@ -115,7 +115,7 @@ MatrixPtr embedding_of(const Case& test, int vocab_size) {
   if (test.layer_norm) {
     std::ranges::transform(embedding, embedding.begin(), [](float value) { return value + 1; });
   }
-  return matrix_of(std::move(embedding), test.hidden);
+  return embedding_table(std::move(embedding), test.hidden);
 }
 
 GatedMlp mlp_of(const Case& test, int stack, int width, std::pair<Format, Format> formats,
@@ -179,10 +179,10 @@ double limit_of(const Conformance& target, const Case& test) {
   // The activation grows faster than its gate does.
   std::vector<Product> products{{test.gate_up, 1.3}, {test.gate_up}, {test.down}};
   if (test.experts == 0) {
-    return target.error_limit(products, 0, test.width);
+    return target.error_limit(products);
   }
   products.push_back({test.router});
-  const double routed = target.error_limit(products, 0, test.top_k * test.width);
+  const double routed = target.error_limit(products);
   if (test.shared_width == 0) {
     return routed;
   }
@@ -191,7 +191,7 @@ double limit_of(const Conformance& target, const Case& test) {
   if (test.shared_gate) {
     products.push_back({*test.shared_gate});
   }
-  return std::max(routed, target.error_limit(products, 0, test.shared_width));
+  return std::max(routed, target.error_limit(products));
 }
 
 std::int64_t distinct_experts(const Case& test, const std::vector<TokenId>& tokens) {

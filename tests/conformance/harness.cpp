@@ -31,7 +31,7 @@ ModelDescription silent_model(int hidden_size, int vocab_size) {
   model.logit_scale = 1.3F;
   model.rope.frequencies.assign(kInner / 2, 1);
   model.embedding =
-      matrix_of(random_values(std::int64_t{vocab_size} * hidden_size, 1, 1), hidden_size);
+      embedding_table(random_values(std::int64_t{vocab_size} * hidden_size, 1, 1), hidden_size);
   model.layers.push_back({random_norm(hidden_size, 2), attention, random_norm(hidden_size, 3),
                           GatedMlp{into, into, out_of, {}}});
   model.final_norm = {std::vector<float>(hidden_size, 64), 64 * 64};
@@ -174,8 +174,7 @@ std::unique_ptr<Backend> Conformance::load(const ModelDescription& model, const 
 }
 
 // Independent errors add as variances, and rounding to a step s has the variance s^2 / 12.
-double Conformance::error_limit(const std::vector<Product>& products, double roundings,
-                                int gated_values) const {
+double Conformance::error_limit(const std::vector<Product>& products, double roundings) const {
   // The step of bf16 is 2^-7 of a power of two, which on average is 0.74 of the value.
   const double bf16 = std::pow(0.74 * 0x1p-7, 2) / 12;
   // The largest of 32 activations, about three deviations, becomes 127.
@@ -191,12 +190,7 @@ double Conformance::error_limit(const std::vector<Product>& products, double rou
   for (const Product& product : products) {
     variance += product.gain * product.gain * variance_of(product.format);
   }
-  // A gated value is a product of normal numbers, whose fourth moment is about 27 times the square
-  // of its second. So a few such values may happen to be small together, while their errors, which
-  // come from whole sums, are not. The logarithm of their length has this deviation.
-  constexpr double kKurtosis = 27;
-  const double spread = std::sqrt(std::log1p((kKurtosis - 1) / gated_values)) / 2;
-  return std::max(2.0, std::exp(3 * spread)) * std::sqrt(variance);
+  return 2 * std::sqrt(variance);
 }
 
 std::ostream& operator<<(std::ostream& out, const Target& target) {

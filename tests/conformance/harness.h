@@ -4,7 +4,6 @@
 #include <gtest/gtest.h>
 
 #include <iosfwd>
-#include <limits>
 #include <memory>
 #include <span>
 #include <string>
@@ -97,10 +96,9 @@ class Conformance : public ::testing::TestWithParam<Target> {
                                               const Capacity& capacity, int threads = 0) const;
 
   // Twice the relative error that the target's rounding is expected to cause, in these products,
-  // the selecting head, and this many further roundings to 16 bits. It is more than twice if the
-  // block's result is made of only a few `gated_values`, since rows then differ widely.
-  [[nodiscard]] double error_limit(const std::vector<Product>& products, double roundings = 0,
-                                   int gated_values = std::numeric_limits<int>::max()) const;
+  // the selecting head, and this many further roundings to 16 bits.
+  [[nodiscard]] double error_limit(const std::vector<Product>& products,
+                                   double roundings = 0) const;
 
  private:
   Device device_;

@@ -96,17 +96,25 @@ Mixer mixer_of(const Case& test) {
                    .output = output};
 }
 
+// A gated value is a product of normal numbers, whose fourth moment is about 27 times the square of
+// its second. So a few of them may be small together, while their errors, which come from whole
+// sums, are not. This is how far three deviations of their length exceed a limit's margin of two.
+double allowance_for(int gated_values) {
+  constexpr double kKurtosis = 27;
+  const double log_deviation = std::sqrt(std::log1p((kKurtosis - 1) / gated_values)) / 2;
+  return std::max(1.0, std::exp(3 * log_deviation) / 2);
+}
+
 double limit_of(const Conformance& target, const Case& test) {
   if (test.kind == Kind::convolution) {
-    return target.error_limit({{test.input}, {test.input}, {test.input}, {test.output}}, 0,
-                              test.width());
+    return target.error_limit({{test.input}, {test.input}, {test.input}, {test.output}});
   }
   // Queries, keys, values and the gate each pass through SiLU, which grows faster than its input.
   std::vector<Product> products(4, {test.input, 1.3});
   products.push_back({test.gates});
   products.push_back({test.output});
   // The GPU's scan rounds queries, keys, values, the state as an operand, and two matrices.
-  return target.error_limit(products, target.on_gpu() ? 6 : 0, test.width());
+  return target.error_limit(products, target.on_gpu() ? 6 : 0);
 }
 
 Subject subject_of(const Conformance& target, const Case& test) {
@@ -124,7 +132,7 @@ Subject subject_of(const Conformance& target, const Case& test) {
   model.embedding_scale = 0.125F;
   model.rope = {};
   model.layers[0].mixer = mixer_of(test);
-  return {label.GetString(), model, limit_of(target, test)};
+  return {label.GetString(), model, limit_of(target, test) * allowance_for(test.width())};
 }
 
 void check(const Conformance& target, const Case& test, const Schedule& schedule) {

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "conformance/harness.h"
+#include "model/load.h"
 
 namespace moerun::conformance {
 namespace {
@@ -258,6 +259,44 @@ TEST_P(Conformance, SamplingReportsANanForItsOwnSequenceAlone) {
     backend->submit(std::span(step).first(1));
     EXPECT_EQ(backend->collect().sampled, (std::vector{kNotFinite, 1 + kStride}));
     EXPECT_EQ(backend->collect().sampled, std::vector{kNotFinite});
+  }
+}
+
+// A greedy reply, with a step always queued, and the logits that follow it.
+StepResult greedy_reply(Backend& backend, const std::vector<TokenId>& prompt, int tokens) {
+  const int start = static_cast<int>(prompt.size());
+  const std::vector<int> pages = first_numbers(capacity_for(start + tokens).pages);
+  backend.begin_sampling(0, {}, prompt);
+  StepSequence sequence{0, 0, prompt, pages, StepOutput::sample};
+  backend.submit({&sequence, 1});
+  std::vector<TokenId> reply;
+  for (int index = 0; index < tokens; ++index) {
+    const StepOutput output = index + 1 < tokens ? StepOutput::sample : StepOutput::logits;
+    sequence = {0, start + index, {&kLastSampled, 1}, pages, output};
+    backend.submit({&sequence, 1});
+    reply.push_back(backend.collect().sampled.at(0));
+  }
+  return {reply, backend.collect().logits};
+}
+
+// At real sizes, where a GPU splits sums among blocks that finish in any order.
+TEST_P(Conformance, AThousandGreedyTokensRepeatBitForBit) {
+  if (!on_gpu()) {
+    GTEST_SKIP() << "too slow for a CPU";
+  }
+  constexpr int kPrompt = 100;
+  constexpr int kReply = 1000;
+  for (const char* config : {"configs/qwen3.5-35b-a3b.json", "configs/granite-4.0-h-tiny.json"}) {
+    SCOPED_TRACE(config);
+    const ModelDescription model = load_synthetic(config, 4);
+    const auto backend = load(model, capacity_for(kPrompt + kReply));
+    const std::vector<TokenId> prompt = random_tokens(kPrompt, model.vocab_size, 1);
+    const StepResult first = greedy_reply(*backend, prompt, kReply);
+    for (int run = 1; run < 5; ++run) {
+      const StepResult again = greedy_reply(*backend, prompt, kReply);
+      EXPECT_EQ(again.sampled, first.sampled);
+      EXPECT_TRUE(rows_agree(again.logits, first.logits, model.vocab_size, 0));
+    }
   }
 }
 

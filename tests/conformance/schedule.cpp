@@ -123,7 +123,7 @@ void check_after_nans(const Conformance& target, Subject subject, const Schedule
   ModelDescription& model = subject.model;
   std::vector<float> embedding = random_values(model.vocab_size * model.hidden_size, 1, 1);
   embedding.back() = std::numeric_limits<float>::quiet_NaN();
-  model.embedding = matrix_of(embedding, model.hidden_size);
+  model.embedding = embedding_table(embedding, model.hidden_size);
   Capacity capacity = capacity_for(schedule);
   const int slot_pages = capacity.pages / capacity.slots;
   capacity.context = slot_pages * kPageTokens;

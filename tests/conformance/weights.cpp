@@ -161,4 +161,11 @@ MatrixPtr matrix_of(std::vector<float> values, int columns) {
   return written_matrix(shape, Format::floats(FloatType::f32), std::move(writer));
 }
 
+MatrixPtr embedding_table(std::vector<float> values, int columns) {
+  for (float& value : values) {
+    value = from_bf16(to_bf16(value));
+  }
+  return matrix_of(std::move(values), columns);
+}
+
 }  // namespace moerun::conformance

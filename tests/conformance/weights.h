@@ -31,4 +31,8 @@ MatrixPtr zero_matrix(MatrixShape shape);
 // One f32 matrix of these rows.
 MatrixPtr matrix_of(std::vector<float> values, int columns);
 
+// The same, rounded to bf16 beforehand. A GPU keeps floats in that type, and a block's limit has no
+// share for a rounding of its input: a router would magnify it.
+MatrixPtr embedding_table(std::vector<float> values, int columns);
+
 }  // namespace moerun::conformance
