@@ -26,8 +26,12 @@ int read_head_size(const Config& config, int heads) {
 // About what the router's weights leave of the size of unrelated outputs, summed.
 float routed_share(const RouterOptions& router, int top_k) {
   const auto count = static_cast<float>(top_k);
-  if (router.rule == RouterRule::sparsemixer || router.rule == RouterRule::sigmoid_on_input) {
-    return std::sqrt(count);
+  if (router.rule == RouterRule::sparsemixer) {
+    // More than is left: rounding can swap an expert of full weight, which must then change less.
+    return 1.5F * std::sqrt(count);
+  }
+  if (router.rule == RouterRule::sigmoid_on_input) {
+    return 0.6F * std::sqrt(count);
   }
   return 1 / (router.rule == RouterRule::sigmoid_of_chosen ? std::sqrt(count) : std::cbrt(count));
 }
@@ -131,7 +135,8 @@ RoutedExperts ModelBuilder::routed_experts(const RouterOptions& router, const Ml
     block.selection_bias = weights_.vector({scope() + router.selection_bias, count});
   }
   if (shared) {
-    block.shared = SharedExpert{gated_mlp(shared->mlp, 1, multiplier)};
+    const float gated_share = shared->gate.empty() ? 1 : 0.5F;
+    block.shared = SharedExpert{gated_mlp(shared->mlp, 1, multiplier * gated_share)};
     if (!shared->gate.empty()) {
       block.shared->gate = weights_.linear(
           {scope(), shared->gate, {1, 1, hidden}, Role::router, false, kForSigmoid});

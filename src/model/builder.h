@@ -31,12 +31,13 @@ struct NormOptions {
 struct TrunkOptions {
   std::string prefix{};  // Goes before "model." and "lm_head".
   RopeOptions rope{};
-  NormOptions norms{};
   double embedding_scale = 1;
   double residual_scale = 1;
   double logit_scale = 1;
   bool tied_by_default = false;
   bool head_biased = false;
+  // Last, because GCC 12 destroys a nested aggregate twice if a later initializer throws.
+  NormOptions norms{};
 };
 
 enum class HeadNorm : std::uint8_t { none, weighted, weightless };
@@ -128,7 +129,7 @@ class ModelBuilder {
   void check_attention_type(const AttentionOptions& options) const;
   void add_head_norms(Attention& block, const AttentionOptions& options, float sharpening);
   Linear mixer_input(const std::string& module, int rows, bool biased);
-  Linear mixer_output(const std::string& module, int columns, bool biased, float share = 1);
+  Linear mixer_output(const std::string& module, int columns, bool biased);
   Convolution convolution(const std::string& module, int channels, std::string_view width_key,
                           bool biased);
   Decay decay(const std::string& module, int heads);

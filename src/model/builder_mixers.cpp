@@ -9,9 +9,6 @@
 namespace moerun {
 namespace {
 
-// The root mean square of sigmoid or SiLU of a random input: what a gate lets through.
-constexpr float kGateShare = 0.6F;
-
 // `count` times the config's `key`, which must be a size too.
 int times(const Config& config, int count, std::string_view key) {
   const std::int64_t product = std::int64_t{count} * config.size(key);
@@ -73,8 +70,8 @@ Attention ModelBuilder::attention(const AttentionOptions& options) {
     block.gate = select_rows(query, rows_of_heads(heads_, stride, head_size_, stored_order));
   }
   block.value = project("v_proj", block.kv_heads * head_size_, Role::value, 1);
-  block.output = mixer_output("self_attn." + options.output, heads_ * head_size_,
-                              options.output_biased, options.gated ? kGateShare : 1);
+  block.output =
+      mixer_output("self_attn." + options.output, heads_ * head_size_, options.output_biased);
   add_head_norms(block, options, sharpening);
   if (options.sinks) {
     block.sinks = weights_.vector({prefix + "sinks", heads_, Role::sinks});
@@ -132,9 +129,9 @@ Mamba2 ModelBuilder::mamba2() {
   block.heads = config_.size("mamba_n_heads");
   const int inner = times(config_, block.heads, "mamba_d_head");
   block.head_size = inner / block.heads;
-  block.groups = divisor_of(config_, "mamba_n_groups", block.heads, 1);
+  config_.allow_only("mamba_n_groups", 1);  // With more, transformers normalizes each group apart.
   block.state_size = config_.size("mamba_d_state");
-  const int channels = inner + times(config_, 2 * block.groups, "mamba_d_state");
+  const int channels = inner + times(config_, 2, "mamba_d_state");
   const bool biased = config_.get<bool>("mamba_proj_bias", false);
   block.input = mixer_input("mamba.in_proj", inner + channels + block.heads, biased);
   block.convolution = convolution("mamba.conv1d", channels, "mamba_d_conv",
@@ -154,14 +151,19 @@ DeltaRule ModelBuilder::delta_rule() {
   block.value_size = config_.size("linear_value_head_dim");
   const int inner = times(config_, block.heads, "linear_value_head_dim");
   const int channels = inner + times(config_, 2 * block.key_heads, "linear_key_head_dim");
-  block.qkv = mixer_input("linear_attn.in_proj_qkv", channels, false);
+  // Random inputs are kept small, where SiLU has little mean: the state would pile that up, and
+  // all tokens would pick the same experts. The norms undo any scale.
+  constexpr float kShrinking = 3;
+  const MatrixShape shape{1, channels, model_.hidden_size};
+  block.qkv =
+      weights_.linear({scope(), "linear_attn.in_proj_qkv", shape, Role::key, false, kShrinking});
   block.z = mixer_input("linear_attn.in_proj_z", inner, false);
   block.a = mixer_input("linear_attn.in_proj_a", block.heads, false);
   block.b = mixer_input("linear_attn.in_proj_b", block.heads, false);
   block.convolution = convolution("linear_attn.conv1d", channels, "linear_conv_kernel_dim", false);
   block.decay = decay("linear_attn", block.heads);
   block.norm = norm(scope() + "linear_attn.norm", block.value_size);
-  block.output = mixer_output("linear_attn.out_proj", inner, false, kGateShare);
+  block.output = mixer_output("linear_attn.out_proj", inner, false);
   return block;
 }
 
@@ -169,11 +171,10 @@ Linear ModelBuilder::mixer_input(const std::string& module, int rows, bool biase
   return weights_.linear({scope(), module, {1, rows, model_.hidden_size}, Role::key, biased});
 }
 
-Linear ModelBuilder::mixer_output(const std::string& module, int columns, bool biased,
-                                  float share) {
+Linear ModelBuilder::mixer_output(const std::string& module, int columns, bool biased) {
   const MatrixShape shape{1, model_.hidden_size, columns};
   return weights_.linear(
-      {scope(), module, shape, Role::mixer_output, biased, model_.residual_scale * share});
+      {scope(), module, shape, Role::mixer_output, biased, model_.residual_scale});
 }
 
 Convolution ModelBuilder::convolution(const std::string& module, int channels,

@@ -79,6 +79,7 @@ ModelDescription load_checkpoint(const std::filesystem::path& folder,
     model = describe(config, view, context);
   }
   files.check_all_used();
+  view.check_all_used();
   model.name = folder_name(folder);
   return model;
 }

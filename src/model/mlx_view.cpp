@@ -56,12 +56,21 @@ std::vector<float> MlxView::vector(const VectorRequest& request) {
       found != tensors_.end() && is_convolution(found->second)) {
     return read_taps(found->second, request.size);
   }
+  unread_biases_.erase(name);
   std::vector<float> values = files_.vector(stored);
   if (layout_.centred_norms && name.ends_with("norm.weight") &&
       !name.ends_with("linear_attn.norm.weight")) {
     std::ranges::transform(values, values.begin(), [](float value) { return 1 + value; });
   }
   return values;
+}
+
+void MlxView::check_all_used() const {
+  if (!unread_biases_.empty()) {
+    const Tensor& tensor = tensors_.at(*unread_biases_.begin());
+    fail("{}: tensor {} has no place in its convolution, as config.json describes it", tensor.file,
+         tensor.name);
+  }
 }
 
 std::string MlxView::stored_name(const std::string& name) const {
@@ -89,7 +98,11 @@ std::vector<float> MlxView::read_taps(const Tensor& tensor, int count) {
   for (int i = 0; i < count; ++i) {
     taps[i] = read_float(type, tensor.data.get(), i);
   }
-  files_.skip(tensor.name.substr(0, tensor.name.rfind('.')));
+  const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
+  files_.skip(module);
+  if (tensors_.contains(module + ".bias")) {
+    unread_biases_.insert(module + ".bias");
+  }
   return taps;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,12 +31,16 @@ class MlxView final : public WeightSource {
   std::vector<float> vector(const VectorRequest& request) override;
   void skip(const std::string& module) override { files_.skip(stored_name(module)); }
 
+  // Does for convolutions, which it reads itself, what FileWeights::check_all_used does.
+  void check_all_used() const;
+
  private:
   [[nodiscard]] std::string stored_name(const std::string& name) const;
   std::vector<float> read_taps(const Tensor& tensor, int count);
 
   WeightSource& files_;
   Tensors tensors_;
+  std::set<std::string> unread_biases_;
   MakersLayout layout_;  // Less what these files do not have.
 };
 

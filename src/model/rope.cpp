@@ -204,10 +204,11 @@ Positions read_positions(const Config& config, int head_size, const RopeOptions&
       }
     }
   }
-  Positions positions{{plain_frequencies(turned, static_cast<float>(theta))},
-                      config.size("max_position_embeddings"),
-                      turned,
-                      head_order(head_size, turned, options.adjacent_pairs)};
+  Positions positions;
+  positions.rope.frequencies = plain_frequencies(turned, static_cast<float>(theta));
+  positions.max_context = config.size("max_position_embeddings");
+  positions.turned = turned;
+  positions.head_order = head_order(head_size, turned, options.adjacent_pairs);
   if (parameters) {
     constexpr std::string_view kTrained = "original_max_position_embeddings";
     const int trained = config.size(kTrained, parameters->size(kTrained, positions.max_context));

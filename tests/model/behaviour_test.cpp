@@ -1,5 +1,6 @@
 // How synthetic models and the reference backend behave, on narrow copies of the real configs.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <nlohmann/json.hpp>
@@ -8,6 +9,7 @@
 
 #include "backend/reference/blocks.h"
 #include "backend/reference/reference.h"
+#include "backend/routing.h"
 #include "base/files.h"
 #include "checkpoint/fixtures.h"
 #include "model/load.h"
@@ -23,10 +25,20 @@ constexpr Format kF32 = Format::floats(FloatType::f32);
 // The config's depth, head size, experts and multipliers, on a stream of 256 values.
 ModelDescription narrow_model(const std::string& name, int layers) {
   Json config = read_json_file("configs/" + name + ".json");
-  config.update(parse_json(R"({"hidden_size": 256, "num_attention_heads": 4,
-      "num_key_value_heads": 2, "intermediate_size": 64, "moe_intermediate_size": 64})",
-                           "sizes"));
-  config["vocab_size"] = kVocab;
+  Json& text = config.contains("text_config") ? config["text_config"] : config;
+  text.update(parse_json(R"({"hidden_size": 256, "num_attention_heads": 4,
+      "num_key_value_heads": 2, "intermediate_size": 64, "moe_intermediate_size": 64,
+      "shared_intermediate_size": 128, "shared_expert_intermediate_size": 64, "mamba_n_heads": 8,
+      "linear_num_key_heads": 2, "linear_num_value_heads": 4})",
+                         "sizes"));
+  if (text.value("num_experts", 0) > 128) {
+    // Short router rows differ in length, which alone skews a choice among so many.
+    text["hidden_size"] = 512;
+  }
+  text["vocab_size"] = kVocab;
+  if (text["model_type"] == "phimoe") {
+    text["head_dim"] = 128;  // Its lists of factors need that.
+  }
   const Folder folder;
   folder.write("config.json", config.dump());
   return load_synthetic(folder.path() / "config.json", layers);
@@ -92,27 +104,63 @@ GatedMlp& mlp_of(Layer& layer) {
   return routed != nullptr ? routed->experts : std::get<GatedMlp>(layer.feed_forward);
 }
 
-std::vector<Linear*> linears_of(Layer& layer) {
-  auto& attention = std::get<Attention>(layer.mixer);
-  GatedMlp& mlp = mlp_of(layer);
-  std::vector<Linear*> linears{&attention.query,  &attention.key, &attention.value,
-                               &attention.output, &mlp.gate,      &mlp.up,
-                               &mlp.down};
-  if (auto* const routed = std::get_if<RoutedExperts>(&layer.feed_forward)) {
-    linears.push_back(&routed->router);
+std::vector<Linear*> linears_of(Attention& block) {
+  std::vector linears{&block.query, &block.key, &block.value, &block.output};
+  if (block.gate) {
+    linears.push_back(&*block.gate);
   }
   return linears;
 }
 
+std::vector<Linear*> linears_of(DeltaRule& block) {
+  return {&block.qkv, &block.z, &block.a, &block.b, &block.output};
+}
+
+template <class Block>
+std::vector<Linear*> linears_of(Block& block) {
+  return {&block.input, &block.output};
+}
+
+std::vector<Linear*> linears_of(Layer& layer) {
+  std::vector linears = std::visit([](auto& block) { return linears_of(block); }, layer.mixer);
+  const auto add = [&](GatedMlp& mlp) {
+    linears.insert(linears.end(), {&mlp.gate, &mlp.up, &mlp.down});
+  };
+  add(mlp_of(layer));
+  if (auto* const routed = std::get_if<RoutedExperts>(&layer.feed_forward)) {
+    linears.push_back(&routed->router);
+    if (routed->shared) {
+      add(routed->shared->mlp);
+    }
+  }
+  return linears;
+}
+
+// The last product of the mixer, the feed-forward and any shared expert, of each layer.
+std::vector<Linear*> block_outputs(ModelDescription& model) {
+  std::vector<Linear*> outputs;
+  for (Layer& layer : model.layers) {
+    outputs.push_back(std::visit([](auto& block) { return &block.output; }, layer.mixer));
+    outputs.push_back(&mlp_of(layer).down);
+    if (auto* routed = std::get_if<RoutedExperts>(&layer.feed_forward); routed && routed->shared) {
+      outputs.push_back(&routed->shared->mlp.down);
+    }
+  }
+  return outputs;
+}
+
+constexpr std::array kRoutedConfigs = {"gpt-oss-20b", "granite-3.1-1b-a400m",  "granite-4.0-h-tiny",
+                                       "lfm2-8b-a1b", "llama-4-scout-17b-16e", "mixtral-8x7b",
+                                       "phi-3.5-moe", "qwen3-30b-a3b",         "qwen3.5-35b-a3b"};
+
 class Synthetic : public ::testing::TestWithParam<const char*> {};
 
 TEST_P(Synthetic, LeavingOutAnyBlockShows) {
-  const ModelDescription model = narrow_model(GetParam(), 4);
+  ModelDescription model = narrow_model(GetParam(), 4);
   const Values expected = logits_of(model);
-  for (int block = 0; block < 8; ++block) {
+  for (std::size_t block = 0; block < block_outputs(model).size(); ++block) {
     ModelDescription changed = model;
-    Layer& layer = changed.layers[block / 2];
-    Linear& last = block % 2 == 0 ? std::get<Attention>(layer.mixer).output : mlp_of(layer).down;
+    Linear& last = *block_outputs(changed)[block];
     last = {std::make_shared<Mapped>(last.weight, [](float) { return 0.0F; }), {}};
     const double error = median_error(logits_of(changed), expected);
     EXPECT_GT(error, 0.06) << "block " << block;
@@ -130,6 +178,7 @@ TEST_P(Synthetic, RoundingIsNotAmplified) {
   model.head.weight = std::make_shared<Mapped>(model.head.weight, perturb);
   for (Layer& layer : model.layers) {
     for (Linear* linear : linears_of(layer)) {
+      EXPECT_TRUE(linear->weight->recipe()) << linear->weight->name();
       linear->weight = std::make_shared<Mapped>(linear->weight, perturb);
     }
   }
@@ -150,9 +199,8 @@ TEST_P(Synthetic, PredictionsVaryAndAreNotTheInput) {
   EXPECT_GE(others.size(), 26);
 }
 
-INSTANTIATE_TEST_SUITE_P(Configs, Synthetic,
-                         ::testing::Values("gpt-oss-20b", "granite-3.1-1b-a400m", "mixtral-8x7b",
-                                           "qwen3-30b-a3b", "smollm2-135m-instruct"));
+INSTANTIATE_TEST_SUITE_P(Routed, Synthetic, ::testing::ValuesIn(kRoutedConfigs));
+INSTANTIATE_TEST_SUITE_P(Dense, Synthetic, ::testing::Values("smollm2-135m-instruct"));
 
 class SyntheticRouting : public Synthetic {};
 
@@ -165,14 +213,15 @@ TEST_P(SyntheticRouting, IsEvenAtFullDepth) {
   model.layers.pop_back();
   model.final_norm = last.feed_forward_norm;
   model.head = routed.router;
+  model.logit_scale = 1;
   model.vocab_size = routed.count();
-  const Values scores = logits_of(model, kTokens);
+  Values scores = logits_of(model, kTokens);
   Values loads(routed.count());
   for (int token = 0; token < kTokens; ++token) {
-    std::vector<int> order = numbers(routed.count());
-    std::ranges::sort(order, std::greater{},
-                      [&](int i) { return scores[token * loads.size() + i]; });
-    std::for_each_n(order.begin(), routed.top_k, [&](int expert) { ++loads[expert]; });
+    std::vector<int> chosen(routed.top_k);
+    Values weights(routed.top_k);
+    route_token(routed, reference::part(scores, token, loads.size()), chosen, weights);
+    std::ranges::for_each(chosen, [&](int expert) { ++loads[expert]; });
   }
   // The variance of the loads, less what chance gives to perfectly even routing.
   const double share = static_cast<double>(routed.top_k) / routed.count();
@@ -182,9 +231,7 @@ TEST_P(SyntheticRouting, IsEvenAtFullDepth) {
   EXPECT_LT(unevenness, 0.35);
 }
 
-INSTANTIATE_TEST_SUITE_P(Configs, SyntheticRouting,
-                         ::testing::Values("gpt-oss-20b", "granite-3.1-1b-a400m", "mixtral-8x7b",
-                                           "qwen3-30b-a3b"));
+INSTANTIATE_TEST_SUITE_P(Routed, SyntheticRouting, ::testing::ValuesIn(kRoutedConfigs));
 
 TEST(SyntheticGptOss, EveryBiasAndTheSinksShow) {
   const ModelDescription model = narrow_model("gpt-oss-20b", 4);
@@ -218,20 +265,73 @@ TEST(Reference, ARowDoesNotDependOnItsStepOrItsPages) {
   EXPECT_TRUE(got == logits_of(model, kTokens));
 }
 
-TEST(Reference, TiesGoToTheLowerExpert) {
-  RoutedExperts block;
-  const MatrixPtr router = synthetic_matrix("router", {1, 4, 64}, Format::affine(8), {});
-  block.router = {router, {0, std::log(3.0F), 0, 0}};
-  block.top_k = 2;
-  ThreadPool pool(1);
-  for (const auto& [rule, total] :
-       {std::pair(RouterRule::softmax_of_chosen, 4.0F), {RouterRule::softmax_of_all, 6.0F}}) {
-    block.rule = rule;
-    const reference::Routing routing = reference::route(pool, block, {Values(64)});
-    EXPECT_EQ(routing.experts, (std::vector{1, 0}));
-    EXPECT_FLOAT_EQ(routing.weights[0], 3 / total);
-    EXPECT_FLOAT_EQ(routing.weights[1], 1 / total);
+// Four layers of each have a recurrent mixer or a ring.
+class SlotState : public Synthetic {};
+
+TEST_P(SlotState, IsRestoredFromACopyAndClearedAtPositionZero) {
+  constexpr int kStep = 8;
+  const ModelDescription model = narrow_model(GetParam(), 4);
+  const auto backend = reference_for(model, {256, 2, 64, kStep});
+  const std::vector<int> pages{3};
+  const auto feed = [&](int slot, int position, int first_token) {
+    return run(*backend,
+               {{slot, position, numbers(kStep, first_token), pages, StepOutput::logits}});
+  };
+  const Values start = feed(0, 0, 0);
+  backend->copy_slot(0, 1);
+  const Values expected = feed(0, kStep, 100);
+  EXPECT_FALSE(feed(0, 0, 200) == start);
+  EXPECT_TRUE(feed(0, 0, 0) == start);
+  // Other pages, so that only what the slot owns is overwritten.
+  run(*backend, {{0, 0, numbers(kStep, 300), std::vector{5}}});
+  EXPECT_FALSE(feed(0, kStep, 100) == expected);
+  backend->copy_slot(1, 0);
+  EXPECT_TRUE(feed(0, kStep, 100) == expected);
+}
+
+INSTANTIATE_TEST_SUITE_P(Configs, SlotState,
+                         ::testing::Values("gpt-oss-20b", "granite-4.0-h-tiny", "lfm2-8b-a1b",
+                                           "qwen3.5-35b-a3b"));
+
+void expect_routing(const RoutedExperts& block, const Values& logits,
+                    const std::vector<int>& expected_experts, const Values& expected_weights) {
+  std::vector<int> experts(expected_experts.size());
+  Values weights(experts.size());
+  route_token(block, logits, experts, weights);
+  EXPECT_EQ(experts, expected_experts);
+  for (std::size_t rank = 0; rank < weights.size(); ++rank) {
+    EXPECT_NEAR(weights[rank], expected_weights[rank], 1e-6) << rank;
   }
+}
+
+TEST(Routing, RulesWeighTheirChoicesAndTiesGoToTheLowerExpert) {
+  const Values logits{0, std::log(3.0F), 0, 0};  // The sigmoids are 1/2 and 3/4.
+  RoutedExperts block;
+  block.weight_scale = 2;
+  expect_routing(block, logits, {1, 0}, {1.5F, 0.5F});
+  block.rule = RouterRule::softmax_of_all;
+  expect_routing(block, logits, {1, 0}, {1, 1 / 3.0F});
+  block.rule = RouterRule::sigmoid_on_input;
+  expect_routing(block, logits, {1, 0}, {0.75F, 0.5F});
+  block.rule = RouterRule::sigmoid_of_chosen;
+  block.selection_bias = {0, 0, 0, 0.3F};
+  expect_routing(block, logits, {3, 1}, {1 / 1.250001F, 1.5F / 1.250001F});
+}
+
+TEST(Routing, SparsemixerSharesOnlyWithCloseRivals) {
+  RoutedExperts block;
+  block.rule = RouterRule::sparsemixer;
+  block.jitter = 0.01F;
+  expect_routing(block, {3, 1, 0, -1}, {0, 1}, {1, 1});
+  expect_routing(block, {3, 2.99F, 0, -1}, {0, 1}, {0.5025F, 1});
+  expect_routing(block, {-2.01F, -2, -9, -1}, {3, 1}, {1, 0.5025F});
+}
+
+TEST(Routing, ChoosesDistinctExpertsFromLogitsThatAreNotFinite) {
+  std::vector<int> experts(3);
+  Values weights(3);
+  route_token({}, Values(4, std::nanf("")), experts, weights);
+  EXPECT_EQ(experts, numbers(3));
 }
 
 }  // namespace

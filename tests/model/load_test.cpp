@@ -4,6 +4,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "base/fail.h"
 #include "base/files.h"
 #include "checkpoint/fixtures.h"
 
@@ -36,7 +37,8 @@ class Edited : public ::testing::Test {
  protected:
   void write_config(const std::string& name, std::string_view changes) const {
     Json config = read_json_file(oracle_case(name) / "config.json");
-    config.update(parse_json(changes, "the changes"));
+    Json& text = config.contains("text_config") ? config["text_config"] : config;
+    text.update(parse_json(changes, "the changes"));
     folder.write("config.json", config.dump());
   }
 
@@ -50,7 +52,8 @@ class Edited : public ::testing::Test {
       const std::function<void(TestTensors&)>& edit = [](TestTensors&) {}) const {
     TestTensors tensors;
     for (const auto& [key, tensor] : map_tensors(oracle_case(name))) {
-      std::size_t bytes = tensor.type == "U8" ? 1 : 2;
+      std::size_t bytes = tensor.type.ends_with("32") ? 4 : 2;
+      bytes = tensor.type == "U8" ? 1 : bytes;
       for (const std::int64_t size : tensor.shape) {
         bytes *= size;
       }
@@ -96,6 +99,54 @@ TEST(Load, CountsBytes) {
   EXPECT_EQ(weight_bytes_per_token(granite), 2 * (kInMatrices - 24LL * 24 * 3 * 512 * 1024));
   const auto mixtral = load_synthetic("configs/mixtral-8x7b.json", 0, bf16);
   EXPECT_EQ(weight_bytes(mixtral), 2 * (46'702'792'704 - 65 * 4096));
+}
+
+// Each total is the model's count of parameters, less those of its norms, biases and convolutions.
+TEST(Load, HybridAndLaterConfigsHaveThePublishedSizes) {
+  const std::map<std::string, std::int64_t> totals = {
+      {"granite-4.0-h-tiny", 6'939'037'248 - 81LL * 1536 - 36LL * (3072 + 5 * 3328 + 3 * 48)},
+      {"lfm2-8b-a1b", 8'339'930'560 - 49LL * 2048 - 18LL * 3 * 2048 - 6LL * 128 - 22LL * 32},
+      {"llama-4-scout-17b-16e", 107'769'861'120 - 97LL * 5120},
+      {"phi-3.5-moe", 41'873'153'344 - 130LL * 4096 - 32LL * 10240 - 32064},
+      {"qwen3.5-35b-a3b", 34'660'610'688 - 81LL * 2048 - 30LL * (4 * 8192 + 192) - 10LL * 512},
+  };
+  for (const auto& [name, total] : totals) {
+    const auto model =
+        load_synthetic("configs/" + name + ".json", 0, Format::floats(FloatType::bf16));
+    EXPECT_EQ(weight_bytes(model), 2 * total) << name;
+  }
+}
+
+TEST(Load, LongRopeChoosesItsFactorsByTheContext) {
+  const auto first_frequency = [](int context) {
+    return load_synthetic("configs/phi-3.5-moe.json", 1, {}, context).rope.frequencies.at(0);
+  };
+  EXPECT_FLOAT_EQ(first_frequency(4096), 1);
+  EXPECT_FLOAT_EQ(first_frequency(4097), 1 / 1.02F);
+  EXPECT_FLOAT_EQ(first_frequency(0), 1 / 1.02F);
+}
+
+TEST(Load, ViewsOfRowsKeepTheirFormat) {
+  const auto model = load_checkpoint(oracle_case("qwen3_5_moe-hf"), Format::affine(4));
+  EXPECT_EQ(attention_of(model, 1).query.weight->format(), Format::affine(4));
+  const Linear gate = attention_of(model, 1).gate.value_or(Linear{});
+  EXPECT_EQ(gate.weight->format(), Format::affine(4));
+  const SharedExpert shared = experts_of(model).shared.value_or(SharedExpert{});
+  EXPECT_EQ(shared.gate.value_or(Linear{}).weight->format(), Format::affine(8));
+}
+
+TEST_F(Edited, Llama4sTemperatureIsANumberOrATruthValue) {
+  for (const auto& [value, expected] : {std::pair("4", 0.1F), {"true", 0.1F}, {"false", 0.0F}}) {
+    const auto changes = std::string(R"({"attn_temperature_tuning": )") + value + "}";
+    EXPECT_EQ(attention_of(describe("llama4-hf", changes), 3).temperature, expected) << value;
+  }
+}
+
+TEST_F(Edited, AConvolutionMustMatchItsConfig) {
+  EXPECT_TRUE(fails_with([&] { load("lfm2_moe-hf", R"({"conv_L_cache": 4})"); },
+                         {"conv.conv.weight has shape [128, 1, 3]", "512 taps"}));
+  EXPECT_TRUE(fails_with([&] { load("granitemoehybrid-hf", R"({"mamba_conv_bias": false})"); },
+                         {"conv1d.bias has no place"}));
 }
 
 TEST_F(Edited, ATiedMatrixMayBeStoredUnderEitherNameOrBoth) {
@@ -184,6 +235,22 @@ TEST_F(Edited, BadAndUnsupportedFieldsAreNamed) {
       {"mixtral", R"({"num_experts_per_tok": 5})", "only 4 experts"},
       {"qwen3_moe", R"({"use_sliding_window": true})", "use_sliding_window"},
       {"granitemoe", R"({"logits_scaling": 0})", "logits_scaling"},
+      {"granitemoehybrid", R"({"mamba_n_groups": 2})", "mamba_n_groups is 2"},
+      {"granitemoehybrid", R"({"mamba_d_head": 16777216})", "mamba_d_head"},
+      {"granitemoehybrid", R"({"num_local_experts": -1})", "num_local_experts"},
+      {"granitemoehybrid", R"({"position_embedding_type": "alibi"})", "rope or nope"},
+      {"granitemoehybrid", R"({"layer_types": ["mamba", "conv"]})", "layer 1 cannot be conv"},
+      {"lfm2_moe", R"({"layer_types": null})", "layer_types is missing"},
+      {"lfm2_moe", R"({"norm_topk_prob": false})", "norm_topk_prob"},
+      {"lfm2_moe", R"({"conv_L_cache": 0})", "conv_L_cache"},
+      {"llama4", R"({"no_rope_layers": [1]})", "text_config.no_rope_layers"},
+      {"llama4", R"({"attn_temperature_tuning": "yes"})", "attn_temperature_tuning"},
+      {"phimoe", R"({"num_experts_per_tok": 3})", "num_experts_per_tok"},
+      {"phimoe", R"({"router_jitter_noise": -1})", "router_jitter_noise"},
+      {"phimoe", R"({"head_dim": 32})", "rope_scaling.long_factor"},
+      {"qwen3_5_moe", R"({"linear_num_key_heads": 3})", "text_config.linear_num_key_heads"},
+      {"qwen3_5_moe", R"({"attn_output_gate": false})", "attn_output_gate"},
+      {"qwen3_5_moe", R"({"partial_rotary_factor": 2})", "partial_rotary_factor"},
       {"gpt_oss", R"({"layer_types": ["full_attention"]})", "there are 2 layers"},
       {"gpt_oss", R"({"sliding_window": null})", "sliding_window is missing"},
   };
@@ -191,6 +258,22 @@ TEST_F(Edited, BadAndUnsupportedFieldsAreNamed) {
     EXPECT_TRUE(fails_with([&] { (void)describe(test[0] + std::string("-hf"), test[1]); },
                            {"config.json: ", test[2]}))
         << test[1];
+  }
+}
+
+TEST_F(Edited, AnyFieldOfAWrongTypeIsNamedOrUnread) {
+  for (const std::string family : {"gpt_oss", "granitemoe", "granitemoehybrid", "lfm2_moe", "llama",
+                                   "llama4", "mixtral", "phimoe", "qwen3_5_moe", "qwen3_moe"}) {
+    const Json config = read_json_file(oracle_case(family + "-hf") / "config.json");
+    const Json text = config.value("text_config", config);
+    for (const auto& field : text.items()) {
+      try {
+        (void)describe(family + "-hf", Json{{field.key(), Json::array({Json::array()})}}.dump());
+      } catch (const Error& error) {
+        EXPECT_NE(std::string_view(error.what()).find(field.key()), std::string_view::npos)
+            << error.what();
+      }
+    }
   }
 }
 

@@ -6,11 +6,11 @@ ModelDescription describe_lfm2_moe(const ModelSource& source) {
   const Config& config = source.config;
   config.allow_only("norm_topk_prob", true);
   ModelBuilder model(source, {.rope = {.default_theta = 1e6},
+                              .tied_by_default = true,
                               .norms = {.mixer = "operator_norm",
                                         .feed_forward = "ffn_norm",
                                         .last = "model.embedding_norm",
-                                        .epsilon_key = "norm_eps"},
-                              .tied_by_default = true});
+                                        .epsilon_key = "norm_eps"}});
   if (!config.has("layer_types")) {
     config.reject("layer_types", "it is needed");
   }

@@ -6,8 +6,8 @@ ModelDescription describe_phimoe(const ModelSource& source) {
   const Config& config = source.config;
   config.allow_only("num_experts_per_tok", 2);  // The makers' sparsemixer always takes two rounds.
   ModelBuilder model(source, {.rope = {.default_theta = 1e6},
-                              .norms = {.layer_norm = true},
-                              .head_biased = config.get<bool>("lm_head_bias", false)});
+                              .head_biased = config.get<bool>("lm_head_bias", false),
+                              .norms = {.layer_norm = true}});
   const int window = config.size("sliding_window", 0);
   const AttentionOptions attention{
       .biased = config.get<bool>("attention_bias", false),
