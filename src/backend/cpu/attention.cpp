@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
+
+#include "backend/routing.h"
 
 namespace moerun::cpu {
 namespace {
@@ -11,8 +14,8 @@ constexpr int kTaskQueries = 48;  // Their scores and sums stay in the first-lev
 constexpr int kMostSplits = 16;
 constexpr int kFewestSplitPages = 4;
 
-const Attention& attention_of(const Layer& layer) {
-  return std::get<Attention>(layer.mixer);
+int projected_width(const Attention& source) {
+  return ((source.gate ? 2 : 1) * source.heads + 2 * source.kv_heads) * source.head_size;
 }
 
 void turn(const float* __restrict turns, int head_size, float scale, float* __restrict head) {
@@ -27,43 +30,47 @@ void turn(const float* __restrict turns, int head_size, float scale, float* __re
 
 }  // namespace
 
-AttentionBlock::AttentionBlock(const Layer& layer, const Capacity& capacity, Arena& arena,
-                               ThreadPool& pool)
-    : norm_(layer.mixer_norm),
-      heads_(attention_of(layer).heads),
-      kv_heads_(attention_of(layer).kv_heads),
-      head_size_(attention_of(layer).head_size),
-      window_(attention_of(layer).window),
-      scale_(attention_of(layer).scale),
-      query_norm_(attention_of(layer).query_norm),
-      key_norm_(attention_of(layer).key_norm),
-      sinks_(attention_of(layer).sinks),
-      query_(attention_of(layer).query, arena, pool),
-      key_(attention_of(layer).key, arena, pool),
-      value_(attention_of(layer).value, arena, pool),
-      output_(attention_of(layer).output, arena, pool),
-      cache_(attention_of(layer), capacity, arena) {}
+AttentionBlock::AttentionBlock(Norm norm, const Attention& source, const Capacity& capacity,
+                               Arena& arena, ThreadPool& pool)
+    : norm_(std::move(norm)),
+      heads_(source.heads),
+      kv_heads_(source.kv_heads),
+      head_size_(source.head_size),
+      window_(source.window),
+      chunk_(source.chunk),
+      rotary_(source.rotary),
+      gated_(source.gate.has_value()),
+      projected_width_(projected_width(source)),
+      scale_(source.scale),
+      temperature_(source.temperature),
+      temperature_period_(source.temperature_period),
+      query_norm_(source.query_norm),
+      key_norm_(source.key_norm),
+      sinks_(source.sinks),
+      output_(source.output, arena, pool),
+      cache_(source, capacity, arena) {
+  for (const Linear* input : {&source.query, &source.key, &source.value}) {
+    inputs_.emplace_back(*input, arena, pool);
+  }
+  if (source.gate) {
+    inputs_.emplace_back(*source.gate, arena, pool);
+  }
+}
 
-ScratchSizes AttentionBlock::scratch_sizes(const Layer& layer, const Capacity& capacity) {
-  const Attention& attention = attention_of(layer);
+MixerNeed AttentionBlock::need(const Attention& source, const Capacity& capacity) {
   const std::int64_t tokens = capacity.step_tokens;
   const std::int64_t parts = tokens + std::int64_t{capacity.slots} * kMostSplits;
-  const int width = attention.heads * attention.head_size;
-  return {tokens * width, tokens * (width + 2 * attention.key.weight->rows()) + parts * width};
+  const int width = source.heads * source.head_size;
+  return {{tokens * width, tokens * projected_width(source) + parts * width},
+          KeyValueCache::bytes(source, capacity)};
 }
 
 void AttentionBlock::run(const Machine& machine, std::span<const TokenPlace> places,
                          const Residual& residual, Scratch& scratch) {
   const std::vector<Batch> batches = dense_batches(machine, residual.rows);
-  const std::int64_t stride = projected_width();
+  const std::int64_t stride = projected_width_;
   float* const queries = scratch.floats;
-  float* const keys = queries + heads_ * head_size_;
-  float* const values = keys + kv_heads_ * head_size_;
-  scratch.normalized.prepare_for({&query_, &key_, &value_});
-  residual.normalize_into(machine, norm_, scratch.normalized);
-  project(machine,
-          {{query_, {queries, stride}}, {key_, {keys, stride}}, {value_, {values, stride}}},
-          scratch.normalized, batches);
+  residual.project_normalized(machine, norm_, scratch.normalized, inputs_, {queries, stride});
   machine.for_ranges(residual.rows, [&](std::int64_t first, std::int64_t last) {
     for (std::int64_t token = first; token < last; ++token) {
       prepare(places[token], queries + token * stride);
@@ -86,6 +93,11 @@ void AttentionBlock::run(const Machine& machine, std::span<const TokenPlace> pla
     std::vector<float> merged(std::int64_t{heads_} * head_size_);
     for (std::int64_t token = first; token < last; ++token) {
       merge(parts, work.first_parts[token], work.first_parts[token + 1], merged);
+      if (gated_) {
+        const float* const gates = queries + (token + 1) * stride - merged.size();
+        std::transform(merged.begin(), merged.end(), gates, merged.begin(),
+                       [](float value, float gate) { return value * logistic(gate); });
+      }
       scratch.inner.store(machine.kernels, token, 0, merged);
     }
   });
@@ -93,6 +105,9 @@ void AttentionBlock::run(const Machine& machine, std::span<const TokenPlace> pla
 }
 
 int AttentionBlock::first_visible(int position) const {
+  if (chunk_ > 0) {
+    return position - position % chunk_;
+  }
   return window_ > 0 ? std::max(0, position + 1 - window_) : 0;
 }
 
@@ -130,13 +145,20 @@ AttentionBlock::Plan AttentionBlock::plan(std::span<const TokenPlace> places) co
 }
 
 void AttentionBlock::prepare(const TokenPlace& place, float* projected) {
+  const int periods = (place.position + 1) / temperature_period_;
+  const float query_scale = scale_ * (1 + temperature_ * std::log1p(static_cast<float>(periods)));
   for (int head = 0; head < heads_ + kv_heads_; ++head) {
     const bool is_query = head < heads_;
     float* const elements = projected + head * head_size_;
     if (const std::optional<Norm>& norm = is_query ? query_norm_ : key_norm_) {
       normalize(*norm, elements, elements);
     }
-    turn(place.turns, head_size_, is_query ? scale_ : 1, elements);
+    if (rotary_) {
+      turn(place.turns, head_size_, is_query ? query_scale : 1, elements);
+    } else if (is_query) {
+      std::transform(elements, elements + head_size_, elements,
+                     [query_scale](float value) { return value * query_scale; });
+    }
     if (!is_query) {
       cache_.store(place.view, place.position, head - heads_, elements,
                    elements + kv_heads_ * head_size_);
@@ -158,7 +180,7 @@ void AttentionBlock::attend(const Kernels& kernels, const Task& task, int kv_hea
   std::vector<const float*> weights(count);
   for (std::int64_t query = 0; query < count; ++query) {
     const std::int64_t head = kv_head * group + query % group;
-    queries[query] = projected + query / group * projected_width() + head * head_size_;
+    queries[query] = projected + query / group * projected_width_ + head * head_size_;
     weights[query] = &scores[query * kPageTokens];
   }
 

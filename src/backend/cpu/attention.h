@@ -4,25 +4,19 @@
 #include <span>
 #include <vector>
 
-#include "backend/cpu/key_value_cache.h"
-#include "backend/cpu/scratch.h"
+#include "backend/cpu/mixer.h"
 
 namespace moerun::cpu {
 
-// What attention needs to know of one token of a step. A sequence's tokens are consecutive.
-struct TokenPlace {
-  CacheView view;
-  int position = 0;
-  const float* turns = nullptr;  // RoPE's cosines, and then its sines: [head_size].
-};
-
-class AttentionBlock {
+class AttentionBlock final : public MixerBlock {
  public:
-  AttentionBlock(const Layer& layer, const Capacity& capacity, Arena& arena, ThreadPool& pool);
-  static ScratchSizes scratch_sizes(const Layer& layer, const Capacity& capacity);
+  AttentionBlock(Norm norm, const Attention& source, const Capacity& capacity, Arena& arena,
+                 ThreadPool& pool);
+  static MixerNeed need(const Attention& source, const Capacity& capacity);
 
   void run(const Machine& machine, std::span<const TokenPlace> places, const Residual& residual,
-           Scratch& scratch);
+           Scratch& scratch) override;
+  void copy_slot(int from, int to) override { cache_.copy_ring(from, to); }
 
  private:
   // A few tokens of one sequence, against a range of positions. A lone token's positions are split
@@ -47,7 +41,6 @@ class AttentionBlock {
   };
 
   [[nodiscard]] int first_visible(int position) const;
-  [[nodiscard]] int projected_width() const { return (heads_ + 2 * kv_heads_) * head_size_; }
   [[nodiscard]] Plan plan(std::span<const TokenPlace> places) const;
 
   // Norms and turns one token's queries and keys, and caches its keys and values.
@@ -62,13 +55,17 @@ class AttentionBlock {
   int kv_heads_;
   int head_size_;
   int window_;
+  int chunk_;
+  bool rotary_;
+  bool gated_;
+  int projected_width_;
   float scale_;
+  float temperature_;
+  int temperature_period_;
   std::optional<Norm> query_norm_;
   std::optional<Norm> key_norm_;
   std::vector<float> sinks_;
-  PackedLinear query_;
-  PackedLinear key_;
-  PackedLinear value_;
+  std::vector<PackedLinear> inputs_;  // Query, key, value and any gate.
   PackedLinear output_;
   KeyValueCache cache_;
 };

@@ -18,8 +18,12 @@ struct CodeKernels {
   static constexpr int kQuads = kBlockColumns / 4;
   static constexpr int kWordStride = kPanelRows * 4;  // Bytes from a row's word to its next.
 
-  MOERUN_TIER static Words nibbles(const std::uint8_t* words, int word, int half) {
-    return (Base::template load<Words>(words + word * kWordStride) >> (4 * half)) & 0x0f0f0f0f;
+  // The index-th four columns of a block's fields of kBits, one to a byte.
+  template <int kBits>
+  MOERUN_TIER static Words fields(const std::uint8_t* words, int index) {
+    constexpr int kPerByte = 8 / kBits;
+    const auto word = Base::template load<Words>(words + index / kPerByte * kWordStride);
+    return (word >> (index % kPerByte * kBits)) & (0x01010101U * ((1U << kBits) - 1));
   }
 
   struct GroupFactors {
@@ -27,52 +31,96 @@ struct CodeKernels {
     Floats biases[kVectors];
   };
 
-  // A format is a policy. `read_factors` reads the start of a group and returns its codes. `quad`
-  // gives four columns of each row as bytes so small that sixteen products fit 16 bits; a wider
-  // code is the sum of kPlanes such bytes, each worth sixteen times the one before.
-  template <int kCodeBits>
-  struct Affine {
-    static constexpr int kBits = kCodeBits;
-    static constexpr int kPlanes = kBits / 4;
+  // How the planes of a block are summed. Formats that agree in this share their prefill kernel.
+  template <int kCount>
+  struct BiasedPlanes {
+    static constexpr int kPlanes = kCount;
     static constexpr bool kBiased = true;
-
-    MOERUN_TIER static const std::uint8_t* read_factors(FloatType type, const std::uint8_t* bytes,
-                                                        GroupFactors& factors) {
-      const int size = kPanelRows * bytes_of(type);
-      Base::load_rows(type, bytes, factors.scales);
-      Base::load_rows(type, bytes + size, factors.biases);
-      return bytes + 2 * size;
-    }
-
-    MOERUN_TIER static Words quad(const std::uint8_t* words, int index, int plane) {
-      return kBits == 4 ? nibbles(words, index / 2, index % 2) : nibbles(words, index, plane);
-    }
 
     MOERUN_TIER static Shorts start(const InputBlock&) { return Shorts{}; }
   };
 
-  struct Mxfp4 {
-    static constexpr int kBits = 4;
-    static constexpr int kPlanes = 1;
+  template <int kCount>
+  struct RaisedPlanes {
+    static constexpr int kPlanes = kCount;
     static constexpr bool kBiased = false;
 
+    // The raised values can overflow a sum on the way, but with this start it wraps back.
+    MOERUN_TIER static Shorts start(const InputBlock& input) {
+      return reinterpret_cast<Shorts>(Simd::repeat_word(input.mxfp4_correction.data()));
+    }
+  };
+
+  // A format is a policy, which makes a block a sum of planes. `read_factors` reads those of each
+  // plane from the start of a group, and returns its codes. `quad` gives four columns of each row
+  // of a plane, as bytes so small that sixteen products fit 16 bits.
+  template <int kCodeBits>
+  struct Affine {
+    static constexpr int kBits = kCodeBits;
+    using Sum = BiasedPlanes<(kBits > 4 ? 2 : 1)>;  // The second has the bits above the fourth.
+
+    MOERUN_TIER static const std::uint8_t* read_factors(FloatType type, const std::uint8_t* bytes,
+                                                        GroupFactors* factors) {
+      const int size = kPanelRows * bytes_of(type);
+      Base::load_rows(type, bytes, factors[0].scales);
+      Base::load_rows(type, bytes + size, factors[0].biases);
+      if constexpr (kBits > 4) {
+        for (int v = 0; v < kVectors; ++v) {
+          factors[1].scales[v] = factors[0].scales[v] * 16;
+        }
+      }
+      return bytes + 2 * size;
+    }
+
+    MOERUN_TIER static Words quad(const std::uint8_t* words, int index, int plane) {
+      if constexpr (kBits == 8) {
+        return fields<4>(words, 2 * index + plane);
+      } else if constexpr (kBits > 4) {
+        return plane == 0 ? fields<4>(words, index)
+                          : fields<kBits - 4>(words + 4 * kWordStride, index);
+      } else if constexpr (kBits == 3) {
+        return fields<2>(words, index) | fields<1>(words + 2 * kWordStride, index) << 2;
+      } else {
+        return fields<kBits>(words, index);
+      }
+    }
+  };
+
+  // In both 4-bit float formats, a half in the scale undoes the doubling of the values.
+  struct Mxfp4 {
+    static constexpr int kBits = 4;
+    using Sum = RaisedPlanes<1>;
+
     MOERUN_TIER static const std::uint8_t* read_factors(FloatType, const std::uint8_t* bytes,
-                                                        GroupFactors& factors) {
-      // A scale is a float's exponent. The half undoes the doubling of the values.
+                                                        GroupFactors* factors) {
       for (int v = 0; v < kVectors; ++v) {
-        factors.scales[v] =
-            reinterpret_cast<Floats>(Simd::load_bytes(bytes + v * kLanes) << 23) * 0.5F;
+        factors[0].scales[v] = Base::load_e8m0(bytes + v * kLanes) * 0.5F;
       }
       return bytes + kPanelRows;
     }
 
     MOERUN_TIER static Words quad(const std::uint8_t* words, int index, int /*plane*/) {
-      return Simd::mxfp4_values(nibbles(words, index / 2, index % 2));
+      return Simd::mxfp4_values(fields<4>(words, index));
+    }
+  };
+
+  // Each of a block's two groups is a plane, which is zero in the other's columns.
+  struct Nvfp4 {
+    static constexpr int kBits = 4;
+    using Sum = RaisedPlanes<2>;
+
+    MOERUN_TIER static const std::uint8_t* read_factors(FloatType, const std::uint8_t* bytes,
+                                                        GroupFactors* factors) {
+      for (int v = 0; v < 2 * kVectors; ++v) {
+        factors[v / kVectors].scales[v % kVectors] =
+            Base::from_e4m3(Simd::load_bytes(bytes + v * kLanes)) * 0.5F;
+      }
+      return bytes + 2 * kPanelRows;
     }
 
-    // The raised values can overflow a sum on the way, but with this start it wraps back.
-    MOERUN_TIER static Shorts start(const InputBlock& input) {
-      return reinterpret_cast<Shorts>(Simd::repeat_word(input.mxfp4_correction.data()));
+    MOERUN_TIER static Words quad(const std::uint8_t* words, int index, int plane) {
+      return index / (kQuads / 2) == plane ? Mxfp4::quad(words, index, 0)
+                                           : Words{} + 0x01010101U * kMxfp4Offset;
     }
   };
 
@@ -89,7 +137,7 @@ struct CodeKernels {
     explicit Reader(const PanelProduct<InputBlock>& product)
         : end_(product.panel),
           type_(product.format.type),
-          group_blocks_(product.format.group / kBlockColumns) {}
+          group_blocks_(ceil_div(product.format.group, kBlockColumns)) {}
 
     MOERUN_TIER void next_block() {
       if (blocks_left_-- == 0) {
@@ -105,9 +153,9 @@ struct CodeKernels {
 
     MOERUN_TIER void unpack(int index, Plane& plane) const {
       for (int v = 0; v < kVectors; ++v) {
-        plane.factors.scales[v] = factors_.scales[v] * static_cast<float>(1 << (4 * index));
-        if constexpr (Policy::kBiased) {
-          plane.factors.biases[v] = factors_.biases[v];
+        plane.factors.scales[v] = factors_[index].scales[v];
+        if constexpr (Policy::Sum::kBiased) {
+          plane.factors.biases[v] = factors_[0].biases[v];
         }
       }
 #pragma GCC unroll 8
@@ -125,18 +173,18 @@ struct CodeKernels {
     FloatType type_;
     int group_blocks_;
     int blocks_left_ = 0;  // In its group.
-    GroupFactors factors_{};
+    GroupFactors factors_[Policy::Sum::kPlanes]{};
   };
 
   // Adds the products of a block's index-th plane and kCount inputs to their sums.
-  template <class Policy, int kCount>
+  template <class Sum, int kCount>
   MOERUN_TIER static void multiply_plane(const Plane& plane, int index,
                                          const InputBlock* const* inputs, std::int64_t block,
                                          float* sums, std::int64_t stride) {
     Shorts pairs[kCount][kVectors];
     for (int i = 0; i < kCount; ++i) {
       for (int v = 0; v < kVectors; ++v) {
-        pairs[i][v] = Policy::start(inputs[i][block]);
+        pairs[i][v] = Sum::start(inputs[i][block]);
       }
     }
 #pragma GCC unroll 8
@@ -156,7 +204,7 @@ struct CodeKernels {
         float* const out = sums + i * stride + v * kLanes;
         const Floats scale = plane.factors.scales[v] * input_scale;
         Floats sum = Base::load(out) + Simd::add_pairs(pairs[i][v]) * scale;
-        if (Policy::kBiased && index == 0) {
+        if (Sum::kBiased && index == 0) {
           sum += plane.factors.biases[v] * input_sum;
         }
         Base::store(out, sum);
@@ -174,13 +222,15 @@ struct CodeKernels {
       inputs[i] = product.inputs[i];
       std::memcpy(sums[i], product.sums + i * product.sums_stride, sizeof sums[i]);
     }
-    for (int block = 0; block < product.last_column / kBlockColumns; ++block) {
+    const int blocks = ceil_div(product.last_column, kBlockColumns);
+    for (int block = 0; block < blocks; ++block) {
       reader.next_block();
 #pragma GCC unroll 2
-      for (int index = 0; index < Policy::kPlanes; ++index) {
+      for (int index = 0; index < Policy::Sum::kPlanes; ++index) {
         Plane plane;
         reader.unpack(index, plane);
-        multiply_plane<Policy, kCount>(plane, index, inputs, block, sums[0], kPanelRows);
+        multiply_plane<typename Policy::Sum, kCount>(plane, index, inputs, block, sums[0],
+                                                     kPanelRows);
       }
     }
     for (int i = 0; i < kCount; ++i) {
@@ -189,18 +239,18 @@ struct CodeKernels {
   }
 
   // A few blocks, unpacked once for all the inputs.
-  template <class Policy>
+  template <class Sum>
   struct Chunk {
     static constexpr int kMostBlocks = 4;
-    Plane planes[kMostBlocks][Policy::kPlanes];
+    Plane planes[kMostBlocks][Sum::kPlanes];
     int first_block;
     int blocks;
   };
 
   // Takes kCount inputs at a time, and fewer at the end.
-  template <class Policy, int kCount>
+  template <class Sum, int kCount>
   [[gnu::flatten, gnu::noinline]] MOERUN_TIER static void multiply_chunk(
-      const Chunk<Policy>& chunk, std::span<const InputBlock* const> inputs, float* sums,
+      const Chunk<Sum>& chunk, std::span<const InputBlock* const> inputs, float* sums,
       std::int64_t stride) {
     for (; inputs.size() >= kCount; inputs = inputs.subspan(kCount), sums += kCount * stride) {
       const InputBlock* starts[kCount];
@@ -209,21 +259,21 @@ struct CodeKernels {
       }
       for (int block = 0; block < chunk.blocks; ++block) {
 #pragma GCC unroll 2
-        for (int index = 0; index < Policy::kPlanes; ++index) {
-          multiply_plane<Policy, kCount>(chunk.planes[block][index], index, starts, block, sums,
-                                         stride);
+        for (int index = 0; index < Sum::kPlanes; ++index) {
+          multiply_plane<Sum, kCount>(chunk.planes[block][index], index, starts, block, sums,
+                                      stride);
         }
       }
     }
     if constexpr (kCount > 1) {
       if (!inputs.empty()) {
-        multiply_chunk<Policy, kCount - 1>(chunk, inputs, sums, stride);
+        multiply_chunk<Sum, kCount - 1>(chunk, inputs, sums, stride);
       }
     }
   }
 
   template <class Policy>
-  MOERUN_TIER static void multiply_as(const PanelProduct<InputBlock>& product) {
+  [[gnu::noinline]] MOERUN_TIER static void multiply_as(const PanelProduct<InputBlock>& product) {
     if (product.inputs.size() == 1) {
       return stream<Policy, 1>(product);
     }
@@ -231,29 +281,43 @@ struct CodeKernels {
       return stream<Policy, 2>(product);
     }
     Reader<Policy> reader(product);
-    const int blocks = product.last_column / kBlockColumns;
-    Chunk<Policy> chunk;
+    using Sum = typename Policy::Sum;
+    const int blocks = ceil_div(product.last_column, kBlockColumns);
+    Chunk<Sum> chunk;
     for (chunk.first_block = 0; chunk.first_block < blocks; chunk.first_block += chunk.blocks) {
-      chunk.blocks = std::min(Chunk<Policy>::kMostBlocks, blocks - chunk.first_block);
+      chunk.blocks = std::min(Chunk<Sum>::kMostBlocks, blocks - chunk.first_block);
       for (int block = 0; block < chunk.blocks; ++block) {
         reader.next_block();
-        for (int index = 0; index < Policy::kPlanes; ++index) {
+#pragma GCC unroll 2
+        for (int index = 0; index < Sum::kPlanes; ++index) {
           reader.unpack(index, chunk.planes[block][index]);
         }
       }
       // Half of the sixteen registers hold sums.
-      multiply_chunk<Policy, 8 / kVectors>(chunk, product.inputs, product.sums,
-                                           product.sums_stride);
+      multiply_chunk<Sum, 8 / kVectors>(chunk, product.inputs, product.sums, product.sums_stride);
     }
   }
 
   MOERUN_TIER static void multiply(const PanelProduct<InputBlock>& product) {
     if (product.format.encoding == Encoding::mxfp4) {
-      multiply_as<Mxfp4>(product);
-    } else if (product.format.bits == 4) {
-      multiply_as<Affine<4>>(product);
-    } else {
-      multiply_as<Affine<8>>(product);
+      return multiply_as<Mxfp4>(product);
+    }
+    if (product.format.encoding == Encoding::nvfp4) {
+      return multiply_as<Nvfp4>(product);
+    }
+    switch (product.format.bits) {
+      case 2:
+        return multiply_as<Affine<2>>(product);
+      case 3:
+        return multiply_as<Affine<3>>(product);
+      case 4:
+        return multiply_as<Affine<4>>(product);
+      case 5:
+        return multiply_as<Affine<5>>(product);
+      case 6:
+        return multiply_as<Affine<6>>(product);
+      default:
+        return multiply_as<Affine<8>>(product);
     }
   }
 
@@ -289,8 +353,9 @@ struct CodeKernels {
 };
 
 template <class Simd>
-constexpr Kernels kKernelsOf{CodeKernels<Simd>::multiply, FloatKernels<Simd>::multiply,
-                             CodeKernels<Simd>::quantize, FloatKernels<Simd>::activate,
-                             FloatKernels<Simd>::absorb_scores};
+constexpr Kernels kKernelsOf{CodeKernels<Simd>::multiply,       FloatKernels<Simd>::multiply,
+                             CodeKernels<Simd>::quantize,       FloatKernels<Simd>::activate,
+                             FloatKernels<Simd>::absorb_scores, FloatKernels<Simd>::multiply_add,
+                             FloatKernels<Simd>::silu,          FloatKernels<Simd>::advance_state};
 
 }  // namespace moerun::cpu

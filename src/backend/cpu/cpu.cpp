@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <type_traits>
 
 #include "backend/cpu/attention.h"
+#include "backend/cpu/convolution.h"
 #include "backend/cpu/feed_forward.h"
+#include "backend/cpu/recurrent.h"
 #include "backend/host_backend.h"
 
 namespace moerun::cpu {
@@ -19,14 +22,27 @@ const Kernels& kernels_of([[maybe_unused]] Tier tier) {
   return portable_kernels();
 }
 
+// The class that runs a kind of mixer.
+template <class Source>
+using BlockFor = std::conditional_t<std::is_same_v<Source, Attention>, AttentionBlock,
+                                    std::conditional_t<std::is_same_v<Source, ShortConvolution>,
+                                                       ShortConvolutionBlock, RecurrentBlock>>;
+
+MixerNeed need_of(const Mixer& mixer, const Capacity& capacity) {
+  return std::visit(
+      [&]<class Source>(const Source& source) { return BlockFor<Source>::need(source, capacity); },
+      mixer);
+}
+
 // Enough for every block.
 ScratchSizes scratch_sizes(const ModelDescription& model, const Capacity& capacity) {
   ScratchSizes most;
   for (const Layer& layer : model.layers) {
-    for (const ScratchSizes& sizes : {AttentionBlock::scratch_sizes(layer, capacity),
+    for (const ScratchSizes& sizes : {need_of(layer.mixer, capacity).scratch,
                                       FeedForwardBlock::scratch_sizes(layer, capacity)}) {
       most.inner_values = std::max(most.inner_values, sizes.inner_values);
       most.floats = std::max(most.floats, sizes.floats);
+      most.shared_inner_values = std::max(most.shared_inner_values, sizes.shared_inner_values);
     }
   }
   return most;
@@ -54,13 +70,25 @@ class CpuBackend final : public HostBackend {
                   model.residual_scale},
         scratch_(arena_, residual_size(model, capacity), scratch_sizes(model, capacity)) {
     for (const Layer& layer : model.layers) {
-      layers_.push_back({{layer, capacity, arena_, pool_}, {layer, arena_, pool_}});
+      const auto pack = [&]<class Source>(const Source& source) -> std::unique_ptr<MixerBlock> {
+        return std::make_unique<BlockFor<Source>>(layer.mixer_norm, source, capacity, arena_,
+                                                  pool_);
+      };
+      layers_.push_back({std::visit(pack, layer.mixer), {layer, arena_, pool_}});
+    }
+  }
+
+  void copy_slot(int from, int to) override {
+    if (from != to) {
+      pool_.parallel_for(std::ssize(layers_), [&](std::int64_t layer, int) {
+        layers_[layer].mixer->copy_slot(from, to);
+      });
     }
   }
 
  private:
   struct Blocks {
-    AttentionBlock mixer;
+    std::unique_ptr<MixerBlock> mixer;
     FeedForwardBlock feed_forward;
   };
 
@@ -70,7 +98,7 @@ class CpuBackend final : public HostBackend {
     residual_.rows = static_cast<int>(rows.size());
     const std::vector<TokenPlace> places = embed(machine, rows);
     for (Blocks& layer : layers_) {
-      layer.mixer.run(machine, places, residual_, scratch_);
+      layer.mixer->run(machine, places, residual_, scratch_);
       const Routing routing = layer.feed_forward.run(machine, residual_, scratch_);
       if (routing.path != MoePath::none) {
         record_routing(routing.path, routing.experts);
@@ -92,7 +120,7 @@ class CpuBackend final : public HostBackend {
         for (float& value : values) {
           value *= embedding_scale_;
         }
-        float* const turns = &turns_[index * 2 * pairs];
+        float* const turns = turns_.data() + index * 2 * pairs;
         for (std::size_t pair = 0; pair < pairs; ++pair) {
           const float angle = static_cast<float>(row.position) * rope_.frequencies[pair];
           turns[pair] = rope_.amplitude * std::cos(angle);
@@ -147,7 +175,7 @@ MemoryNeed memory_need(const ModelDescription& model, const Capacity& capacity) 
   MemoryNeed need;
   need.weights = weight_bytes(model);
   for (const Layer& layer : model.layers) {
-    need.cache += KeyValueCache::bytes(std::get<Attention>(layer.mixer), capacity);
+    need.cache += need_of(layer.mixer, capacity).cache_bytes;
   }
   const std::int64_t residual = residual_size(model, capacity);
   need.scratch = residual * bytes_of(FloatType::f32) +

@@ -1,8 +1,10 @@
 #include "backend/cpu/feed_forward.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
+#include <utility>
+
+#include "backend/routing.h"
 
 namespace moerun::cpu {
 namespace {
@@ -12,45 +14,75 @@ const GatedMlp& mlp_of(const Layer& layer) {
   return routed != nullptr ? routed->experts : std::get<GatedMlp>(layer.feed_forward);
 }
 
-// Fills `experts` with those of the largest logits, best first. NaNs still give distinct ones.
-void choose_experts(std::span<const float> logits, std::span<int> experts) {
-  std::size_t filled = 0;
-  for (int expert = 0; expert < std::ssize(logits); ++expert) {
-    std::size_t place = filled;
-    for (; place > 0 && logits[expert] > logits[experts[place - 1]]; --place) {
-      if (place < experts.size()) {
-        experts[place] = experts[place - 1];
-      }
-    }
-    if (place < experts.size()) {
-      experts[place] = expert;
-      filled = std::min(filled + 1, experts.size());
-    }
-  }
-}
-
-void weigh_experts(RouterRule rule, std::span<const float> logits, std::span<const int> experts,
-                   std::span<float> weights) {
-  const auto odds = [largest = logits[experts[0]]](float logit) {
-    return std::exp(logit - largest);
-  };
-  std::ranges::transform(experts, weights.begin(),
-                         [&](int expert) { return odds(logits[expert]); });
-  const float total =
-      rule == RouterRule::softmax_of_all
-          ? std::transform_reduce(logits.begin(), logits.end(), 0.0F, std::plus(), odds)
-          : std::reduce(weights.begin(), weights.end());
-  for (float& weight : weights) {
-    weight /= total;
-  }
-}
-
-// A step's routed rows as a list of inputs. A choice is an index into Routing's arrays.
+// The rows that go through a stack of experts, as a list of inputs. A choice is an index into
+// Routing's arrays. Without `tokens`, a place is a token.
 struct ExpertInputs {
   std::vector<Batch> batches;
-  std::vector<int> tokens;  // For each place.
-  std::vector<int> places;  // For each choice.
+  std::vector<int> tokens{};     // For each place.
+  std::vector<int> places{};     // For each choice.
+  std::vector<float> factors{};  // On the input, for each place; or empty.
 };
+
+// A stack of experts at work in a step. A piece is a strip of a matrix times a batch.
+struct MlpWork {
+  const PackedMlp& mlp;
+  const ExpertInputs& inputs;
+  Inputs& inner;
+
+  [[nodiscard]] std::int64_t pieces(const PackedLinear& linear) const {
+    return std::ssize(inputs.batches) * strip_count(linear);
+  }
+
+  // One piece of gate, up and the activation.
+  void widen(const Kernels& kernels, std::int64_t piece, const Inputs& normalized) const {
+    const Batch& batch = inputs.batches[piece / strip_count(mlp.gate)];
+    const int strip = static_cast<int>(piece % strip_count(mlp.gate));
+    StripProduct gate(kernels, mlp.gate, strip, batch, normalized, inputs.tokens);
+    StripProduct up(kernels, mlp.up, strip, batch, normalized, inputs.tokens);
+    if (!inputs.factors.empty()) {
+      gate.scale_inputs(&inputs.factors[batch.first]);
+      up.scale_inputs(&inputs.factors[batch.first]);
+    }
+    kernels.activate(mlp.activation, gate.padded(), up.padded().data());
+    for (int index = 0; index < batch.count; ++index) {
+      inner.store(kernels, batch.first + index, strip * kStripRows, gate.of(index));
+    }
+  }
+
+  // Adds some strips of down, with a weight for each place, to the residual stream.
+  void narrow(const Kernels& kernels, std::int64_t first_strip, std::int64_t last_strip,
+              std::span<const float> weights, const Residual& residual) const {
+    for (const Batch& batch : inputs.batches) {
+      for (int strip = static_cast<int>(first_strip); strip < last_strip; ++strip) {
+        const StripProduct product(kernels, mlp.down, strip, batch, inner);
+        for (int place = batch.first; place < batch.first + batch.count; ++place) {
+          residual.destination(weights[place])
+              .write(inputs.tokens.empty() ? place : inputs.tokens[place], strip,
+                     product.of(place - batch.first));
+        }
+      }
+    }
+  }
+};
+
+// Fills the inner values of all the stacks in one job.
+void widen(const Machine& machine, std::span<const MlpWork> stacks, const Inputs& normalized) {
+  std::int64_t pieces = 0;
+  for (const MlpWork& stack : stacks) {
+    stack.inner.prepare_for({&stack.mlp.down});
+    pieces += stack.pieces(stack.mlp.gate);
+  }
+  machine.for_ranges(pieces, [&](std::int64_t first, std::int64_t last) {
+    for (const MlpWork& stack : stacks) {
+      const std::int64_t count = stack.pieces(stack.mlp.gate);
+      for (auto piece = std::max<std::int64_t>(first, 0); piece < std::min(last, count); ++piece) {
+        stack.widen(machine.kernels, piece, normalized);
+      }
+      first -= count;
+      last -= count;
+    }
+  });
+}
 
 // The grouped path sorts the choices by expert. The others keep their order, one to a batch.
 ExpertInputs list_inputs(const Routing& routing, int top_k) {
@@ -75,6 +107,14 @@ ExpertInputs list_inputs(const Routing& routing, int top_k) {
   return inputs;
 }
 
+// For sigmoid_on_input, where the router's weights belong on the inputs.
+void move_weights_to_inputs(Routing& routing, float output_weight, ExpertInputs& inputs) {
+  inputs.factors.resize(routing.weights.size());
+  for (std::size_t choice = 0; choice < routing.weights.size(); ++choice) {
+    inputs.factors[inputs.places[choice]] = std::exchange(routing.weights[choice], output_weight);
+  }
+}
+
 // Adds the experts' outputs, a row for each place, to their tokens.
 void add_outputs(const Machine& machine, const Routing& routing, std::span<const int> places,
                  const float* outputs, const Residual& residual) {
@@ -91,13 +131,21 @@ void add_outputs(const Machine& machine, const Routing& routing, std::span<const
 }  // namespace
 
 FeedForwardBlock::FeedForwardBlock(const Layer& layer, Arena& arena, ThreadPool& pool)
-    : norm_(layer.feed_forward_norm),
-      gate_(mlp_of(layer).gate, arena, pool),
-      up_(mlp_of(layer).up, arena, pool),
-      down_(mlp_of(layer).down, arena, pool),
-      activation_(mlp_of(layer).activation) {
-  if (const auto* const routed = std::get_if<RoutedExperts>(&layer.feed_forward)) {
-    router_ = Router{{routed->router, arena, pool}, routed->rule, routed->top_k};
+    : norm_(layer.feed_forward_norm), mlp_(mlp_of(layer), arena, pool) {
+  const auto* const routed = std::get_if<RoutedExperts>(&layer.feed_forward);
+  if (routed == nullptr) {
+    return;
+  }
+  rule_ = *routed;
+  rule_.router = {};
+  rule_.experts = {};
+  rule_.shared.reset();
+  router_.emplace_back(routed->router, arena, pool);
+  if (const std::optional<SharedExpert>& shared = routed->shared) {
+    shared_.emplace(shared->mlp, arena, pool);
+    if (shared->gate) {
+      router_.emplace_back(*shared->gate, arena, pool);
+    }
   }
 }
 
@@ -105,85 +153,83 @@ ScratchSizes FeedForwardBlock::scratch_sizes(const Layer& layer, const Capacity&
   const std::int64_t tokens = capacity.step_tokens;
   const GatedMlp& mlp = mlp_of(layer);
   if (const auto* const routed = std::get_if<RoutedExperts>(&layer.feed_forward)) {
-    // The router's logits, and later the experts' outputs.
-    const int floats = std::max(routed->count(), routed->top_k * mlp.down.weight->rows());
-    return {tokens * routed->top_k * mlp.width(), tokens * floats};
+    // The logits of the router and the shared expert's gate, and later the experts' outputs.
+    const int floats = std::max(routed->count() + 1, routed->top_k * mlp.down.weight->rows());
+    return {tokens * routed->top_k * mlp.width(), tokens * floats,
+            routed->shared ? tokens * routed->shared->mlp.width() : 0};
   }
   return {tokens * mlp.width(), 0};
 }
 
 Routing FeedForwardBlock::run(const Machine& machine, const Residual& residual,
                               Scratch& scratch) const {
-  scratch.normalized.prepare_for({&gate_, &up_, router_ ? &router_->linear : &gate_});
+  scratch.normalized.prepare_for({&mlp_.gate, &mlp_.up});
+  if (shared_) {
+    scratch.normalized.add_reader(shared_->gate);
+  }
+  for (const PackedLinear& linear : router_) {
+    scratch.normalized.add_reader(linear);
+  }
   residual.normalize_into(machine, norm_, scratch.normalized);
-  if (!router_) {
-    const std::vector<Batch> batches = dense_batches(machine, residual.rows);
-    widen(machine, batches, {}, scratch);
-    project(machine, {{down_, residual.destination()}}, scratch.inner, batches);
+  const ExpertInputs every_token{dense_batches(machine, residual.rows)};
+  if (router_.empty()) {
+    widen(machine, std::array{MlpWork{mlp_, every_token, scratch.inner}}, scratch.normalized);
+    project(machine, {{mlp_.down, residual.destination()}}, scratch.inner, every_token.batches);
     return {};
   }
-  Routing routing = route(machine, residual.rows, scratch);
-  const ExpertInputs inputs = list_inputs(routing, router_->top_k);
-  widen(machine, inputs.batches, inputs.tokens, scratch);
-  if (routing.path == MoePath::fused) {
-    narrow_fused(machine, routing, residual, scratch.inner);
-  } else {
-    project(machine, {{down_, {scratch.floats, residual.hidden_size}}}, scratch.inner,
+
+  std::vector<float> shared_weights(residual.rows, 1);
+  Routing routing = route(machine, residual, scratch, shared_weights);
+  ExpertInputs inputs = list_inputs(routing, rule_.top_k);
+  if (rule_.rule == RouterRule::sigmoid_on_input) {
+    move_weights_to_inputs(routing, rule_.weight_scale, inputs);
+  }
+  std::vector<MlpWork> stacks{{mlp_, inputs, scratch.inner}};
+  if (shared_) {
+    stacks.push_back({*shared_, every_token, scratch.shared_inner});
+  }
+  widen(machine, stacks, scratch.normalized);
+
+  const bool fused = routing.path == MoePath::fused;
+  if (!fused) {
+    project(machine, {{mlp_.down, {scratch.floats, residual.hidden_size}}}, scratch.inner,
             inputs.batches);
     add_outputs(machine, routing, inputs.places, scratch.floats, residual);
   }
+  if (fused || shared_) {
+    // Down, the weighted sum and the residual in one job: a thread takes its rows of every expert.
+    machine.for_ranges(strip_count(mlp_.down), [&](std::int64_t first, std::int64_t last) {
+      if (fused) {
+        stacks.front().narrow(machine.kernels, first, last, routing.weights, residual);
+      }
+      if (shared_) {
+        stacks.back().narrow(machine.kernels, first, last, shared_weights, residual);
+      }
+    });
+  }
   return routing;
 }
 
-Routing FeedForwardBlock::route(const Machine& machine, int tokens, Scratch& scratch) const {
-  const std::size_t count = router_->linear.weight->rows();
-  const std::size_t top_k = router_->top_k;
-  project(machine, {{router_->linear, {scratch.floats, router_->linear.weight->rows()}}},
-          scratch.normalized, dense_batches(machine, tokens));
-  Routing routing{choose_moe_path(machine.policy, gate_.weight->rows(), tokens).path,
+Routing FeedForwardBlock::route(const Machine& machine, const Residual& residual, Scratch& scratch,
+                                std::span<float> shared_weights) const {
+  const int tokens = residual.rows;
+  const int count = router_.front().weight->rows();
+  const std::size_t top_k = rule_.top_k;
+  project(machine, side_by_side(router_, {scratch.floats, count + 1}), scratch.normalized,
+          dense_batches(machine, tokens));
+  Routing routing{choose_moe_path(machine.policy, mlp_.gate.weight->rows(), tokens).path,
                   std::vector<int>(tokens * top_k), std::vector<float>(tokens * top_k)};
   machine.for_ranges(tokens, [&](std::int64_t first, std::int64_t last) {
     for (std::int64_t token = first; token < last; ++token) {
-      const std::span logits(scratch.floats + token * count, count);
-      const std::span experts(&routing.experts[token * top_k], top_k);
-      choose_experts(logits, experts);
-      weigh_experts(router_->rule, logits, experts, {&routing.weights[token * top_k], top_k});
+      const float* const logits = scratch.floats + token * (count + 1);
+      route_token(rule_, std::span(logits, count), {&routing.experts[token * top_k], top_k},
+                  {&routing.weights[token * top_k], top_k});
+      if (router_.size() > 1) {
+        shared_weights[token] = logistic(logits[count]);
+      }
     }
   });
   return routing;
-}
-
-void FeedForwardBlock::widen(const Machine& machine, std::span<const Batch> batches,
-                             std::span<const int> tokens, Scratch& scratch) const {
-  scratch.inner.prepare_for({&down_});
-  const int strips = strip_count(gate_);
-  machine.for_ranges(std::ssize(batches) * strips, [&](std::int64_t first, std::int64_t last) {
-    for (std::int64_t piece = first; piece < last; ++piece) {
-      const Batch& batch = batches[piece / strips];
-      const int strip = static_cast<int>(piece % strips);
-      StripProduct gate(machine.kernels, gate_, strip, batch, scratch.normalized, tokens);
-      StripProduct up(machine.kernels, up_, strip, batch, scratch.normalized, tokens);
-      machine.kernels.activate(activation_, gate.padded(), up.padded().data());
-      for (int index = 0; index < batch.count; ++index) {
-        scratch.inner.store(machine.kernels, batch.first + index, strip * kStripRows,
-                            gate.of(index));
-      }
-    }
-  });
-}
-
-void FeedForwardBlock::narrow_fused(const Machine& machine, const Routing& routing,
-                                    const Residual& residual, const Inputs& inner) const {
-  machine.for_ranges(strip_count(down_), [&](std::int64_t first, std::int64_t last) {
-    for (int choice = 0; choice < std::ssize(routing.experts); ++choice) {
-      const Destination destination = residual.destination(routing.weights[choice]);
-      for (int strip = static_cast<int>(first); strip < last; ++strip) {
-        const Batch batch{routing.experts[choice], choice, 1};
-        const StripProduct product(machine.kernels, down_, strip, batch, inner);
-        destination.write(choice / router_->top_k, strip, product.of(0));
-      }
-    }
-  });
 }
 
 }  // namespace moerun::cpu

@@ -15,7 +15,20 @@ struct Routing {
   std::vector<float> weights;    // [tokens, top_k]
 };
 
-// A dense feed-forward, or routed experts.
+struct PackedMlp {
+  PackedMlp(const GatedMlp& source, Arena& arena, ThreadPool& pool)
+      : gate(source.gate, arena, pool),
+        up(source.up, arena, pool),
+        down(source.down, arena, pool),
+        activation(source.activation) {}
+
+  PackedLinear gate;
+  PackedLinear up;
+  PackedLinear down;
+  Activation activation;
+};
+
+// A dense feed-forward, or routed experts and their shared one.
 class FeedForwardBlock {
  public:
   FeedForwardBlock(const Layer& layer, Arena& arena, ThreadPool& pool);
@@ -24,28 +37,15 @@ class FeedForwardBlock {
   Routing run(const Machine& machine, const Residual& residual, Scratch& scratch) const;
 
  private:
-  struct Router {
-    PackedLinear linear;
-    RouterRule rule;
-    int top_k;
-  };
-
-  Routing route(const Machine& machine, int tokens, Scratch& scratch) const;
-
-  // Gate, up and the activation, into scratch.inner. `tokens` is StripProduct's `rows`.
-  void widen(const Machine& machine, std::span<const Batch> batches, std::span<const int> tokens,
-             Scratch& scratch) const;
-
-  // Down, the weighted sum and the residual in one job: a thread takes its rows of every expert.
-  void narrow_fused(const Machine& machine, const Routing& routing, const Residual& residual,
-                    const Inputs& inner) const;
+  // Also fills `shared_weights`, one for each token, if the shared expert has a gate.
+  Routing route(const Machine& machine, const Residual& residual, Scratch& scratch,
+                std::span<float> shared_weights) const;
 
   Norm norm_;
-  PackedLinear gate_;
-  PackedLinear up_;
-  PackedLinear down_;
-  Activation activation_;
-  std::optional<Router> router_;
+  PackedMlp mlp_;
+  RoutedExperts rule_;                // Without its matrices.
+  std::vector<PackedLinear> router_;  // And then the shared expert's gate. Empty if dense.
+  std::optional<PackedMlp> shared_;
 };
 
 }  // namespace moerun::cpu

@@ -97,7 +97,59 @@ struct FloatKernels {
     }
   }
 
+  // Of each word's low byte.
+  MOERUN_TIER static Floats from_e4m3(Words bytes) {
+    const Words code = bytes & 0x7f;
+    const auto normal = reinterpret_cast<Floats>((code << 20) + (120 << 23));
+    const Floats subnormal = normal * 2 - 0x1p-6F;  // The smaller one just where it applies.
+    const auto magnitude = reinterpret_cast<Words>(subnormal < normal ? subnormal : normal);
+    return reinterpret_cast<Floats>(magnitude | (bytes >> 7 << 31) |
+                                    reinterpret_cast<Words>(code == 0x7f));
+  }
+
+  // A byte for each lane, which is a float's exponent.
+  MOERUN_TIER static Floats load_e8m0(const std::uint8_t* bytes) {
+    return reinterpret_cast<Floats>(Simd::load_bytes(bytes) << 23);
+  }
+
+  // Decodes one group at a time into a small panel of floats, for all the inputs.
+  MOERUN_TIER static void multiply_mxfp8(const PanelProduct<float>& product) {
+    alignas(64) float weights[kBlockColumns][kPanelRows];
+    const float* inputs[kBatchInputs];
+    PanelProduct<float> part = product;
+    part.panel = reinterpret_cast<const std::uint8_t*>(weights);
+    part.last_column = kBlockColumns;
+    part.inputs = {inputs, product.inputs.size()};
+    const std::uint8_t* group = product.panel;
+    for (int start = 0; start < product.last_column; start += kBlockColumns) {
+      decode_mxfp8(group, weights);
+      group += kPanelRows * (1 + kBlockColumns);
+      for (std::size_t i = 0; i < product.inputs.size(); ++i) {
+        inputs[i] = product.inputs[i] + start;
+      }
+      multiply_all<FloatType::f32>(part);
+    }
+  }
+
+  MOERUN_TIER static void decode_mxfp8(const std::uint8_t* group,
+                                       float (&weights)[kBlockColumns][kPanelRows]) {
+    for (int column = 0; column < kBlockColumns; column += 4) {
+      const std::uint8_t* const words = group + (1 + column) * kPanelRows;
+      __builtin_prefetch(words + kPrefetchBytes);
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats scales = load_e8m0(group + v * kLanes);
+        const auto codes = load<Words>(words + v * sizeof(Words));
+        for (int byte = 0; byte < 4; ++byte) {
+          store(&weights[column + byte][v * kLanes], from_e4m3(codes >> (8 * byte)) * scales);
+        }
+      }
+    }
+  }
+
   MOERUN_TIER static void multiply(const PanelProduct<float>& product) {
+    if (product.format.encoding == Encoding::mxfp8) {
+      return multiply_mxfp8(product);
+    }
     switch (product.format.type) {
       case FloatType::f32:
         return multiply_all<FloatType::f32>(product);
@@ -138,6 +190,51 @@ struct FloatKernels {
       const Floats gate = at_most(load(&gates[i]), limit);
       const Floats up = at_least(at_most(load(&ups[i]), limit), -limit);
       store(&gates[i], gate * (up + up_offset) / (1 + exp(gate * -sharpness)));
+    }
+  }
+
+  MOERUN_TIER static void silu(std::span<float> values) {
+    for (std::size_t i = 0; i < values.size(); i += kLanes) {
+      const Floats value = load(&values[i]);
+      store(&values[i], value / (1 + exp(-value)));
+    }
+  }
+
+  MOERUN_TIER static void multiply_add(const float* __restrict left, const float* __restrict right,
+                                       std::span<float> sums) {
+    for (std::size_t i = 0; i < sums.size(); ++i) {
+      sums[i] += left[i] * right[i];
+    }
+  }
+
+  MOERUN_TIER static void advance_state(const StateUpdate& update) {
+    constexpr int kCount = 4;  // Vectors of columns at a time.
+    const auto [state, key_size, key, query, values, kept, strength, corrects, results] = update;
+    for (int column = 0; column < kStateColumns; column += kCount * kLanes) {
+      Floats recalled[kCount] = {};
+      for (int row = 0; corrects && row < key_size; ++row) {
+        for (int v = 0; v < kCount; ++v) {
+          recalled[v] += load(state + row * kStateColumns + column + v * kLanes) * key[row];
+        }
+      }
+      Floats added[kCount];
+      for (int v = 0; v < kCount; ++v) {
+        added[v] = (load(values + column + v * kLanes) - recalled[v] * kept) * strength;
+      }
+      Floats sums[kCount] = {};
+      for (int row = 0; row < key_size; ++row) {
+        const float key_element = key[row];
+        const float query_element = query[row];
+        for (int v = 0; v < kCount; ++v) {
+          float* const place = state + row * kStateColumns + column + v * kLanes;
+          const Floats next = load(place) * kept + added[v] * key_element;
+          store(place, next);
+          sums[v] += next * query_element;
+        }
+      }
+      for (int v = 0; v < kCount; ++v) {
+        store(results + column + v * kLanes, sums[v]);
+      }
     }
   }
 

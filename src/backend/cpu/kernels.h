@@ -6,10 +6,13 @@
 // - Floats: for each column, the rows' values in the order of panel_slot.
 // - Codes: for each group, the rows' scales, their biases if affine, and then words of four bytes,
 //   one for each row in turn. A word holds four 8-bit columns, or eight 4-bit ones: the first four
-//   in its bytes' low halves, and the next four in the high halves.
+//   in its bytes' low halves, and the next four in the high halves. Fields of two bits and of one
+//   fill a word in the same way. A code of 3, 5 or 6 bits is two fields, and a block's words of low
+//   fields come first. Two nvfp4 groups make a block, with both rows of scales before its words.
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <span>
 
@@ -24,12 +27,24 @@ namespace moerun::cpu {
 
 constexpr int kPanelRows = 16;
 constexpr int kBlockColumns = 32;
+constexpr int kBatchInputs = 64;  // The most in a product with quantized weights.
 
 // Where a row's float lies among those of its panel. A word of two bf16 values holds rows r and
 // r + 8, so a shift and a mask widen all sixteen.
 constexpr int panel_slot(FloatType type, int row) {
   constexpr int kHalf = kPanelRows / 2;
   return type == FloatType::bf16 ? row % kHalf * 2 + row / kHalf : row;
+}
+
+// The width of a code's low field.
+constexpr int low_bits(int bits) {
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(bits)));
+}
+
+// Whether weights multiply f32 activations rather than InputBlocks. E4M3 values span too many
+// powers of two to be small integers.
+constexpr bool takes_floats(const Format& format) {
+  return format.encoding == Encoding::floats || format.encoding == Encoding::mxfp8;
 }
 
 // What MXFP4's doubled values, -12 to 12, are raised by to make them unsigned.
@@ -62,6 +77,23 @@ struct RunningSoftmax {
   float total = 0;         // Of exp(score - largest).
 };
 
+constexpr int kStateColumns = 32;
+
+// One token's effect on a strip of a recurrent head's matrix S, whose lanes are values so that no
+// sum crosses lanes: S = kept S, then S += strength key (values - key^T S), and results = query^T
+// S.
+struct StateUpdate {
+  float* state = nullptr;  // [key_size, kStateColumns]
+  int key_size = 0;
+  const float* key = nullptr;
+  const float* query = nullptr;
+  const float* values = nullptr;
+  float kept = 0;
+  float strength = 0;
+  bool corrects = false;  // If not, key^T S is left out.
+  float* results = nullptr;
+};
+
 struct Kernels {
   void (*multiply_codes)(const PanelProduct<InputBlock>& product);
   void (*multiply_floats)(const PanelProduct<float>& product);
@@ -76,6 +108,14 @@ struct Kernels {
   // pages, a multiple of kPanelRows, to the new largest.
   void (*absorb_scores)(std::span<float, kPageTokens> scores, RunningSoftmax& softmax,
                         std::span<float> sums);
+
+  // sums[i] += left[i] * right[i]
+  void (*multiply_add)(const float* left, const float* right, std::span<float> sums);
+
+  // In place, on a multiple of kPanelRows.
+  void (*silu)(std::span<float> values);
+
+  void (*advance_state)(const StateUpdate& update);
 };
 
 const Kernels& portable_kernels();

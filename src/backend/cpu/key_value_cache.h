@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "backend/cpu/arena.h"
@@ -40,6 +41,11 @@ class KeyValueCache {
     }
   }
 
+  void copy_ring(int from, int to) {
+    const std::int64_t ring = page_size_ * heads_ * layout_.ring_pages;
+    std::copy_n(elements_ + from * ring, ring, elements_ + to * ring);
+  }
+
   // The panel that starts at this position of the sequence's index-th page.
   [[nodiscard]] const std::uint8_t* keys(const CacheView& view, int index, int head,
                                          int position) const {
@@ -54,7 +60,7 @@ class KeyValueCache {
 
  private:
   KeyValueCache(const Attention& attention, const Capacity& capacity)
-      : layout_(layer_cache(attention.window, capacity)),
+      : layout_(layer_cache(attention.reach(), capacity)),
         heads_(attention.kv_heads),
         head_size_(attention.head_size),
         page_size_(2 * kPageTokens * round_up(head_size_, kPanelRows)) {}

@@ -1,11 +1,11 @@
 #include "backend/cpu/packed_matrix.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <span>
 
 #include "backend/cpu/kernels.h"
-#include "base/fail.h"
 
 namespace moerun::cpu {
 namespace {
@@ -27,6 +27,55 @@ void reorder_nibbles(std::span<std::uint8_t> codes) {
     word = kDirection == Direction::pack ? swap_bits(swap_bits(word, 0xff00, 8), 0xf000f0, 4)
                                          : swap_bits(swap_bits(word, 0xf000f0, 4), 0xff00, 8);
     std::memcpy(&codes[offset], &word, 4);
+  }
+}
+
+// Between a block's stream of codes and its words of fields, as kernels.h lays them out.
+template <Direction kDirection, int kBits>
+void reorder_fields(std::span<std::uint8_t> codes) {
+  constexpr int kBytes = kBlockColumns * kBits / 8;
+  constexpr int kLow = low_bits(kBits);
+  for (; !codes.empty(); codes = codes.subspan(kBytes)) {
+    std::array<std::uint8_t, kBytes + 1> from{};  // A field is read as two bytes.
+    std::array<std::uint8_t, kBytes + 1> to{};
+    std::copy_n(codes.begin(), kBytes, from.begin());
+    const auto move = [&](int column, int first_bit, int width) {
+      const int quad_bit = column / 4 * width;
+      const int in_words = (first_bit + quad_bit / 8) * 32 + column % 4 * 8 + quad_bit % 8;
+      const int in_stream = column * kBits + first_bit;
+      const int source = kDirection == Direction::pack ? in_stream : in_words;
+      const int target = kDirection == Direction::pack ? in_words : in_stream;
+      const int pair = from[source / 8] | from[source / 8 + 1] << 8;
+      const int field = (pair >> source % 8 & ((1 << width) - 1)) << target % 8;
+      to[target / 8] |= field & 0xff;
+      to[target / 8 + 1] |= field >> 8;
+    };
+#pragma GCC unroll 32
+    for (int column = 0; column < kBlockColumns; ++column) {
+      move(column, 0, kLow);
+      if constexpr (kBits > kLow) {
+        move(column, kLow, kBits - kLow);
+      }
+    }
+    std::copy_n(to.begin(), kBytes, codes.begin());
+  }
+}
+
+template <Direction kDirection>
+void reorder_codes(int bits, std::span<std::uint8_t> codes) {
+  switch (bits) {
+    case 2:
+      return reorder_fields<kDirection, 2>(codes);
+    case 3:
+      return reorder_fields<kDirection, 3>(codes);
+    case 4:
+      return reorder_nibbles<kDirection>(codes);
+    case 5:
+      return reorder_fields<kDirection, 5>(codes);
+    case 6:
+      return reorder_fields<kDirection, 6>(codes);
+    default:
+      return;  // Bytes are in order.
   }
 }
 
@@ -63,30 +112,41 @@ void copy_row(const Format& format, int columns, const RowBuffers& dense, std::u
                             kPanelRows * bytes_of(format.type));
     return;
   }
+  // A run is a group, or the two groups of an nvfp4 block.
   const int groups = columns / format.group;
-  const std::int64_t group_stride = kPanelRows * format.row_bytes(format.group);
-  const std::int64_t scales_size = kPanelRows * format.scale_bytes(format.group);
-  if (format.encoding == Encoding::mxfp4) {
-    copy_items<kDirection, 1>(dense.scales, panel + row, groups, group_stride);
+  const int run = std::max(format.group, kBlockColumns);
+  const int run_groups = run / format.group;
+  const std::int64_t run_stride = kPanelRows * format.row_bytes(run);
+  if (format.has_byte_scales()) {
+    for (int group = 0; group < groups; ++group) {
+      const std::int64_t place =
+          run_groups == 1 ? group * run_stride : group / 2 * run_stride + group % 2 * kPanelRows;
+      copy_items<kDirection, 1>(dense.scales + group, panel + place + row, 1, 0);
+    }
   } else {
-    copy_floats<kDirection>(format.type, dense.scales, panel, row, groups, group_stride);
-    copy_floats<kDirection>(format.type, dense.biases, panel + scales_size, row, groups,
-                            group_stride);
+    copy_floats<kDirection>(format.type, dense.scales, panel, row, groups, run_stride);
+    copy_floats<kDirection>(format.type, dense.biases, panel + kPanelRows * format.scale_bytes(run),
+                            row, groups, run_stride);
   }
 
   const std::span codes(dense.codes, format.code_bytes(columns));
-  if (kDirection == Direction::pack && format.bits == 4) {
-    reorder_nibbles<kDirection>(codes);
+  if (kDirection == Direction::pack) {
+    reorder_codes<kDirection>(format.bits, codes);
   }
-  const std::int64_t group_codes = format.code_bytes(format.group);
-  std::uint8_t* const words = panel + group_stride - kPanelRows * group_codes + row * 4;
-  for (int group = 0; group < groups; ++group) {
-    copy_items<kDirection, 4>(&codes[group * group_codes], words + group * group_stride,
-                              group_codes / 4, kPanelRows * 4);
+  const std::int64_t run_codes = format.code_bytes(run);
+  std::uint8_t* words = panel + run_stride - kPanelRows * run_codes + row * 4;
+  for (std::int64_t first = 0; first < std::ssize(codes); first += run_codes, words += run_stride) {
+    copy_items<kDirection, 4>(&codes[first], words,
+                              std::min(run_codes, std::ssize(codes) - first) / 4, kPanelRows * 4);
   }
-  if (kDirection == Direction::unpack && format.bits == 4) {
-    reorder_nibbles<kDirection>(codes);
+  if (kDirection == Direction::unpack) {
+    reorder_codes<kDirection>(format.bits, codes);
   }
+}
+
+// Codes fill whole blocks.
+int padded_columns(const Matrix& matrix) {
+  return round_up(matrix.columns(), matrix.format().group > 0 ? kBlockColumns : 1);
 }
 
 RowBuffers row_of(const RowBuffers& rows, const Matrix& matrix, int row) {
@@ -100,13 +160,8 @@ RowBuffers row_of(const RowBuffers& rows, const Matrix& matrix, int row) {
 
 PackedMatrix::PackedMatrix(const Matrix& source, Arena& arena, ThreadPool& pool)
     : Matrix(source.name(), {source.experts(), source.rows(), source.columns()}, source.format()),
-      panel_bytes_(kPanelRows * format().row_bytes(columns())),
+      panel_bytes_(kPanelRows * format().row_bytes(padded_columns(source))),
       panels_(arena.allocate<std::uint8_t>(panel_offset(experts(), 0))) {
-  const bool has_codes = format().encoding != Encoding::floats;
-  if (has_codes &&
-      (format().group % kBlockColumns != 0 || (format().bits != 4 && format().bits != 8))) {
-    fail("{}: the CPU backend cannot run the format {}", name(), format_name(format()));
-  }
   // A task reads enough to make a call to the source cheap, and little enough to stay in cache.
   const int task_rows =
       kPanelRows * static_cast<int>(ceil_div<std::int64_t>(1 << 17, panel_bytes_));

@@ -5,6 +5,14 @@
 #include <numeric>
 
 namespace moerun::cpu {
+namespace {
+
+// A row of whole nvfp4 groups may fill only half of its last block.
+std::int64_t most_blocks(std::int64_t values) {
+  return values / Format::nvfp4().group;
+}
+
+}  // namespace
 
 void Machine::for_ranges(std::int64_t count,
                          const std::function<void(std::int64_t, std::int64_t)>& work) const {
@@ -33,31 +41,41 @@ std::vector<Batch> dense_batches(const Machine& machine, int count) {
 
 Inputs::Inputs(Arena& arena, std::int64_t values)
     : floats_(arena.allocate<float>(values)),
-      blocks_(arena.allocate<InputBlock>(values / kBlockColumns)) {}
+      blocks_(arena.allocate<InputBlock>(most_blocks(values))) {}
 
 std::int64_t Inputs::bytes(std::int64_t values) {
-  return values * sizeof(float) + values / kBlockColumns * sizeof(InputBlock);
+  return values * sizeof(float) + most_blocks(values) * sizeof(InputBlock);
 }
 
 void Inputs::prepare_for(std::initializer_list<const PackedLinear*> readers) {
   keeps_floats_ = false;
   keeps_blocks_ = false;
   for (const PackedLinear* reader : readers) {
-    width_ = reader->weight->columns();
-    const bool floats = reader->weight->format().encoding == Encoding::floats;
-    (floats ? keeps_floats_ : keeps_blocks_) = true;
+    add_reader(*reader);
   }
+}
+
+void Inputs::add_reader(const PackedLinear& reader) {
+  width_ = reader.weight->columns();
+  (takes_floats(reader.weight->format()) ? keeps_floats_ : keeps_blocks_) = true;
 }
 
 void Inputs::store(const Kernels& kernels, std::int64_t row, int first_column,
                    std::span<const float> values) {
-  const std::int64_t first = row * width_ + first_column;
   if (keeps_floats_) {
-    std::ranges::copy(values, floats_ + first);
+    std::ranges::copy(values, floats_ + row * width_ + first_column);
   }
-  if (keeps_blocks_) {
-    kernels.quantize(values.data(),
-                     {blocks_ + first / kBlockColumns, values.size() / kBlockColumns});
+  if (!keeps_blocks_) {
+    return;
+  }
+  InputBlock* const out =
+      blocks_ + row * ceil_div(width_, kBlockColumns) + first_column / kBlockColumns;
+  const std::size_t whole = values.size() / kBlockColumns;
+  kernels.quantize(values.data(), {out, whole});
+  if (values.size() % kBlockColumns != 0) {
+    std::array<float, kBlockColumns> last{};
+    std::ranges::copy(values.subspan(whole * kBlockColumns), last.begin());
+    kernels.quantize(last.data(), {out + whole, 1});
   }
 }
 
@@ -67,10 +85,9 @@ StripProduct::StripProduct(const Kernels& kernels, const PackedLinear& linear, i
       width_(std::min(kStripRows, linear.weight->rows() - strip * kStripRows)) {
   const PackedMatrix& matrix = *linear.weight;
   const int first_row = strip * kStripRows;
-  std::array<float, kStripRows> bias{};
   if (!linear.bias.empty()) {
     std::copy_n(&linear.bias[std::int64_t{batch.expert} * matrix.rows() + first_row], width_,
-                bias.begin());
+                bias_.begin());
   }
   const auto run = [&]<class Input>(void (*multiply)(const PanelProduct<Input>&),
                                     const Input* (Inputs::*form)(std::int64_t) const) {
@@ -78,17 +95,26 @@ StripProduct::StripProduct(const Kernels& kernels, const PackedLinear& linear, i
     for (int index = 0; index < count_; ++index) {
       const int place = batch.first + index;
       starts[index] = (inputs.*form)(rows.empty() ? place : rows[place]);
-      std::ranges::copy(bias, &sums_[index * kStripRows]);
+      std::ranges::copy(bias_, &sums_[index * kStripRows]);
     }
     for (int row = 0; row < width_; row += kPanelRows) {
       multiply({matrix.panel(batch.expert, first_row + row), matrix.format(), 0, matrix.columns(),
                 std::span(starts).first(count_), &sums_[row], kStripRows});
     }
   };
-  if (matrix.format().encoding == Encoding::floats) {
+  if (takes_floats(matrix.format())) {
     run(kernels.multiply_floats, &Inputs::floats);
   } else {
     run(kernels.multiply_codes, &Inputs::blocks);
+  }
+}
+
+void StripProduct::scale_inputs(const float* factors) {
+  for (int index = 0; index < count_; ++index) {
+    for (int row = 0; row < kStripRows; ++row) {
+      float& sum = sums_[index * kStripRows + row];
+      sum = bias_[row] + factors[index] * (sum - bias_[row]);
+    }
   }
 }
 
@@ -99,7 +125,16 @@ void Destination::write(std::int64_t row, int strip, std::span<const float> resu
   }
 }
 
-void project(const Machine& machine, std::initializer_list<Projection> projections,
+std::vector<Projection> side_by_side(std::span<const PackedLinear> linears, Destination first) {
+  std::vector<Projection> projections;
+  for (const PackedLinear& linear : linears) {
+    projections.push_back({linear, first});
+    first.values += linear.weight->rows();
+  }
+  return projections;
+}
+
+void project(const Machine& machine, const std::vector<Projection>& projections,
              const Inputs& inputs, std::span<const Batch> batches) {
   int strips = 0;
   for (const Projection& projection : projections) {
@@ -109,7 +144,7 @@ void project(const Machine& machine, std::initializer_list<Projection> projectio
     for (std::int64_t piece = first; piece < last; ++piece) {
       const Batch& batch = batches[piece / strips];
       int strip = static_cast<int>(piece % strips);
-      const Projection* projection = projections.begin();
+      const Projection* projection = projections.data();
       for (; strip >= strip_count(projection->linear); ++projection) {
         strip -= strip_count(projection->linear);
       }
@@ -123,12 +158,18 @@ void project(const Machine& machine, std::initializer_list<Projection> projectio
 
 void normalize(const Norm& norm, const float* values, float* out) {
   const std::size_t size = norm.gain.size();
+  if (!norm.bias.empty()) {
+    const float mean = std::reduce(values, values + size) / static_cast<float>(size);
+    std::transform(values, values + size, out, [mean](float value) { return value - mean; });
+    values = out;
+  }
   // Unlike a plain loop, this may add in an order that keeps the processor busy.
   const float squares = std::transform_reduce(values, values + size, values, 0.0F);
   const float factor = 1 / std::sqrt(squares / static_cast<float>(size) + norm.epsilon);
   for (std::size_t i = 0; i < size; ++i) {
     out[i] = values[i] * factor * norm.gain[i];
   }
+  std::transform(norm.bias.begin(), norm.bias.end(), out, out, std::plus());
 }
 
 void Residual::normalize_into(const Machine& machine, const Norm& norm, Inputs& inputs) const {
@@ -139,6 +180,17 @@ void Residual::normalize_into(const Machine& machine, const Norm& norm, Inputs& 
       inputs.store(machine.kernels, index, 0, normalized);
     }
   });
+}
+
+void Residual::project_normalized(const Machine& machine, const Norm& norm, Inputs& inputs,
+                                  std::span<const PackedLinear> linears,
+                                  const Destination& first) const {
+  inputs.prepare_for({});
+  for (const PackedLinear& linear : linears) {
+    inputs.add_reader(linear);
+  }
+  normalize_into(machine, norm, inputs);
+  project(machine, side_by_side(linears, first), inputs, dense_batches(machine, rows));
 }
 
 }  // namespace moerun::cpu

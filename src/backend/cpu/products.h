@@ -30,7 +30,6 @@ struct Machine {
 // A piece of a product is a strip of a matrix's rows times a batch of inputs. A strip's results are
 // one block of the next product's input, and a batch's inputs stay in a core's own cache.
 constexpr int kStripRows = kBlockColumns;
-constexpr int kBatchInputs = 64;
 
 inline int strip_count(const PackedLinear& linear) {
   return ceil_div(linear.weight->rows(), kStripRows);
@@ -49,8 +48,7 @@ void append_batches(const Batch& whole, int limit, std::vector<Batch>& batches);
 // The batches of a dense product, by the policy.
 std::vector<Batch> dense_batches(const Machine& machine, int count);
 
-// Rows of activations, kept in the forms that their readers need: as they are for float weights,
-// and as int8 blocks for quantized ones.
+// Rows of activations, kept in the forms that their readers need: as they are, or as int8 blocks.
 class Inputs {
  public:
   // With room for this many values, in rows of any width.
@@ -59,6 +57,7 @@ class Inputs {
 
   // Starts over, for these readers, which have the same number of columns.
   void prepare_for(std::initializer_list<const PackedLinear*> readers);
+  void add_reader(const PackedLinear& reader);
 
   // `first_column` starts a block. Threads may store different blocks at once.
   void store(const Kernels& kernels, std::int64_t row, int first_column,
@@ -66,7 +65,7 @@ class Inputs {
 
   [[nodiscard]] const float* floats(std::int64_t row) const { return floats_ + row * width_; }
   [[nodiscard]] const InputBlock* blocks(std::int64_t row) const {
-    return blocks_ + row * (width_ / kBlockColumns);
+    return blocks_ + row * ceil_div(width_, kBlockColumns);
   }
 
  private:
@@ -89,11 +88,15 @@ class StripProduct {
     return {&sums_[index * kStripRows], static_cast<std::size_t>(width_)};
   }
 
+  // Makes the results those of the batch's inputs times these factors, one for each.
+  void scale_inputs(const float* factors);
+
   // All of them, each padded to kStripRows.
   [[nodiscard]] std::span<float> padded() { return std::span(sums_).first(count_ * kStripRows); }
 
  private:
   alignas(64) std::array<float, kBatchInputs * kStripRows> sums_;
+  std::array<float, kStripRows> bias_{};
   int count_;
   int width_;
 };
@@ -113,8 +116,11 @@ struct Projection {
   Destination destination;
 };
 
+// Puts the results of each matrix after those of the one before, in the same rows.
+std::vector<Projection> side_by_side(std::span<const PackedLinear> linears, Destination first);
+
 // Multiplies the same inputs by each matrix, all in one job.
-void project(const Machine& machine, std::initializer_list<Projection> projections,
+void project(const Machine& machine, const std::vector<Projection>& projections,
              const Inputs& inputs, std::span<const Batch> batches);
 
 // `out` may be `values`.
@@ -133,6 +139,10 @@ struct Residual {
   }
 
   void normalize_into(const Machine& machine, const Norm& norm, Inputs& inputs) const;
+
+  // Norms the rows into `inputs`, and multiplies them by the matrices, side by side.
+  void project_normalized(const Machine& machine, const Norm& norm, Inputs& inputs,
+                          std::span<const PackedLinear> linears, const Destination& first) const;
 };
 
 }  // namespace moerun::cpu

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/cpu/convolution.h"
+
+namespace moerun::cpu {
+
+// The mixers whose heads each keep a matrix. Mamba-2 is the delta rule without its correction: its
+// x, B and C are values, keys and queries.
+class RecurrentBlock final : public MixerBlock {
+ public:
+  RecurrentBlock(Norm norm, const Mamba2& source, const Capacity& capacity, Arena& arena,
+                 ThreadPool& pool);
+  RecurrentBlock(Norm norm, const DeltaRule& source, const Capacity& capacity, Arena& arena,
+                 ThreadPool& pool);
+  static MixerNeed need(const Mamba2& source, const Capacity& capacity);
+  static MixerNeed need(const DeltaRule& source, const Capacity& capacity);
+
+  void run(const Machine& machine, std::span<const TokenPlace> places, const Residual& residual,
+           Scratch& scratch) override;
+  void copy_slot(int from, int to) override;
+
+ private:
+  // A token's row of scratch.floats holds z, the convolution's inputs, a and, for the delta rule,
+  // b. The heads' results replace z.
+  struct Shape {
+    bool delta_rule = false;
+    int heads = 0;
+    int key_heads = 0;
+    int key_size = 0;
+    int value_size = 0;
+
+    [[nodiscard]] int width() const { return heads * value_size; }
+    [[nodiscard]] int key_width() const { return key_heads * key_size; }
+    [[nodiscard]] int first_a() const { return 2 * (width() + key_width()); }
+    [[nodiscard]] std::int64_t stride() const { return first_a() + 2 * heads; }
+
+    // Among the convolution's channels.
+    [[nodiscard]] int first_value() const { return delta_rule ? 2 * key_width() : 0; }
+    [[nodiscard]] int first_key() const { return delta_rule ? key_width() : width(); }
+    [[nodiscard]] int first_query() const { return delta_rule ? 0 : width() + key_width(); }
+
+    // Of one head's matrix, as strips of [key_size, kStateColumns].
+    [[nodiscard]] std::int64_t state_size() const {
+      return std::int64_t{key_size} * round_up(value_size, kStateColumns);
+    }
+  };
+
+  struct Chunk;
+
+  template <class Source>
+  RecurrentBlock(Norm norm, const Shape& shape, const Source& source, const Capacity& capacity,
+                 Arena& arena, ThreadPool& pool);
+  static Shape shape_of(const Mamba2& source);
+  static Shape shape_of(const DeltaRule& source);
+  static MixerNeed need(const Shape& shape, const Convolution& convolution,
+                        const Capacity& capacity);
+
+  [[nodiscard]] SlotConvolution::Rows convolution_rows(const float* projected) const {
+    return {projected + shape_.width(), shape_.stride()};
+  }
+
+  // Takes a sequence's tokens through some heads that share their keys.
+  void scan(const Kernels& kernels, const Sequence& sequence, int first_head, int heads,
+            float* projected);
+
+  // Fills a padded row of `out` for each of the chunk's tokens with SiLU of the convolution.
+  void convolve(const Kernels& kernels, const Chunk& chunk, int first_channel, int channels,
+                float* out) const;
+  void read_keys(const Kernels& kernels, int key_head, Chunk& chunk) const;
+  void advance_head(const Kernels& kernels, int head, Chunk& chunk);
+  void write_head(const Kernels& kernels, int head, Chunk& chunk) const;
+
+  Norm norm_;
+  Shape shape_;
+  std::vector<PackedLinear> inputs_;  // Their results lie side by side.
+  PackedLinear output_;
+  Decay decay_;
+  std::vector<float> skip_;  // Mamba-2's.
+  Norm result_norm_;
+  SlotConvolution convolution_;
+  SlotFloats states_;
+};
+
+}  // namespace moerun::cpu
