@@ -15,7 +15,7 @@ def check(moerun, device, setting=""):
     environment = {name: value for name, value in os.environ.items() if "MOERUN_" not in name}
     environment.update(pair.split("=") for pair in setting.split())
     result = subprocess.run(
-        [sys.executable, CHECK, moerun, "--device", device],
+        [sys.executable, CHECK, moerun, "--device", device, "--cases", CHECK.parent],
         env=environment,
         capture_output=True,
         text=True,
