@@ -142,6 +142,9 @@ DeviceFeedForward place(WeightPlacer& placer, const RoutedExperts& routed) {
 }  // namespace
 
 DeviceModel place_model(const ModelDescription& model, Arena& arena, Uploader* uploader) {
+  if (model.hidden_size > kMaxStreamWidth) {
+    fail("the GPU runs a hidden_size of up to {}, but the model's is {}: use --device cpu", kMaxStreamWidth, model.hidden_size);
+  }
   WeightPlacer placer(arena, uploader);
   DeviceModel placed;
   placed.hidden_size = model.hidden_size;

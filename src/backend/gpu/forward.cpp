@@ -10,7 +10,7 @@ Forward::Forward(Queue& queue, const DeviceState& state, const KernelPolicy& pol
       scratch_(state.scratch),
       policy_(policy),
       step_(step),
-      dense_path_(choose_product_path(policy, step.shape.tokens)),
+      dense_path_(step.shape.tokens > knob("VMAX", 99) ? ProductPath::tiled : choose_product_path(policy, step.shape.tokens)),
       expert_counts_(scratch_.expert_counts) {}
 
 void Forward::run_layers() {
@@ -29,7 +29,7 @@ void Forward::run_head(const StepRow* rows, int count) {
   head.scale = model_.logit_scale;
   head.out = scratch_.sampler.logits;
   head.out_stride = scratch_.sampler.stride;
-  project(head, choose_product_path(policy_, count));
+  project(head, count > knob("VMAX", 99) ? ProductPath::tiled : choose_product_path(policy_, count));
 }
 
 const DeviceNorm& Forward::norm_after(std::size_t layer) const {
@@ -56,13 +56,13 @@ void Forward::embed() {
 
 void Forward::mix(const DeviceLayer& layer, const Caches::Layer& cache) {
   const DeviceMixer& mixer = layer.mixer;
-  project(mixer.inputs, scratch_.projected);
+  project(mixer.inputs, scratch_.projected, dense_path_);
   Product output;
   output.weights = mixer.output;
   output.tokens = step_.shape.tokens;
   output.input = scratch_.mixed;
   output.factor = std::visit([&](const auto& core) { return run_core(mixer, core, cache); }, mixer.core);
-  add(output, dense_path_, dense_path_ == ProductPath::vector, &layer.feed_forward_norm);
+  add(output, dense_path_, &layer.feed_forward_norm);
 }
 
 PendingFactor Forward::run_core(const DeviceMixer& mixer, AttentionBlock block, const Caches::Layer& cache) {
@@ -105,7 +105,10 @@ PendingFactor Forward::run_core(const DeviceMixer& mixer, Recurrence recurrence,
   recurrence.raw = scratch_.raw;
   recurrence.mixed = scratch_.mixed;
   const StepShape& shape = step_.shape;
-  const bool takes_factor = dense_path_ == ProductPath::vector && mixer.output.bias == nullptr;
+  Product output;
+  output.weights = mixer.output;
+  output.tokens = shape.tokens;
+  const bool takes_factor = !is_tiled(output, dense_path_) && mixer.output.bias == nullptr;
   const bool step_finishes = shape.long_sequences == 0 && (recurrence.is_delta || takes_factor);
   if (shape.single_rows > 0) {
     launch_recurrent_step(queue_, {recurrence, step_.single_rows, step_finishes, scratch_.mixed_squares},
@@ -133,11 +136,17 @@ void Forward::bind(DeviceConvolution& convolution, const DeviceMixer& mixer, con
 void Forward::feed_forward(const DeviceFeedForward& block, const DeviceNorm& next) {
   if (!block.is_routed()) {
     const Product down = widen(block.stacks.front().mlp, {}, dense_path_);
-    add(down, dense_path_, dense_path_ == ProductPath::vector, &next);
+    add(down, dense_path_, &next);
     return;
   }
-  const MoePath path = choose_moe_path(policy_, block.width, step_.shape.tokens).path;
-  project(block.router, scratch_.scores);
+  MoePath path = choose_moe_path(policy_, block.width, step_.shape.tokens).path;
+  if (step_.shape.tokens > knob("FMAX", 99) ) path = MoePath::grouped;  // TUNING
+  // A router is so small that reading it again for each token is quicker than gathering them.
+  const bool is_small = step_.shape.tokens * block.router.stride <= knob("R_MAX", 4096);
+  project(block.router, scratch_.scores, is_small ? ProductPath::vector : dense_path_);
+  if (block.stacks.size() > 1 && path == MoePath::grouped) {
+    complete_norm();  // The second stack may need it, once the first has changed the stream.
+  }
   for (const ExpertStack& stack : block.stacks) {
     run_experts(stack, path, &stack == &block.stacks.back() ? &next : nullptr);
   }
@@ -158,7 +167,7 @@ void Forward::run_experts(const ExpertStack& stack, MoePath path, const DeviceNo
     launch_route(queue_, {routed.routing, routed.routed, step_.shape.tokens});
   }
   const ProductPath products = path == MoePath::grouped ? ProductPath::tiled : ProductPath::vector;
-  add(widen(stack.mlp, routed, products), products, path == MoePath::fused, next);
+  add(widen(stack.mlp, routed, products), products, next);
 }
 
 Product Forward::widen(const PackedMlp& mlp, Product routed, ProductPath path) {
@@ -174,14 +183,14 @@ Product Forward::widen(const PackedMlp& mlp, Product routed, ProductPath path) {
   return routed;
 }
 
-void Forward::project(const Projections& projections, float* out) {
+void Forward::project(const Projections& projections, float* out, ProductPath path) {
   Product product;
   product.tokens = step_.shape.tokens;
   product.out = out;
   product.out_stride = projections.stride;
   for (const PackedMatrix& weights : projections.matrices) {
     product.weights = weights;
-    project(product, dense_path_);
+    project(product, path);
     product.out += weights.rows();
   }
 }
@@ -189,9 +198,8 @@ void Forward::project(const Projections& projections, float* out) {
 void Forward::project(Product product, ProductPath path) {
   const ResidualStream& stream = scratch_.stream;
   // A LayerNorm is more than a factor.
-  if (is_factor_pending_ && (path == ProductPath::tiled || norm_.bias != nullptr)) {
-    launch_add_and_normalize(queue_, {.stream = stream, .norm = norm_}, step_.shape.tokens);
-    is_factor_pending_ = false;
+  if (is_tiled(product, path) || norm_.bias != nullptr) {
+    complete_norm();
   }
   product.input = stream.normed;
   if (is_factor_pending_) {
@@ -200,7 +208,15 @@ void Forward::project(Product product, ProductPath path) {
   launch(product, path);
 }
 
-void Forward::add(Product product, ProductPath path, bool at_once, const DeviceNorm* next) {
+void Forward::complete_norm() {
+  if (is_factor_pending_) {
+    launch_add_and_normalize(queue_, {.stream = scratch_.stream, .norm = norm_}, step_.shape.tokens);
+    is_factor_pending_ = false;
+  }
+}
+
+void Forward::add(Product product, ProductPath path, const DeviceNorm* next) {
+  const bool at_once = product.routed.weights == nullptr && !is_tiled(product, path);
   const ResidualStream& stream = next == nullptr ? scratch_.unread_stream : scratch_.stream;
   if (next != nullptr) {
     norm_ = *next;
@@ -227,11 +243,17 @@ void Forward::add(Product product, ProductPath path, bool at_once, const DeviceN
                            product.tokens);
 }
 
+bool Forward::is_tiled(const Product& product, ProductPath path) const {
+  return path == ProductPath::tiled && fills_tiles(queue_, product);
+}
+
 void Forward::launch(const Product& product, ProductPath path) {
   if (path == ProductPath::vector) {
     launch_vector_product(queue_, product);
-  } else {
+  } else if (is_tiled(product, path)) {
     launch_tiled_product(queue_, product);
+  } else {
+    launch_batch_product(queue_, product);
   }
 }
 

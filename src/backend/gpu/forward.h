@@ -46,13 +46,17 @@ class Forward {
   Product widen(const PackedMlp& mlp, Product routed, ProductPath path);
 
   // Multiply the normalized stream.
-  void project(const Projections& projections, float* out);
+  void project(const Projections& projections, float* out, ProductPath path);
   void project(Product product, ProductPath path);
 
-  // Adds a product to the stream, in its own kernel if `at_once`, and otherwise through `parts`.
-  // Then applies the next norm; with none, the normalized stream stays as it was.
-  void add(Product product, ProductPath path, bool at_once, const DeviceNorm* next);
+  // Applies a pending factor in a kernel of its own.
+  void complete_norm();
 
+  // Adds a product to the stream, and applies the next norm. With none, the normalized stream stays
+  // as it was.
+  void add(Product product, ProductPath path, const DeviceNorm* next);
+
+  [[nodiscard]] bool is_tiled(const Product& product, ProductPath path) const;
   void launch(const Product& product, ProductPath path);
 
   Queue& queue_;

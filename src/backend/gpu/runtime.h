@@ -58,6 +58,7 @@ class Arena {
   std::int64_t used_ = 0;
 };
 
+int knob(const char* name, int fallback);  // TUNING
 struct LaunchShape {
   dim3 blocks;
   int threads = 0;
@@ -72,6 +73,8 @@ class Queue {
   void set_tier(Tier tier) { tier_ = tier; }
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
+  [[nodiscard]] int max_shared_bytes() const { return max_shared_bytes_; }
+  [[nodiscard]] bool has_bulk_copies() const { return tier_ == Tier::sm90 && knob("BULK", 1); }
   [[nodiscard]] bool has_wgmma() const { return is_hopper_ && tier_ == Tier::sm90; }
 
   // On the sm90 tier the kernel may start before the one ahead of it ends: see wait_for_inputs.
@@ -102,6 +105,5 @@ class Queue {
 
 unsigned long long* next_stamps(const char* name);  // TUNING
 void print_stamps();  // TUNING
-int knob(const char* name, int fallback);  // TUNING
 
 }  // namespace moerun::gpu

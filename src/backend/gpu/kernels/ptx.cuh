@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "backend/gpu/kernels/packed_matrix.h"
 
@@ -49,6 +50,22 @@ __device__ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Returns the value from a register. Left to itself, the compiler computes an address where it is
+// used, which is after the wait and in the chain that every token waits for.
+template <class T>
+__device__ inline T computed_now(T value) {
+  if constexpr (std::is_pointer_v<T>) {
+    return static_cast<T>(__cvta_global_to_generic(computed_now(__cvta_generic_to_global(value))));
+  } else {
+    return __shfl_sync(kAllLanes, value, lane_index());
+  }
+}
+
+template <class T>
+__device__ inline T* in_shared(std::uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // Starts a copy of 16 bytes into shared memory, or of zeros if not `valid`.
 __device__ inline void copy_async(std::uint32_t to, const void* from, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
@@ -56,24 +73,58 @@ __device__ inline void copy_async(std::uint32_t to, const void* from, bool valid
                : "memory");
 }
 
-// Weights that are read once should leave L2 before activations and the cache do.
-__device__ inline std::uint64_t evict_first_policy() {
-  std::uint64_t policy = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
-__device__ inline void copy_async_once(std::uint32_t to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
-               "l"(from), "r"(valid ? 16 : 0), "l"(evict_first_policy())
-               : "memory");
-}
-
 // For what the other blocks of an SM read too.
-__device__ inline void copy_async_through_l1(std::uint32_t to, const void* from, bool valid) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(valid ? 16 : 0)
-               : "memory");
+__device__ inline void copy_async_through_l1(std::uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// The copy engine of sm_90 and later. A barrier in shared memory flips its parity each time that the
+// bytes which it expects have arrived.
+__device__ inline void start_barrier([[maybe_unused]] std::uint32_t barrier) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory");
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+__device__ inline void expect_bytes([[maybe_unused]] std::uint32_t barrier, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+#endif
+}
+
+// Weights, which are read once, should leave L2 before activations and the cache do. cp.async takes
+// no such hint here, because ptxas 13.0 turns some of those into illegal instructions.
+enum class Eviction : std::uint8_t { normal, first };
+
+__device__ inline void copy_bulk([[maybe_unused]] std::uint32_t to, [[maybe_unused]] const void* from,
+                                 [[maybe_unused]] int bytes, [[maybe_unused]] std::uint32_t barrier,
+                                 [[maybe_unused]] Eviction eviction) {
+#if __CUDA_ARCH__ >= 900
+  std::uint64_t policy = 0;
+  if (eviction == Eviction::first) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+#endif
+}
+
+__device__ inline void wait_for_barrier([[maybe_unused]] std::uint32_t barrier, [[maybe_unused]] int parity) {
+#if __CUDA_ARCH__ >= 900
+  for (int has_flipped = 0; has_flipped == 0;) {
+    asm volatile(
+        "{ .reg .pred done; mbarrier.try_wait.parity.shared.b64 done, [%1], %2; "
+        "selp.b32 %0, 1, 0, done; }"
+        : "=r"(has_flipped)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+  }
+#endif
 }
 
 __device__ inline void commit_copies() {
@@ -194,15 +245,20 @@ __device__ inline T sum_through_lane(T value) {
   return value;
 }
 
-// Over a block of any number of whole warps. A barrier must come between two calls.
-__device__ inline float sum_block(float value) {
-  __shared__ float warp_sums[kWarpLanes];
-  value = sum_lanes(value);
+// Two sums over a block of any number of whole warps. A kernel calls it once.
+__device__ inline float2 sum_block(float2 values) {
+  __shared__ float2 warp_sums[kWarpLanes];
+  values = {sum_lanes(values.x), sum_lanes(values.y)};
   if (lane_index() == 0) {
-    warp_sums[threadIdx.x / kWarpLanes] = value;
+    warp_sums[threadIdx.x / kWarpLanes] = values;
   }
   __syncthreads();
-  return sum_lanes(lane_index() * kWarpLanes < blockDim.x ? warp_sums[lane_index()] : 0);
+  values = lane_index() * kWarpLanes < blockDim.x ? warp_sums[lane_index()] : float2{};
+  return {sum_lanes(values.x), sum_lanes(values.y)};
+}
+
+__device__ inline float sum_block(float value) {
+  return sum_block(float2{value, 0}).x;
 }
 
 // True in the last of `blocks` blocks to call it, which then sees what the others wrote before

@@ -1,38 +1,10 @@
 // What the recurrent mixers' kernels share.
 #pragma once
 
-#include "backend/gpu/kernels/ptx.cuh"
+#include "backend/gpu/kernels/fours.cuh"
 #include "backend/gpu/kernels/recurrence.h"
 
 namespace moerun::gpu {
-
-__device__ inline float4 load_four(const float* from) {
-  return *reinterpret_cast<const float4*>(from);
-}
-
-__device__ inline void store_rounded(Bf16* to, float4 x) {
-  *reinterpret_cast<uint2*>(to) = make_uint2(pack_bf16(x.x, x.y), pack_bf16(x.z, x.w));
-}
-
-__device__ inline float4 operator*(float4 a, float4 b) {
-  return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
-}
-
-__device__ inline float4 operator*(float4 a, float b) {
-  return a * float4{b, b, b, b};
-}
-
-__device__ inline float4 operator+(float4 a, float4 b) {
-  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-}
-
-__device__ inline float sum_four(float4 a) {
-  return (a.x + a.y) + (a.z + a.w);
-}
-
-__device__ inline float4 silu(float4 x) {
-  return {silu(x.x), silu(x.y), silu(x.z), silu(x.w)};
-}
 
 __device__ inline const float* projected_row(const DeviceConvolution& convolution, int row) {
   return convolution.projected + static_cast<std::int64_t>(row) * convolution.stride;

@@ -7,6 +7,8 @@
 
 namespace moerun::gpu {
 
+constexpr int kMaxStreamWidth = 8192;  // A block holds a token's in registers.
+
 struct DeviceNorm {
   const float* gain = nullptr;  // Padded with zeros.
   float epsilon = 0;

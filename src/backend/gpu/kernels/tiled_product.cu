@@ -3,9 +3,8 @@
 // they become the A operand, so the number of tokens is the dimension that can vary.
 #include <algorithm>
 
-#include "backend/gpu/kernels/activation.cuh"
 #include "backend/gpu/kernels/decoders.cuh"
-#include "backend/gpu/kernels/product.h"
+#include "backend/gpu/kernels/row_tiles.cuh"
 #include "backend/gpu/kernels/wgmma.cuh"
 
 namespace moerun::gpu {
@@ -33,34 +32,6 @@ struct Shape {
   static constexpr int kStagesAhead = kStages - kBusyStages;
 };
 
-// Some of one expert's rows.
-struct RowTile {
-  int expert = 0;
-  int first = 0;
-  int count = 0;
-};
-
-// Tiles are numbered expert by expert. Each warp finds this block's from the experts' counts.
-__device__ RowTile find_row_tile(const Product& job, int tile_tokens) {
-  int tile = blockIdx.y;
-  if (job.routing.scores == nullptr) {
-    return {0, tile * tile_tokens, min(tile_tokens, job.tokens - tile * tile_tokens)};
-  }
-  const int lane = lane_index();
-  for (int first = 0; first < job.routing.stack_experts(); first += kWarpLanes) {
-    const int rows = first + lane < job.routing.stack_experts() ? job.routing.counts[first + lane] : 0;
-    const int tiles = ceil_div(rows, tile_tokens);
-    const int end = sum_through_lane(tiles);
-    const int owner = __popc(__ballot_sync(kAllLanes, end <= tile));
-    if (owner < kWarpLanes) {
-      const int start = (tile - __shfl_sync(kAllLanes, end - tiles, owner)) * tile_tokens;
-      return {first + owner, start, min(tile_tokens, __shfl_sync(kAllLanes, rows, owner) - start)};
-    }
-    tile -= __shfl_sync(kAllLanes, end, kWarpLanes - 1);
-  }
-  return {};
-}
-
 // Computes a tile of at most kTokens rows, which may be fewer than the shape allows.
 template <class S, int kTokens>
 class TileProduct {
@@ -69,8 +40,7 @@ class TileProduct {
   static constexpr int kPasses = ceil_div(kTokens, kRowsOfPass);
 
  public:
-  // `rows` lists the tile's rows of the result, in shared memory.
-  __device__ TileProduct(const Product& job, const RowTile& tile, const int* rows,
+  __device__ TileProduct(const Product& job, const RowTile& tile, const TileRows<S::kTokens>& rows,
                          std::uint8_t* stages)
       : job_(job), tile_(tile), rows_(rows), inputs_(shared_address(stages)) {
     const int warp = warp_index();
@@ -84,12 +54,8 @@ class TileProduct {
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      int row = rows[min(pass * kRowsOfPass + static_cast<int>(threadIdx.x) / 8, tile.count - 1)];
-      if (job.input_rows != nullptr) {
-        row = job.input_rows[row].index;
-      } else if (job.ending == Ending::gated) {
-        row /= job.routing.token_rows;
-      }
+      const int place = min(pass * kRowsOfPass + static_cast<int>(threadIdx.x) / 8, tile.count - 1);
+      const int row = input_row_of(job, rows.results[place]);
       input_rows_[pass] = reinterpret_cast<const uint4*>(job.input) + threadIdx.x % 8 +
                           static_cast<std::int64_t>(row) * job.weights.strip_tiles * 8;
     }
@@ -198,54 +164,24 @@ class TileProduct {
     }
   }
 
-  // Of each eight tokens, lane 4g + t has the strip's rows 2g and 2g + 1 for tokens 2t and 2t + 1.
   __device__ void finish_strip(int strip, const float (&sums)[kTokens / 2]) const {
-    const int g = lane_index() / 4;
-    const int t = lane_index() % 4;
-    float2 bias = {};
-    if (job_.weights.bias != nullptr) {
-      const std::int64_t pair = job_.weights.strip_index(tile_.expert, strip) * 8 + g;
-      bias = reinterpret_cast<const float2*>(job_.weights.bias)[pair];
-    }
-    const auto pair_of = [&](int token, int i, float scale) {
-      const float factor = scale * Decoder::kFactor;
-      return float2{sums[token / 2 + i] * factor + bias.x, sums[token / 2 + 2 + i] * factor + bias.y};
-    };
+    const StripEnding<S::kTokens> ending(job_, tile_, rows_, strip);
     if (job_.ending == Ending::store) {
-      float* out = job_.out + strip * kStripRows + 2 * g;
 #pragma unroll
-      for (int token = 0; token < kTokens; token += 8) {
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const std::int64_t row = rows_[token + 2 * t + i];
-          if (token + 2 * t + i < tile_.count) {
-            const float2 pair = pair_of(token, i, 1);
-            *reinterpret_cast<float2*>(out + row * job_.out_stride) = {pair.x * job_.scale, pair.y * job_.scale};
-          }
-        }
+      for (int first = 0; first < kTokens; first += 8) {
+        ending.store(first, sums + first / 2);
       }
     } else {
-      const float* scales = job_.routed.input_scales;
-      Bf16* inner = job_.inner + strip * 8 + 2 * t;
 #pragma unroll
-      for (int token = 0; token < kTokens; token += 8) {
-        const auto activated = [&](int i) {
-          const int place = token + 2 * t + i;
-          const float2 pair = pair_of(token, i, scales != nullptr && place < tile_.count ? scales[rows_[place]] : 1);
-          return activate(job_.activation, pair.x, pair.y);
-        };
-        const std::uint32_t pair = transpose_matrix(pack_bf16(activated(0), activated(1)));
-        const std::int64_t row = rows_[token + g];
-        if (token + g < tile_.count) {
-          *reinterpret_cast<std::uint32_t*>(inner + row * (job_.weights.rows() / 2)) = pair;
-        }
+      for (int first = 0; first < kTokens; first += 8) {
+        ending.gate(first, sums + first / 2);
       }
     }
   }
 
   const Product& job_;
   RowTile tile_;
-  const int* rows_;
+  const TileRows<S::kTokens>& rows_;
   std::uint32_t inputs_;         // [stages, tokens, 64] in shared memory.
   const std::uint8_t* weights_;  // This warp's [stages, strips] tiles there.
   int first_strip_;
@@ -259,15 +195,16 @@ __global__ __launch_bounds__(S::kThreads, S::kBlocksOnSm) void tiled_kernel(
     const __grid_constant__ Product job) {
   if constexpr (kCompilesWgmma || !S::kWgmma) {
     extern __shared__ __align__(kSwizzleBytes) std::uint8_t stages[];
-    int* rows = reinterpret_cast<int*>(stages + S::kStages * S::kStageBytes);
+    auto& rows = *reinterpret_cast<TileRows<S::kTokens>*>(stages + S::kStages * S::kStageBytes);
     wait_then_start_next();
-    const RowTile tile = find_row_tile(job, S::kTokens);
+    const RowTile tile = find_row_tile<S::kTokens>(job);
     if (tile.count == 0) {
       return;
     }
     if (threadIdx.x < tile.count) {
-      const int place = tile.first + threadIdx.x;
-      rows[threadIdx.x] = job.routing.scores == nullptr ? place : job.routed.by_expert[tile.expert * job.tokens + place];
+      const int row = result_row(job, tile, threadIdx.x);
+      rows.results[threadIdx.x] = row;
+      rows.scales[threadIdx.x] = S::Decoder::kFactor * routed_input_scale(job, row);
     }
     __syncthreads();
     // An expert's last tile is half empty on average, so a short one takes a narrower product.
@@ -282,47 +219,52 @@ __global__ __launch_bounds__(S::kThreads, S::kBlocksOnSm) void tiled_kernel(
 
 template <class S>
 void launch_shape(Queue& queue, const Product& job) {
-  const int rows = job.tokens * job.routing.token_rows;
-  // Each expert that has rows may end in a short tile.
-  const int row_tiles = (rows + std::min(rows, job.routing.stack_experts()) * (S::kTokens - 1)) / S::kTokens;
-  const dim3 blocks(ceil_div(job.weights.strips, S::kWarps * S::kStrips), row_tiles);
-  const int shared_bytes = S::kStages * S::kStageBytes + S::kTokens * static_cast<int>(sizeof(int));
+  const dim3 blocks(ceil_div(job.weights.strips, S::kWarps * S::kStrips), most_row_tiles(job, S::kTokens));
+  const int shared_bytes = S::kStages * S::kStageBytes + sizeof(TileRows<S::kTokens>);
   queue.launch(tiled_kernel<S>, {blocks, S::kThreads, shared_bytes}, job);
 }
 
-template <class Decoder, bool kWgmma>
+// Whether tiles of this size give most SMs a block.
+bool fills(const Queue& queue, const Product& job, int tile_rows, int strips) {
+  const int blocks = ceil_div(job.tokens * job.routing.token_rows, tile_rows) * ceil_div(job.weights.strips, strips);
+  return blocks * 100 >= queue.multiprocessors() * knob("T_FILL", 70);
+}
+
+int rows_of_expert(const Product& job) {
+  return job.tokens * job.routing.token_rows / job.routing.stack_experts();
+}
+
+template <class Decoder>
 void launch_with(Queue& queue, const Product& job) {
-  const int rows = job.tokens * job.routing.token_rows;
-  const int expert_rows = rows / job.routing.stack_experts();
-  const auto fills = [&](int tokens, int strips) {
-    return ceil_div(rows, tokens) * ceil_div(job.weights.strips, strips) * 4 >= queue.multiprocessors() * 3;
-  };
-  int shape = expert_rows > knob("T_BIG", 48) && fills(128, 8) ? 0 : expert_rows > 16 && fills(64, 8) ? 1 : 2;
-  // mma.sync reads the input through each warp, so there a warp takes two strips.
-  if (shape == 0 && kWgmma) {
-    if constexpr (kWgmma && Decoder::kIsTuned) {
-      if (job.weights.strip_tiles >= knob("T_WIDE", 32) && fills(128, 16)) return launch_shape<Shape<Decoder, 128, 1, 16, 1, kWgmma>>(queue, job);
+  constexpr int kMostRowsForSmallTiles = 48;
+  constexpr int kLeastTilesForWideBlocks = 32;  // An SM's one block cannot hide its start and end.
+  const bool is_large = rows_of_expert(job) > kMostRowsForSmallTiles && fills(queue, job, 128, 8);
+  if constexpr (Decoder::kIsTuned) {
+    if (queue.has_wgmma() && !is_large) {
+      return launch_shape<Shape<Decoder, 64, 1, 8, 3, true>>(queue, job);
     }
-    if constexpr (kWgmma) launch_shape<Shape<Decoder, 128, 1, 8, 2, kWgmma>>(queue, job);
-  } else if (shape == 0) {
-    if constexpr (!kWgmma) launch_shape<Shape<Decoder, 64, 2, 8, 2, kWgmma>>(queue, job);
-  } else if (shape == 1 && Decoder::kIsTuned) {
-    if constexpr (Decoder::kIsTuned) launch_shape<Shape<Decoder, 64, kWgmma ? 1 : 2, kWgmma ? 8 : 4, 3, kWgmma>>(queue, job);
-  } else {
-    launch_shape<Shape<Decoder, 32, 1, 4, 4, kWgmma>>(queue, job);
+    if (queue.has_wgmma() && job.weights.strip_tiles >= kLeastTilesForWideBlocks && fills(queue, job, 128, 16)) {
+      return launch_shape<Shape<Decoder, 128, 1, 16, 1, true>>(queue, job);
+    }
+    if (!queue.has_wgmma() && !is_large) {
+      return launch_shape<Shape<Decoder, 64, 2, 4, 3, false>>(queue, job);
+    }
   }
+  if (queue.has_wgmma()) {
+    return launch_shape<Shape<Decoder, 128, 1, 8, 2, true>>(queue, job);
+  }
+  // mma.sync reads the input through each warp, so there a warp takes two strips.
+  launch_shape<Shape<Decoder, 64, 2, 8, 2, false>>(queue, job);
 }
 
 }  // namespace
 
+bool fills_tiles(const Queue& queue, const Product& product) {
+  return rows_of_expert(product) > knob(product.routing.scores ? "T_ROWS" : "T_DROWS", product.routing.scores ? 12 : 32) && fills(queue, product, 64, 8);
+}
+
 void launch_tiled_product(Queue& queue, const Product& product) {
-  with_decoder(product.weights.format, [&]<class Decoder>(Decoder) {
-    if (queue.has_wgmma()) {
-      launch_with<Decoder, true>(queue, product);
-    } else {
-      launch_with<Decoder, false>(queue, product);
-    }
-  });
+  with_decoder(product.weights.format, [&]<class Decoder>(Decoder) { launch_with<Decoder>(queue, product); });
 }
 
 }  // namespace moerun::gpu

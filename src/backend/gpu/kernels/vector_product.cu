@@ -4,64 +4,59 @@
 #include <algorithm>
 
 #include "backend/gpu/kernels/activation.cuh"
-#include "backend/gpu/kernels/decoders.cuh"
 #include "backend/gpu/kernels/product.h"
 #include "backend/gpu/kernels/routing.cuh"
+#include "backend/gpu/kernels/weight_ring.cuh"
 
 namespace moerun::gpu {
 namespace {
 
 constexpr int kMaxWarps = 16;
-constexpr int kRingChunks = 4;
-
-// A chunk of any format takes at most 24 registers of a lane, and about 2 KB.
-template <class Decoder>
-constexpr int kChunkTiles = 24 * 4 / sizeof(typename Decoder::Share);
 
 struct VectorProduct : Product {
   int ranks = 1;  // A token's experts that a block has in flight.
   int slices = 1;       // Warps that share a strip of one expert.
   int slice_tiles = 0;  // Tiles of each.
-  int ring_bytes = 0;   // Of each warp.
+  RingShape ring;
   bool starts_next_early = false;
   unsigned long long* stamps = nullptr;  // TUNING
 };
 
-// One warp's tiles. They and their part of the input pass through the warp's own ring of chunks in
-// shared memory. The last chunk is filled up with zeros.
+// One warp's tiles. Their part of the input passes through the ring with them.
 template <class Decoder>
 class Slice {
+  static constexpr int kChunk = kChunkTiles<Decoder>;
+  using Ring = WeightRing<Decoder, kChunk * kTileColumns * sizeof(Bf16)>;
+
  public:
-  __host__ __device__ static constexpr int chunk_bytes(const Format& format) {
-    return kInputBytes + kChunk * Decoder::bytes(format);
+  __host__ __device__ static constexpr int shared_bytes(const VectorProduct& job) {
+    return job.ring.places * Ring::place_bytes(job.weights.format);
   }
 
-  __device__ Slice(const VectorProduct& job, int slice, std::uint8_t* ring)
+  __device__ Slice(const VectorProduct& job, int slice, std::uint8_t* shared, RingBarriers& barriers)
       : weights_(job.weights),
-        ring_(ring),
+        ring_(job.weights.format, job.ring, shared, barriers),
         first_tile_(slice * job.slice_tiles),
         tiles_(min(job.slice_tiles, job.weights.strip_tiles - first_tile_)) {}
+
+  __device__ void aim_at(const Bf16* row) {
+    input_ = computed_now(row + first_tile_ * kTileColumns + lane_index() * 8);
+  }
 
   // Each start makes groups of copies. If the input comes last, the caller waits for them all.
   __device__ void start_weights(int expert, int strip) {
     const std::int64_t tile = weights_.strip_index(expert, strip) * weights_.strip_tiles;
-    source_ = weights_.tiles + (tile + first_tile_) * bytes() + lane_index() * 16;
+    source_ = weights_.tiles + (tile + first_tile_) * bytes();
 #pragma unroll 1
     for (int chunk = 0; chunk < kRingChunks; ++chunk) {
-      if (chunk * kChunk < tiles_) {
-        copy_weights(chunk, chunk);
-      }
-      commit_copies();
+      copy_weights(chunk);
     }
   }
 
-  __device__ void start_input(const Bf16* row) {
-    input_ = row + first_tile_ * kTileColumns + lane_index() * 8;
+  __device__ void start_input() const {
 #pragma unroll
     for (int chunk = 0; chunk < kRingChunks; ++chunk) {
-      if (chunk * kChunk < tiles_) {
-        copy_input(chunk, chunk);
-      }
+      copy_input(chunk);
     }
     commit_copies();
   }
@@ -75,32 +70,29 @@ class Slice {
     const bool is_first_half = lane_index() / 4 % 2 == 0;
     float sums[kTileSteps][4] = {};
 #pragma unroll 1
-    for (int chunk = 0; chunk * kChunk < tiles_; ++chunk) {
-      const int place = chunk & (kRingChunks - 1);
-      const std::uint8_t* staged = ring_ + place * chunk_bytes(weights_.format);
-      wait_for_copies<kRingChunks - 1>();
-      __syncwarp();
+    for (int chunk = 0, left = tiles_; left > 0; ++chunk, left -= kChunk) {
       typename Decoder::Share shares[kChunk];
-      std::uint32_t pairs[kChunk];
+      ring_.read(chunk, left, shares);
+      const auto* pairs = in_shared<std::uint32_t>(ring_.place(chunk) + lane_index() * 4);
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
-        shares[i] = Decoder::load(staged + kInputBytes + i * bytes(), weights_.format);
-        pairs[i] = reinterpret_cast<const std::uint32_t*>(staged)[i * kWarpLanes + lane_index()];
-      }
+        const std::uint32_t pair = i == 0 || i < left ? pairs[i * kWarpLanes] : 0;
 #pragma unroll
-      for (int i = 0; i < kChunk * kTileSteps; ++i) {
-        const std::uint32_t pair = pairs[i / kTileSteps];
-        std::uint32_t a[4];
-        Decoder::unpack(shares[i / kTileSteps], i % kTileSteps, a);
-        mma(sums[i % kTileSteps], a, is_first_half ? pair : 0, is_first_half ? 0 : pair);
+        for (int step = 0; step < kTileSteps; ++step) {
+          std::uint32_t a[4];
+          Decoder::unpack(shares[i], step, a);
+          mma(sums[step], a, is_first_half ? pair : 0, is_first_half ? 0 : pair);
+        }
       }
-      __syncwarp();
-      if ((chunk + kRingChunks) * kChunk < tiles_) {
-        copy_weights(chunk + kRingChunks, place);
-        copy_input(chunk + kRingChunks, place);
+      if (left > kRingChunks * kChunk) {
+        __syncwarp();
+        copy_input(chunk + kRingChunks);
+        copy_weights(chunk + kRingChunks);
+      } else {
+        commit_copies();
       }
-      commit_copies();
     }
+    __syncwarp();
     const bool is_odd = lane_index() % 2 == 1;
     const bool is_upper = lane_index() % 4 >= 2;
     const auto own = [&](int i) {
@@ -112,80 +104,89 @@ class Slice {
   }
 
  private:
-  static constexpr int kChunk = kChunkTiles<Decoder>;
-  static constexpr int kInputBytes = kChunk * kTileColumns * 2;
-
   __device__ int bytes() const { return Decoder::bytes(weights_.format); }
 
-  __device__ std::uint32_t lane_address(int place) const {
-    return shared_address(ring_) + place * chunk_bytes(weights_.format) + lane_index() * 16;
+  __device__ void copy_weights(int chunk) const {
+    ring_.fill(chunk, source_ + chunk * kChunk * bytes(), tiles_ - chunk * kChunk);
   }
 
-  __device__ void copy_weights(int chunk, int place) const {
-    const int valid_bytes = (tiles_ - chunk * kChunk) * bytes() - lane_index() * 16;
-    const std::uint8_t* from = source_ + chunk * kChunk * bytes();
-#pragma unroll
-    for (int at = 0; at < kChunk * Decoder::kMaxTileBytes; at += kWarpVectorBytes) {
-      if (at + lane_index() * 16 < kChunk * bytes()) {
-        copy_async_once(lane_address(place) + kInputBytes + at, from + at, at < valid_bytes);
-      }
-    }
-  }
-
-  __device__ void copy_input(int chunk, int place) const {
-    if (lane_index() * 16 < kInputBytes) {
-      copy_async_through_l1(lane_address(place), input_ + chunk * kChunk * kTileColumns,
-                            chunk * kChunk + lane_index() / 8 < tiles_);
+  __device__ void copy_input(int chunk) const {
+    if (lane_index() / 8 < kChunk && chunk * kChunk + lane_index() / 8 < tiles_) {
+      copy_async_through_l1(ring_.place(chunk) + lane_index() * 16, input_ + chunk * kChunk * kTileColumns);
     }
   }
 
   const PackedMatrix& weights_;
-  std::uint8_t* ring_;
+  Ring ring_;
   int first_tile_;
   int tiles_;
   const std::uint8_t* source_ = nullptr;
   const Bf16* input_ = nullptr;
 };
 
-// The warps' sums for the strip's rows, and then their squares.
-using WarpSums = float[kMaxWarps][kStripRows + 2];
+// A thread's part of the squares of a pending factor.
+class Squares {
+ public:
+  __device__ Squares(const PendingFactor& factor, int row)
+      : from_(computed_now(factor.squares + row * factor.count + 4 * threadIdx.x)),
+        left_(factor.count - 4 * static_cast<int>(threadIdx.x)) {}
 
-// This thread's part of the squares of an input row.
-__device__ float own_squares(const PendingFactor& factor, int row) {
-  float squares = 0;
+  __device__ float load() const {
+    float sum = 0;
 #pragma unroll 1
-  for (int i = threadIdx.x * 4; i < factor.count; i += blockDim.x * 4) {
-    const auto four = *reinterpret_cast<const float4*>(factor.squares + row * factor.count + i);
-    squares += (four.x + four.y) + (four.z + four.w);
+    for (int i = 0; i < left_; i += 4 * blockDim.x) {
+      const float4 four = *reinterpret_cast<const float4*>(from_ + i);
+      sum += (four.x + four.y) + (four.z + four.w);
+    }
+    return sum;
   }
-  return factor.squares == nullptr ? 0 : sum_lanes(squares);
-}
 
-__device__ void share_sums(WarpSums& all, int warp, float2 sums, float squares) {
-  sums = {sum_lanes<1, 4>(sums.x), sum_lanes<1, 4>(sums.y)};
-  if (lane_index() % 4 == 0) {
-    *reinterpret_cast<float2*>(&all[warp][lane_index() / 2]) = sums;
-  }
-  if (lane_index() == 0) {
-    all[warp][kStripRows] = squares;
-  }
-  __syncthreads();
-}
+ private:
+  const float* from_;
+  int left_;
+};
 
-// By one warp, whose first lanes get the strip's rows.
-__device__ float strip_total(const WarpSums& all, const PendingFactor& factor) {
-  float totals[2] = {};
+// Adds up the warps' sums, in a fixed order.
+class StripTotal {
+ public:
+  // A warp's row holds its sums for the strip's rows, and then its squares.
+  using Shared = float[kMaxWarps][kStripRows + 2];
+
+  __device__ StripTotal(Shared& shared, const PendingFactor& factor, int warp)
+      : own_(computed_now(shared_address(&shared[warp][lane_index() / 2]))),
+        column_(computed_now(shared_address(&shared[0][min(lane_index(), kStripRows)]))),
+        factor_(factor) {}
+
+  // By all warps. Returns in warp 0, whose first lanes get the strip's rows.
+  __device__ float operator()(int warp, float2 sums, float squares) const {
+    sums = {sum_lanes<1, 4>(sums.x), sum_lanes<1, 4>(sums.y)};
+    if (lane_index() % 4 == 0) {
+      *in_shared<float2>(own_) = sums;
+    }
+    if (lane_index() == 0) {
+      in_shared<float>(own_)[kStripRows] = squares;
+    }
+    __syncthreads();
+    if (warp != 0) {
+      return 0;
+    }
+    float totals[4] = {};
 #pragma unroll
-  for (int warp = 0; warp < kMaxWarps; ++warp) {
-    totals[warp % 2] += warp * kWarpLanes < blockDim.x ? all[warp][min(lane_index(), kStripRows)] : 0;
+    for (int i = 0; i < kMaxWarps; ++i) {
+      totals[i % 4] += i * kWarpLanes < blockDim.x ? in_shared<float>(column_)[i * (kStripRows + 2)] : 0;
+    }
+    const float total = (totals[0] + totals[1]) + (totals[2] + totals[3]);
+    if (factor_.squares == nullptr) {
+      return total;
+    }
+    return total * rsqrtf(__fdividef(__shfl_sync(kAllLanes, total, kStripRows), factor_.width) + factor_.epsilon);
   }
-  const float total = totals[0] + totals[1];
-  if (factor.squares == nullptr) {
-    return total;
-  }
-  const float squares = __shfl_sync(kAllLanes, total, kStripRows);
-  return total * rsqrtf(__fdividef(squares, factor.width) + factor.epsilon);
-}
+
+ private:
+  std::uint32_t own_;
+  std::uint32_t column_;
+  const PendingFactor& factor_;
+};
 
 __device__ void wait_for_turn(const VectorProduct& job) {
   if (job.starts_next_early) {
@@ -200,7 +201,8 @@ template <class Decoder>
 __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void project_kernel(
     const __grid_constant__ VectorProduct job) {
   extern __shared__ uint4 rings[];
-  alignas(8) __shared__ WarpSums warp_sums;
+  __shared__ RingBarriers barriers[kMaxWarps];
+  alignas(8) __shared__ StripTotal::Shared warp_sums;
   const int warp = warp_index();
   stamp(job.stamps, 0);  // TUNING
   const int row = blockIdx.x;
@@ -212,16 +214,18 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void project_kernel(
   if (job.input_rows != nullptr) {
     input_row = job.input_rows[row].index;
   }
-  Slice<Decoder> slice(job, warp, reinterpret_cast<std::uint8_t*>(rings) + warp * job.ring_bytes);
+  Slice<Decoder> slice(job, warp, reinterpret_cast<std::uint8_t*>(rings) + warp * Slice<Decoder>::shared_bytes(job), barriers[warp]);
 
-  const Bf16* input = job.input + static_cast<std::int64_t>(input_row) * job.weights.columns();
+  slice.aim_at(job.input + static_cast<std::int64_t>(input_row) * job.weights.columns());
+  const Squares own_squares(job.factor, input_row);
+  const StripTotal add_up(warp_sums, job.factor, warp);
   int expert = routing.scores == nullptr ? 0 : routing.experts + rank - routing.top_k;
   float scale = 1;
   const bool is_routed = routing.scores != nullptr && rank < routing.top_k;
   if (is_routed) {
     wait_then_start_next();  // In this order, because the next kernel reads the scores early.
   stamp(job.stamps, 1);  // TUNING
-    slice.start_input(input);
+    slice.start_input();
     if (job.routed.experts == nullptr) {
       const Choice choice = choose_experts(routing, token, rank + 1);
       expert = __shfl_sync(kAllLanes, choice.expert, rank);
@@ -239,20 +243,18 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void project_kernel(
   }
   if (!is_routed) {
     wait_for_turn(job);
-    slice.start_input(input);
+    slice.start_input();
   }
-  const float squares = own_squares(job.factor, input_row);
+  const float squares = sum_lanes(own_squares.load());
   if (!is_routed) {
     wait_for_copies<0>();
   }
   if (is_routed) wait_for_copies<3>();  // TUNING
   stamp(job.stamps, 2);  // TUNING
-  share_sums(warp_sums, warp, slice.multiply(), squares);
+  const float value = add_up(warp, slice.multiply(), squares) * scale + bias;
   if (warp != 0) {
     return;
   }
-
-  const float value = strip_total(warp_sums, job.factor) * scale + bias;
   const float up = __shfl_down_sync(kAllLanes, value, 1);
   const int column = strip * kStripRows + own_row;
   stamp(job.stamps, 3);  // TUNING
@@ -273,7 +275,8 @@ template <class Decoder>
 __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void add_to_stream_kernel(
     const __grid_constant__ VectorProduct job) {
   extern __shared__ uint4 rings[];
-  alignas(8) __shared__ WarpSums warp_sums;
+  __shared__ RingBarriers barriers[kMaxWarps];
+  alignas(8) __shared__ StripTotal::Shared warp_sums;
   const int warp = warp_index();
   stamp(job.stamps, 0);  // TUNING
   const int token = blockIdx.x;
@@ -290,8 +293,11 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void add_to_stream_kernel
   const int at = token * job.stream.stride + column;
   const int first_rank = warp / job.slices;
   const int part = warp - first_rank * job.slices;
-  Slice<Decoder> slice(job, part, reinterpret_cast<std::uint8_t*>(rings) + warp * job.ring_bytes);
+  Slice<Decoder> slice(job, part, reinterpret_cast<std::uint8_t*>(rings) + warp * Slice<Decoder>::shared_bytes(job), barriers[warp]);
   const float gain = job.next_gain[column];
+  float* stored = computed_now(job.stream.values + at);
+  const Squares own_squares(job.factor, token);
+  const StripTotal add_up(warp_sums, job.factor, warp);
   float value = 0;
   float squares = 0;
   float2 weighted = {};
@@ -308,24 +314,25 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void add_to_stream_kernel
       count_row(routing, expert);
     }
     const float own_weight = __shfl_sync(kAllLanes, weight, rank);
+    slice.aim_at(job.input + (token * routing.token_rows + rank) * job.weights.columns());
     wait_for_turn(job);
-    slice.start_input(job.input + (token * routing.token_rows + rank) * job.weights.columns());
-    value = job.stream.values[at];
-    squares = own_squares(job.factor, token);
+    slice.start_input();
+    value = *stored;
+    if (job.factor.squares != nullptr) {
+      squares = sum_lanes(own_squares.load());
+    }
     wait_for_copies<0>();
   stamp(job.stamps, 2);  // TUNING
     const float2 sums = slice.multiply();
     weighted.x += own_weight * (sums.x + bias.x);
     weighted.y += own_weight * (sums.y + bias.y);
   }
-  share_sums(warp_sums, warp, weighted, squares);
+  value += job.scale * add_up(warp, weighted, squares);
   if (warp != 0) {
     return;
   }
-
-  value += job.scale * strip_total(warp_sums, job.factor);
   if (lane_index() < kStripRows) {
-    job.stream.values[at] = value;
+    *stored = value;
     job.stream.normed[at] = round_to_bf16(value * gain);
   }
   stamp(job.stamps, 3);  // TUNING
@@ -341,7 +348,6 @@ void launch_with(Queue& queue, const Product& product) {
   const bool adds = product.ending == Ending::residual;
   const bool routed = product.routing.scores != nullptr;
   const int rows = product.tokens * (adds ? 1 : product.routing.token_rows);
-  const int bytes = Slice<Decoder>::chunk_bytes(weights.format);
   constexpr int kChunk = kChunkTiles<Decoder>;
   const int kind = adds ? (routed ? 4 : 1) : product.ending == Ending::gated ? 3 : routed ? 3 : weights.strips <= 32 ? 2 : weights.strips > 1500 ? 5 : 0;  // TUNING
   static const char* kWarpKnobs[] = {"W_QKV", "W_O", "W_R", "W_GU", "W_D", "W_H"};  // TUNING
@@ -353,16 +359,17 @@ void launch_with(Queue& queue, const Product& product) {
   job.starts_next_early = kind != 3 && knob("EARLY", 65) >> kind & 1;
   // A block stays within the 99 KB of shared memory that every card has.
   constexpr int kMaxSharedBytes = 96 << 10;
-  int ranks = 0;
-  for (int warps = wanted_warps; ranks * job.slices * job.ring_bytes == 0 || ranks * job.slices * job.ring_bytes > kMaxSharedBytes; --warps) {
-    ranks = adds ? std::min(product.routing.token_rows, warps) : 1;
-    job.slice_tiles = round_up(ceil_div(weights.strip_tiles, warps / ranks), kChunk);
+  const auto shared_bytes = [&] { return job.ranks * job.slices * Slice<Decoder>::shared_bytes(job); };
+  int warps = wanted_warps;
+  do {
+    job.ranks = adds ? std::min(product.routing.token_rows, warps) : 1;
+    job.slice_tiles = ceil_div(weights.strip_tiles, warps / job.ranks);
+    job.slice_tiles = round_up(job.slice_tiles, kChunk);
     job.slices = ceil_div(weights.strip_tiles, job.slice_tiles);
-    job.ring_bytes = std::min(job.slice_tiles / kChunk, kRingChunks) * bytes;
-  }
-  job.ranks = ranks;
-  const int warps = ranks * job.slices;
-  const LaunchShape shape{dim3(rows, weights.strips), warps * kWarpLanes, warps * job.ring_bytes};
+    job.ring = {std::min(ceil_div(job.slice_tiles, kChunk), kRingChunks), queue.has_bulk_copies()};
+    --warps;
+  } while (shared_bytes() > kMaxSharedBytes);
+  const LaunchShape shape{dim3(rows, weights.strips), job.ranks * job.slices * kWarpLanes, shared_bytes()};
   queue.launch(adds ? add_to_stream_kernel<Decoder> : project_kernel<Decoder>, shape, job);
 }
 

@@ -1,0 +1,164 @@
+// What the products that take a tile of rows share: which rows a block has, and their endings.
+#pragma once
+
+#include <algorithm>
+
+#include "backend/gpu/kernels/activation.cuh"
+#include "backend/gpu/kernels/product.h"
+
+namespace moerun::gpu {
+
+// Some of one expert's rows.
+struct RowTile {
+  int expert = 0;
+  int first = 0;
+  int count = 0;  // Zero if the block has no tile.
+};
+
+// The most tiles that any routing gives: each expert that has rows may end in a short one.
+inline int most_row_tiles(const Product& job, int tile_rows) {
+  const int rows = job.tokens * job.routing.token_rows;
+  return (rows + std::min(rows, job.routing.stack_experts()) * (tile_rows - 1)) / tile_rows;
+}
+
+// Tiles are numbered expert by expert, and blockIdx.y is this block's. Each warp finds it from the
+// experts' counts.
+template <int kTileRows>
+__device__ inline RowTile find_row_tile(const Product& job) {
+  int tile = blockIdx.y;
+  if (job.routing.scores == nullptr) {
+    return {0, tile * kTileRows, min(kTileRows, job.tokens - tile * kTileRows)};
+  }
+  constexpr int kOfLane = 9;  // One pass serves 256 experts and a shared one.
+#pragma unroll 1
+  for (int start = 0; start < job.routing.stack_experts(); start += kOfLane * kWarpLanes) {
+    const int first = start + lane_index() * kOfLane;
+    int rows[kOfLane];
+    int tiles = 0;
+#pragma unroll
+    for (int i = 0; i < kOfLane; ++i) {
+      rows[i] = first + i < job.routing.stack_experts() ? job.routing.counts[first + i] : 0;
+      tiles += ceil_div<unsigned>(rows[i], kTileRows);
+    }
+    const int end = sum_through_lane(tiles);
+    const int owner = __popc(__ballot_sync(kAllLanes, end <= tile));
+    if (owner < kWarpLanes) {
+      RowTile own;
+      int row = (tile - (end - tiles)) * kTileRows;
+#pragma unroll
+      for (int i = 0; i < kOfLane; ++i) {
+        own = row >= 0 ? RowTile{first + i, row, rows[i] - row} : own;
+        row -= round_up<unsigned>(rows[i], kTileRows);
+      }
+      return {__shfl_sync(kAllLanes, own.expert, owner), __shfl_sync(kAllLanes, own.first, owner),
+              min(kTileRows, __shfl_sync(kAllLanes, own.count, owner))};
+    }
+    tile -= __shfl_sync(kAllLanes, end, kWarpLanes - 1);
+  }
+  return {};
+}
+
+// The row of the result that is a tile's `place`-th.
+__device__ inline int result_row(const Product& job, const RowTile& tile, int place) {
+  const int index = tile.first + place;
+  return job.routing.scores == nullptr ? index : job.routed.by_expert[tile.expert * job.tokens + index];
+}
+
+__device__ inline int input_row_of(const Product& job, int row) {
+  if (job.input_rows != nullptr) {
+    return job.input_rows[row].index;
+  }
+  return job.ending == Ending::gated ? row / job.routing.token_rows : row;
+}
+
+// A tile's rows, in shared memory.
+template <int kTileRows>
+struct TileRows {
+  int results[kTileRows];
+  float scales[kTileRows];  // On the sums, before the bias.
+};
+
+__device__ inline float routed_input_scale(const Product& job, int row) {
+  const bool scales = job.routed.input_scales != nullptr && job.ending == Ending::gated;
+  return scales ? job.routed.input_scales[row] : 1;
+}
+
+// Ends the sums of one strip, eight rows of the tile at a time. Lane 4g + t has the strip's rows 2g
+// and 2g + 1 for the octet's rows 2t and 2t + 1.
+template <int kTileRows>
+class StripEnding {
+ public:
+  __device__ StripEnding(const Product& job, const RowTile& tile, const TileRows<kTileRows>& rows, int strip)
+      : job_(job), rows_(rows), count_(tile.count), strip_(strip) {
+    if (job.weights.bias != nullptr) {
+      const std::int64_t pair = job.weights.strip_index(tile.expert, strip) * 8 + lane_index() / 4;
+      bias_ = reinterpret_cast<const float2*>(job.weights.bias)[pair];
+    }
+  }
+
+  __device__ void store(int first, const float* sums) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const std::int64_t row = rows_.results[place(first, i)];
+      const float2 pair = biased(first, sums, i);
+      if (place(first, i) < count_) {
+        *reinterpret_cast<float2*>(job_.out + row * job_.out_stride + column()) = {pair.x * job_.scale, pair.y * job_.scale};
+      }
+    }
+  }
+
+  __device__ void gate(int first, const float* sums) const {
+    const float2 even = biased(first, sums, 0);
+    const float2 odd = biased(first, sums, 1);
+    const std::uint32_t pair = transpose_matrix(pack_bf16(activate(job_.activation, even.x, even.y),
+                                                          activate(job_.activation, odd.x, odd.y)));
+    const std::int64_t row = rows_.results[first + lane_index() / 4];
+    if (first + lane_index() / 4 < count_) {
+      Bf16* inner = job_.inner + (row * job_.weights.rows() + strip_ * kStripRows) / 2;
+      reinterpret_cast<std::uint32_t*>(inner)[lane_index() % 4] = pair;
+    }
+  }
+
+  // For a dense product.
+  __device__ void add_to_stream(int first, const float* sums) const {
+    const ResidualStream& stream = job_.stream;
+    const float2 gain = *reinterpret_cast<const float2*>(job_.next_gain + column());
+    int at[2];
+    float2 values[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      at[i] = rows_.results[min(place(first, i), count_ - 1)] * stream.stride + column();
+      values[i] = place(first, i) < count_ ? *reinterpret_cast<const float2*>(stream.values + at[i]) : float2{};
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float2 pair = biased(first, sums, i);
+      const float2 x = {values[i].x + job_.scale * pair.x, values[i].y + job_.scale * pair.y};
+      const float squares = sum_lanes<4>(x.x * x.x + x.y * x.y);
+      if (place(first, i) < count_) {
+        *reinterpret_cast<float2*>(stream.values + at[i]) = x;
+        *reinterpret_cast<std::uint32_t*>(stream.normed + at[i]) = pack_bf16(x.x * gain.x, x.y * gain.y);
+        if (lane_index() < 4) {
+          stream.squares[at[i] / kStripRows] = squares;
+        }
+      }
+    }
+  }
+
+ private:
+  __device__ static int place(int first, int i) { return first + 2 * (lane_index() % 4) + i; }
+  __device__ int column() const { return strip_ * kStripRows + lane_index() / 4 * 2; }
+
+  __device__ float2 biased(int first, const float* sums, int i) const {
+    const float scale = rows_.scales[place(first, i)];
+    return {sums[i] * scale + bias_.x, sums[2 + i] * scale + bias_.y};
+  }
+
+  const Product& job_;
+  const TileRows<kTileRows>& rows_;
+  int count_;
+  int strip_;
+  float2 bias_ = {};
+};
+
+}  // namespace moerun::gpu
