@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <span>
-#include <stdexcept>
 #include <vector>
 
 #include "backend/cache_layout.h"
@@ -76,9 +75,7 @@ class Backend {
   // Copies what a slot owns of its sequence: its recurrent states and window rings, which unlike
   // pages cannot be cut back. A copy to a spare slot is a snapshot, and a copy from it restores
   // one. It happens after the steps already submitted. Pages and sampling state are not touched.
-  virtual void copy_slot(int /*from*/, int /*to*/) {
-    throw std::logic_error("this backend cannot copy a slot");
-  }
+  virtual void copy_slot(int from, int to) = 0;
 
   // Chooses kernels by this policy from the next step on. No step may be queued.
   virtual void set_policy(const KernelPolicy& policy) = 0;

@@ -1,3 +1,6 @@
 moerun_library(moerun_base
-  SOURCES files.cpp thread_pool.cpp
-  LINKS fmt::fmt-header-only nlohmann_json::nlohmann_json Threads::Threads)
+  SOURCES files.cpp fmt_library.cpp thread_pool.cpp
+  LINKS nlohmann_json::nlohmann_json Threads::Threads)
+# fmt's headers without FMT_HEADER_ONLY: fmt_library.cpp holds the rest.
+target_include_directories(moerun_base SYSTEM PUBLIC
+  $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>)

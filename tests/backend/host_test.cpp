@@ -127,6 +127,8 @@ class CountingBackend : public HostBackend {
  public:
   CountingBackend() : HostBackend(3, {64, 3, 3, 8}, {}) {}
 
+  void copy_slot(int /*from*/, int /*to*/) override {}
+
  private:
   void forward(std::span<const Row> rows, std::span<const int> outputs,
                std::span<float> logits) override {
