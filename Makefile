@@ -12,7 +12,8 @@ export MODEL PROMPT
 PYTHON := .venv/bin/python
 CONFIGURE := CMAKE_GENERATOR=Ninja cmake -S . >/dev/null
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1
-CXX_FILES = $(shell find src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES = $(shell find src tests benchmarks \
+  -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 SHELL_FILES = .ci/run $(filter-out %.py %/__pycache__,$(wildcard scripts/*))
 
 .PHONY: run build test test-real sanitize lint format clean configure-tests
