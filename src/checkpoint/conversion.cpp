@@ -72,7 +72,7 @@ void copy_text_files(const fs::path& from, const fs::path& to) {
 Conversion::Conversion(fs::path source, Format format)
     : source_(std::move(source)), format_(format), stored_(map_tensors(source_)) {}
 
-void Conversion::add(const LinearRequest& request, const Linear& linear) {
+void Conversion::add(const LinearRequest& request, const Linear& linear, bool newly_quantized) {
   const std::string module = request.name();
   TensorShape shape{request.shape.rows};
   if (request.stacked()) {
@@ -84,7 +84,10 @@ void Conversion::add(const LinearRequest& request, const Linear& linear) {
   shape.push_back(request.shape.columns);
   tensors_.push_back({module + ".weight", shape, linear.weight});
   const Format& format = linear.weight->format();
-  if (format.encoding != Encoding::floats && format != format_) {
+  quantized_ += newly_quantized ? 1 : 0;
+  if (format.encoding == Encoding::floats) {
+    ++unfit_;
+  } else if (format != format_) {
     overrides_[module] = format;
   }
 }

@@ -18,8 +18,12 @@ class Conversion {
   // `source` is the checkpoint's folder, and `format` what it is being quantized to.
   Conversion(std::filesystem::path source, Format format);
 
-  void add(const LinearRequest& request, const Linear& linear);
+  void add(const LinearRequest& request, const Linear& linear, bool newly_quantized);
   void add(const VectorRequest& request, const std::vector<float>& values);
+
+  // How many float matrices were quantized, and how many had a width that the format does not fit.
+  [[nodiscard]] int quantized() const { return quantized_; }
+  [[nodiscard]] int unfit() const { return unfit_; }
 
   // Of all the tensors.
   [[nodiscard]] std::int64_t bytes() const;
@@ -36,6 +40,8 @@ class Conversion {
   Tensors stored_;
   std::vector<OutputTensor> tensors_;
   std::map<std::string, Format> overrides_;  // The modules that are quantized otherwise.
+  int quantized_ = 0;
+  int unfit_ = 0;
 };
 
 }  // namespace moerun

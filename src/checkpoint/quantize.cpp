@@ -286,8 +286,6 @@ class QuantizedMatrix final : public Matrix {
   MatrixPtr source_;
 };
 
-thread_local QuantizedWeights::Recording* recording = nullptr;
-
 }  // namespace
 
 MatrixPtr quantized_matrix(MatrixPtr source, Format format) {
@@ -300,30 +298,20 @@ MatrixPtr quantized_matrix(MatrixPtr source, Format format) {
   return std::make_shared<QuantizedMatrix>(std::move(source), format);
 }
 
-QuantizedWeights::Recording::Recording(Conversion& conversion) : conversion_(conversion) {
-  recording = this;
-}
-
-QuantizedWeights::Recording::~Recording() {
-  recording = nullptr;
-}
-
 Linear QuantizedWeights::linear(const LinearRequest& request) {
   Linear result = source_.linear(request);
   const MatrixPtr stored = result.weight;
   result.weight = quantized_matrix(stored, format_for_role(request.role, format_));
-  if (recording != nullptr) {
-    recording->conversion_.add(request, result);
-    recording->quantized_ += result.weight != stored ? 1 : 0;
-    recording->unfit_ += result.weight->format().encoding == Encoding::floats ? 1 : 0;
+  if (conversion_ != nullptr) {
+    conversion_->add(request, result, result.weight != stored);
   }
   return result;
 }
 
 std::vector<float> QuantizedWeights::vector(const VectorRequest& request) {
   std::vector<float> values = source_.vector(request);
-  if (recording != nullptr) {
-    recording->conversion_.add(request, values);
+  if (conversion_ != nullptr) {
+    conversion_->add(request, values);
   }
   return values;
 }

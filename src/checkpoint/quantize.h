@@ -22,28 +22,9 @@ class Conversion;
 // Quantizes the float matrices of another source, which must outlive it.
 class QuantizedWeights final : public WeightSource {
  public:
-  // While one lives, what this thread's QuantizedWeights serve is added to a conversion.
-  class Recording {
-   public:
-    explicit Recording(Conversion& conversion);
-    ~Recording();
-    Recording(const Recording&) = delete;
-    Recording& operator=(const Recording&) = delete;
-
-    // How many float matrices were quantized, and how many had a width that the format does not
-    // fit.
-    [[nodiscard]] int quantized() const { return quantized_; }
-    [[nodiscard]] int unfit() const { return unfit_; }
-
-   private:
-    friend QuantizedWeights;
-
-    Conversion& conversion_;
-    int quantized_ = 0;
-    int unfit_ = 0;
-  };
-
-  QuantizedWeights(WeightSource& source, Format format) : source_(source), format_(format) {}
+  // What it serves is also added to `conversion`, if there is one.
+  QuantizedWeights(WeightSource& source, Format format, Conversion* conversion = nullptr)
+      : source_(source), format_(format), conversion_(conversion) {}
 
   Linear linear(const LinearRequest& request) override;
   std::vector<float> vector(const VectorRequest& request) override;
@@ -52,6 +33,7 @@ class QuantizedWeights final : public WeightSource {
  private:
   WeightSource& source_;
   Format format_;
+  Conversion* conversion_;
 };
 
 }  // namespace moerun

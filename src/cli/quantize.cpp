@@ -1,5 +1,3 @@
-#include "checkpoint/quantize.h"
-
 #include <csignal>
 #include <filesystem>
 
@@ -17,18 +15,16 @@ namespace {
 
 constexpr int kPercentPerLine = 5;
 
-Conversion plan_conversion(const QuantizeOptions& options) {
+Conversion checked_conversion(const QuantizeOptions& options) {
   const std::filesystem::path folder = locate_model(options.model, ModelFiles::all);
-  Conversion conversion(folder, options.format);
-  QuantizedWeights::Recording recording(conversion);  // NOLINT(misc-const-correctness): it counts.
-  load_checkpoint(folder, options.format);
-  if (recording.quantized() == 0) {
+  Conversion conversion = plan_conversion(folder, options.format);
+  if (conversion.quantized() == 0) {
     fail("{} has no float matrix that {} fits, so there is nothing to quantize", options.model,
          format_name(options.format));
   }
-  if (recording.unfit() > 0) {
+  if (conversion.unfit() > 0) {
     tell(fmt::format("warning: {} will stay as floats, since {} does not divide their width",
-                     count_text(recording.unfit(), "module"), options.format.group));
+                     count_text(conversion.unfit(), "module"), options.format.group));
   }
   return conversion;
 }
@@ -37,7 +33,7 @@ Conversion plan_conversion(const QuantizeOptions& options) {
 
 int quantize(const QuantizeOptions& options) {
   NewFolder::require_absent(options.output);  // Before any download.
-  const Conversion conversion = plan_conversion(options);
+  const Conversion conversion = checked_conversion(options);
   const std::int64_t total = conversion.bytes();
   tell(fmt::format("quantizing {} to {}", options.model, format_name(options.format)));
   // Both become Errors, so that the unfinished folder is removed.

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "base/fail.h"
+#include "checkpoint/conversion.h"
 #include "checkpoint/file_weights.h"
 #include "checkpoint/quantize.h"
 #include "checkpoint/synthetic_weights.h"
@@ -63,17 +64,16 @@ std::string folder_name(const std::filesystem::path& folder) {
   return (std::filesystem::absolute(folder) / "").lexically_normal().parent_path().filename();
 }
 
-}  // namespace
-
-ModelDescription load_checkpoint(const std::filesystem::path& folder,
-                                 std::optional<Format> quantize, int context) {
+ModelDescription describe_folder(const std::filesystem::path& folder,
+                                 std::optional<Format> quantize, int context,
+                                 Conversion* conversion) {
   const Config config(folder / "config.json");
   const Family& family = find_family(config);
   FileWeights files(folder, config);
   MlxView view(files, folder, family.layout);
   ModelDescription model;
   if (quantize) {
-    QuantizedWeights quantized(view, *quantize);
+    QuantizedWeights quantized(view, *quantize, conversion);
     model = describe(config, quantized, context);
   } else {
     model = describe(config, view, context);
@@ -82,6 +82,19 @@ ModelDescription load_checkpoint(const std::filesystem::path& folder,
   view.check_all_used();
   model.name = folder_name(folder);
   return model;
+}
+
+}  // namespace
+
+ModelDescription load_checkpoint(const std::filesystem::path& folder,
+                                 std::optional<Format> quantize, int context) {
+  return describe_folder(folder, quantize, context, nullptr);
+}
+
+Conversion plan_conversion(const std::filesystem::path& folder, Format format) {
+  Conversion conversion(folder, format);
+  describe_folder(folder, format, 0, &conversion);
+  return conversion;
 }
 
 ModelDescription load_synthetic(const std::filesystem::path& config_file, int layers,

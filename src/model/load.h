@@ -9,11 +9,16 @@
 
 namespace moerun {
 
+class Conversion;
+
 // Describes the checkpoint in a folder, and checks every tensor's presence, type and shape.
 // With `quantize`, float matrices are quantized as they are read. `context` is the longest
 // sequence that will run, or 0 for the model's own. LongRoPE (Phi) chooses its factors by it.
 ModelDescription load_checkpoint(const std::filesystem::path& folder,
                                  std::optional<Format> quantize = std::nullopt, int context = 0);
+
+// What to write for a quantized copy of the checkpoint, which is checked as by load_checkpoint.
+Conversion plan_conversion(const std::filesystem::path& folder, Format format);
 
 // Random weights at a config's shapes: q4 with an 8-bit router, and MXFP4 experts where the config
 // has them, unless `quantize` says otherwise. `layers` keeps the first layers alone; 0 keeps all.
