@@ -49,13 +49,16 @@ Complaint convert(const Json& value, std::string& out) {
 
 template <class T>
 Complaint convert(const Json& value, std::vector<T>& out) {
-  const std::string_view kind =
-      std::is_same_v<T, int> ? "a list of whole numbers" : "a list of strings";
+  const std::string_view kind = std::is_same_v<T, int>      ? "a list of whole numbers"
+                                : std::is_same_v<T, double> ? "a list of numbers"
+                                                            : "a list of strings";
   if (!value.is_array()) {
     return kind;
   }
   for (const Json& item : value) {
-    if (convert(item, out.emplace_back())) {
+    // JSON has no infinity. This is how transformers writes the open end of a range.
+    const bool infinite = item == Json{{"__float__", "Infinity"}};
+    if (convert(infinite ? Json(HUGE_VAL) : item, out.emplace_back())) {
       return kind;
     }
   }
@@ -101,6 +104,8 @@ template int Config::get(std::string_view, std::optional<int>) const;
 template double Config::get(std::string_view, std::optional<double>) const;
 template std::string Config::get(std::string_view, std::optional<std::string>) const;
 template std::vector<int> Config::get(std::string_view, std::optional<std::vector<int>>) const;
+template std::vector<double> Config::get(std::string_view,
+                                         std::optional<std::vector<double>>) const;
 template std::vector<std::string> Config::get(std::string_view,
                                               std::optional<std::vector<std::string>>) const;
 

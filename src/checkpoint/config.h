@@ -18,7 +18,7 @@ class Config {
   [[nodiscard]] bool has(std::string_view key) const { return field(key) != nullptr; }
   [[nodiscard]] bool has_section(std::string_view key) const;
 
-  // T is bool, int, double, std::string, or a vector of ints or strings.
+  // T is bool, int, double, std::string, or a vector of ints, doubles or strings.
   template <class T>
   [[nodiscard]] T get(std::string_view key, std::optional<T> fallback = std::nullopt) const;
 

@@ -130,6 +130,7 @@ Mamba2 ModelBuilder::mamba2() {
   const int inner = times(config_, block.heads, "mamba_d_head");
   block.head_size = inner / block.heads;
   config_.allow_only("mamba_n_groups", 1);  // With more, transformers normalizes each group apart.
+  config_.allow_only("time_step_limit", std::vector{0.0, HUGE_VAL});
   block.state_size = config_.size("mamba_d_state");
   const int channels = inner + times(config_, 2, "mamba_d_state");
   const bool biased = config_.get<bool>("mamba_proj_bias", false);

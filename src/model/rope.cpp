@@ -2,11 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <numbers>
 
 #include "base/fail.h"
-#include "base/files.h"
 
 namespace moerun {
 namespace {
@@ -16,7 +14,6 @@ constexpr double kTurn = 2 * std::numbers::pi;
 // What a kind of scaling reads and changes.
 struct Scaling {
   const Config& parameters;
-  std::string_view section;  // The key of `parameters`.
   double theta;
   int trained_context;
   int context;
@@ -100,17 +97,14 @@ void scale_yarn(const Scaling& scaling) {
 }
 
 std::vector<float> read_factors(const Scaling& scaling, std::string_view key) {
-  const Json file = read_json_file(scaling.parameters.file());
-  const Json list =
-      file.value(Json::json_pointer(fmt::format("/{}/{}", scaling.section, key)), Json());
+  const auto list = scaling.parameters.get<std::vector<double>>(key);
   const std::size_t count = scaling.positions.rope.frequencies.size();
-  const auto is_factor = [](const Json& item) { return item.is_number() && item.get<float>() > 0; };
-  if (!list.is_array() || list.size() != count ||
-      !std::all_of(list.begin(), list.end(), is_factor)) {
+  std::vector<float> factors(list.begin(), list.end());
+  if (factors.size() != count || std::ranges::any_of(factors, [](float f) { return f <= 0; })) {
     scaling.parameters.reject(key,
                               fmt::format("it must be a list of {} numbers above zero", count));
   }
-  return list.get<std::vector<float>>();
+  return factors;
 }
 
 // Each frequency has its own factor. One list serves a whole run, since keys are cached turned.
@@ -192,10 +186,8 @@ Positions read_positions(const Config& config, int head_size, const RopeOptions&
   int turned = read_turned(config, head_size, options, usually_turned);
   // With both sections, the old one is what somebody added by hand, and it wins.
   std::optional<Config> parameters;
-  std::string_view section;
   for (const std::string_view key : {"rope_parameters", "rope_scaling"}) {
     if (config.has(key)) {
-      section = key;
       parameters = config.section(key);
       theta = read_theta(*parameters, theta);
       turned = read_turned(*parameters, head_size, options, turned);
@@ -213,7 +205,7 @@ Positions read_positions(const Config& config, int head_size, const RopeOptions&
     constexpr std::string_view kTrained = "original_max_position_embeddings";
     const int trained = config.size(kTrained, parameters->size(kTrained, positions.max_context));
     const int length = context > 0 ? context : positions.max_context;
-    apply_scaling({*parameters, section, theta, trained, length, positions});
+    apply_scaling({*parameters, theta, trained, length, positions});
   }
   positions.rope.frequencies.resize(head_size / 2);
   return positions;

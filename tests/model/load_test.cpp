@@ -236,6 +236,8 @@ TEST_F(Edited, BadAndUnsupportedFieldsAreNamed) {
       {"qwen3_moe", R"({"use_sliding_window": true})", "use_sliding_window"},
       {"granitemoe", R"({"logits_scaling": 0})", "logits_scaling"},
       {"granitemoehybrid", R"({"mamba_n_groups": 2})", "mamba_n_groups is 2"},
+      {"granitemoehybrid", R"({"time_step_limit": [0, 100]})", "time_step_limit is [0,100]"},
+      {"granitemoehybrid", R"({"time_step_limit": [0.1, {"__float__": "Infinity"}]})", "time_step"},
       {"granitemoehybrid", R"({"mamba_d_head": 16777216})", "mamba_d_head"},
       {"granitemoehybrid", R"({"num_local_experts": -1})", "num_local_experts"},
       {"granitemoehybrid", R"({"position_embedding_type": "alibi"})", "rope or nope"},
