@@ -33,9 +33,9 @@ constexpr std::array<Defaults, 3> kDefaults{{
      Tier::avx2},
     {"cuda",
      {.fused_max_width = 16384,
-      .fused_max_tokens = 8,
+      .fused_max_tokens = 3,
       .gather_max_tokens = 1,
-      .vector_max_tokens = 8},
+      .vector_max_tokens = 2},
      Tier::sm80,
      Tier::sm90},
 }};

@@ -29,22 +29,27 @@ DeviceMixer place(WeightPlacer& placer, const Attention& attention) {
   if (attention.gate) {
     inputs.push_back(&*attention.gate);
   }
-  return {placer.projections(inputs), block, attention.rotary, placer.matrix(attention.output, kTileColumns)};
+  return {placer.projections(inputs), block, attention.rotary,
+          placer.matrix(attention.output, kTileColumns)};
 }
 
 DeviceConvolution place(WeightPlacer& placer, const Convolution& convolution) {
   const int channels = convolution.channels();
   if (convolution.width > kTaps || channels % 32 != 0) {
-    fail("the GPU runs convolutions of up to {} taps on a multiple of 32 channels, but the model has {} on {}: use --device cpu",
-         kTaps, convolution.width, channels);
+    fail(
+        "the GPU runs convolutions of up to {} taps on a multiple of 32 channels, but the model "
+        "has {} on {}: use --device cpu",
+        kTaps, convolution.width, channels);
   }
   std::vector<float> taps(std::int64_t{kTaps} * channels);
   for (int channel = 0; channel < channels; ++channel) {
     for (int i = 0; i < convolution.width; ++i) {
-      taps[(kTaps - convolution.width + i) * channels + channel] = convolution.taps[channel * convolution.width + i];
+      taps[(kTaps - convolution.width + i) * channels + channel] =
+          convolution.taps[channel * convolution.width + i];
     }
   }
-  return {.channels = channels, .taps = placer.floats(taps), .bias = placer.floats(convolution.bias)};
+  return {
+      .channels = channels, .taps = placer.floats(taps), .bias = placer.floats(convolution.bias)};
 }
 
 // Mixers write rows of `mixed` with no padding.
@@ -63,10 +68,13 @@ DeviceMixer place(WeightPlacer& placer, const ShortConvolution& block) {
 
 // `block` is a Mamba2 or a DeltaRule.
 template <class Block>
-Recurrence place_recurrence(WeightPlacer& placer, const Block& block, int head_rows, int state_size) {
+Recurrence place_recurrence(WeightPlacer& placer, const Block& block, int head_rows,
+                            int state_size) {
   if (state_size != kStateSize || head_rows % 32 != 0 || head_rows > kMaxHeadRows) {
-    fail("the GPU runs recurrent heads of 32, 64, 96 or 128 with a state of {}, but the model has heads of {} with a state of {}: use --device cpu",
-         kStateSize, head_rows, state_size);
+    fail(
+        "the GPU runs recurrent heads of 32, 64, 96 or 128 with a state of {}, but the model has "
+        "heads of {} with a state of {}: use --device cpu",
+        kStateSize, head_rows, state_size);
   }
   Recurrence recurrence;
   recurrence.heads = block.heads;
@@ -108,8 +116,10 @@ DeviceFeedForward place(WeightPlacer& placer, const GatedMlp& mlp) {
 
 DeviceFeedForward place(WeightPlacer& placer, const RoutedExperts& routed) {
   if (routed.count() > kMaxExperts || routed.top_k > kMaxTokenRows) {
-    fail("the GPU routes to at most {} of {} experts, but the model asks for {} of {}: use --device cpu",
-         kMaxTokenRows, kMaxExperts, routed.top_k, routed.count());
+    fail(
+        "the GPU routes to at most {} of {} experts, but the model asks for {} of {}: use --device "
+        "cpu",
+        kMaxTokenRows, kMaxExperts, routed.top_k, routed.count());
   }
   const bool has_gate = routed.shared && routed.shared->gate;
   DeviceFeedForward placed;
@@ -129,7 +139,8 @@ DeviceFeedForward place(WeightPlacer& placer, const RoutedExperts& routed) {
   routing.jitter = routed.jitter;
   routing.weight_scale = routed.weight_scale;
   routing.shared_gate = has_gate ? placed.router.columns[1] : -1;
-  placed.stacks.push_back({routing, placer.mlp(routed.experts, joins ? &routed.shared->mlp : nullptr)});
+  placed.stacks.push_back(
+      {routing, placer.mlp(routed.experts, joins ? &routed.shared->mlp : nullptr)});
   if (routed.shared && !joins) {
     routing.experts = 0;
     routing.top_k = 0;
@@ -143,7 +154,8 @@ DeviceFeedForward place(WeightPlacer& placer, const RoutedExperts& routed) {
 
 DeviceModel place_model(const ModelDescription& model, Arena& arena, Uploader* uploader) {
   if (model.hidden_size > kMaxStreamWidth) {
-    fail("the GPU runs a hidden_size of up to {}, but the model's is {}: use --device cpu", kMaxStreamWidth, model.hidden_size);
+    fail("the GPU runs a hidden_size of up to {}, but the model's is {}: use --device cpu",
+         kMaxStreamWidth, model.hidden_size);
   }
   WeightPlacer placer(arena, uploader);
   DeviceModel placed;
@@ -157,9 +169,9 @@ DeviceModel place_model(const ModelDescription& model, Arena& arena, Uploader* u
   placed.rope_amplitude = model.rope.amplitude;
   for (const Layer& layer : model.layers) {
     const auto place_block = [&](const auto& block) { return place(placer, block); };
-    placed.layers.push_back(
-        {placer.norm(layer.mixer_norm), std::visit(place_block, layer.mixer),
-         placer.norm(layer.feed_forward_norm), std::visit(place_block, layer.feed_forward)});
+    placed.layers.push_back({placer.norm(layer.mixer_norm), std::visit(place_block, layer.mixer),
+                             placer.norm(layer.feed_forward_norm),
+                             std::visit(place_block, layer.feed_forward)});
   }
   placed.final_norm = placer.norm(model.final_norm);
   placed.head = placer.matrix(model.head);

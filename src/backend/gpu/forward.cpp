@@ -10,14 +10,16 @@ Forward::Forward(Queue& queue, const DeviceState& state, const KernelPolicy& pol
       scratch_(state.scratch),
       policy_(policy),
       step_(step),
-      dense_path_(step.shape.tokens > knob("VMAX", 99) ? ProductPath::tiled : choose_product_path(policy, step.shape.tokens)),
+      dense_path_(choose_product_path(policy, step.shape.tokens)),
       expert_counts_(scratch_.expert_counts) {}
 
 void Forward::run_layers() {
   embed();
   for (std::size_t layer = 0; layer < model_.layers.size(); ++layer) {
+    const bool is_last = layer + 1 == model_.layers.size();
     mix(model_.layers[layer], caches_.layers[layer]);
-    feed_forward(model_.layers[layer].feed_forward, norm_after(layer));
+    feed_forward(model_.layers[layer].feed_forward,
+                 is_last ? model_.final_norm : model_.layers[layer + 1].mixer_norm);
   }
 }
 
@@ -29,11 +31,7 @@ void Forward::run_head(const StepRow* rows, int count) {
   head.scale = model_.logit_scale;
   head.out = scratch_.sampler.logits;
   head.out_stride = scratch_.sampler.stride;
-  project(head, count > knob("VMAX", 99) ? ProductPath::tiled : choose_product_path(policy_, count));
-}
-
-const DeviceNorm& Forward::norm_after(std::size_t layer) const {
-  return layer + 1 < model_.layers.size() ? model_.layers[layer + 1].mixer_norm : model_.final_norm;
+  project(head, choose_product_path(policy_, count));
 }
 
 void Forward::embed() {
@@ -61,11 +59,13 @@ void Forward::mix(const DeviceLayer& layer, const Caches::Layer& cache) {
   output.weights = mixer.output;
   output.tokens = step_.shape.tokens;
   output.input = scratch_.mixed;
-  output.factor = std::visit([&](const auto& core) { return run_core(mixer, core, cache); }, mixer.core);
+  output.factor =
+      std::visit([&](const auto& core) { return run_core(mixer, core, cache); }, mixer.core);
   add(output, dense_path_, &layer.feed_forward_norm);
 }
 
-PendingFactor Forward::run_core(const DeviceMixer& mixer, AttentionBlock block, const Caches::Layer& cache) {
+PendingFactor Forward::run_core(const DeviceMixer& mixer, AttentionBlock block,
+                                const Caches::Layer& cache) {
   block.layout = cache.layout;
   block.cache = cache.pages;
   block.page_tables = caches_.page_tables;
@@ -75,7 +75,8 @@ PendingFactor Forward::run_core(const DeviceMixer& mixer, AttentionBlock block, 
   block.mixed = scratch_.mixed;
   if (step_.shape.single_rows > 0) {
     launch_decode_attention(
-        queue_, {block, step_.single_rows, scratch_.attention_partials, scratch_.attention_arrivals},
+        queue_,
+        {block, step_.single_rows, scratch_.attention_partials, scratch_.attention_arrivals},
         step_.shape.single_rows);
   }
   if (step_.shape.query_tiles > 0) {
@@ -85,7 +86,8 @@ PendingFactor Forward::run_core(const DeviceMixer& mixer, AttentionBlock block, 
   return {};
 }
 
-PendingFactor Forward::run_core(const DeviceMixer& mixer, GatedConvolution job, const Caches::Layer& cache) {
+PendingFactor Forward::run_core(const DeviceMixer& mixer, GatedConvolution job,
+                                const Caches::Layer& cache) {
   bind(job, mixer, cache);
   job.mixed = scratch_.mixed;
   if (step_.shape.single_rows > 0) {
@@ -99,7 +101,8 @@ PendingFactor Forward::run_core(const DeviceMixer& mixer, GatedConvolution job, 
   return {};
 }
 
-PendingFactor Forward::run_core(const DeviceMixer& mixer, Recurrence recurrence, const Caches::Layer& cache) {
+PendingFactor Forward::run_core(const DeviceMixer& mixer, Recurrence recurrence,
+                                const Caches::Layer& cache) {
   bind(recurrence.convolution, mixer, cache);
   recurrence.states = cache.states;
   recurrence.raw = scratch_.raw;
@@ -111,23 +114,27 @@ PendingFactor Forward::run_core(const DeviceMixer& mixer, Recurrence recurrence,
   const bool takes_factor = !is_tiled(output, dense_path_) && mixer.output.bias == nullptr;
   const bool step_finishes = shape.long_sequences == 0 && (recurrence.is_delta || takes_factor);
   if (shape.single_rows > 0) {
-    launch_recurrent_step(queue_, {recurrence, step_.single_rows, step_finishes, scratch_.mixed_squares},
+    launch_recurrent_step(queue_,
+                          {recurrence, step_.single_rows, step_finishes, scratch_.mixed_squares},
                           shape.single_rows);
   }
   if (shape.long_sequences > 0) {
-    const RecurrentScan scan{recurrence, step_.long_sequences, step_.scan_chunks, scratch_.convolved, scratch_.chunk_weights};
+    const RecurrentScan scan{recurrence, step_.long_sequences, step_.scan_chunks,
+                             scratch_.convolved, scratch_.chunk_weights};
     launch_scan_convolution(queue_, scan, shape.scan_chunks);
     launch_recurrent_scan(queue_, scan, shape.long_sequences, shape.scan_chunks);
   }
   if (!step_finishes) {
     launch_gate_and_norm(queue_, recurrence, shape.tokens);
   } else if (!recurrence.is_delta) {
-    return {scratch_.mixed_squares, recurrence.width() / kRowsOfSquare, recurrence.width(), recurrence.norm.epsilon};
+    return {scratch_.mixed_squares, recurrence.width() / kRowsOfSquare, recurrence.width(),
+            recurrence.norm.epsilon};
   }
   return {};
 }
 
-void Forward::bind(DeviceConvolution& convolution, const DeviceMixer& mixer, const Caches::Layer& cache) const {
+void Forward::bind(DeviceConvolution& convolution, const DeviceMixer& mixer,
+                   const Caches::Layer& cache) const {
   convolution.history = cache.history;
   convolution.projected = scratch_.projected;
   convolution.stride = mixer.inputs.stride;
@@ -139,10 +146,10 @@ void Forward::feed_forward(const DeviceFeedForward& block, const DeviceNorm& nex
     add(down, dense_path_, &next);
     return;
   }
-  MoePath path = choose_moe_path(policy_, block.width, step_.shape.tokens).path;
-  if (step_.shape.tokens > knob("FMAX", 99) ) path = MoePath::grouped;  // TUNING
+  const MoePath path = choose_moe_path(policy_, block.width, step_.shape.tokens).path;
   // A router is so small that reading it again for each token is quicker than gathering them.
-  const bool is_small = step_.shape.tokens * block.router.stride <= knob("R_MAX", 4096);
+  constexpr int kMostVectorScores = 4096;
+  const bool is_small = step_.shape.tokens * block.router.stride <= kMostVectorScores;
   project(block.router, scratch_.scores, is_small ? ProductPath::vector : dense_path_);
   if (block.stacks.size() > 1 && path == MoePath::grouped) {
     complete_norm();  // The second stack may need it, once the first has changed the stream.
@@ -153,6 +160,7 @@ void Forward::feed_forward(const DeviceFeedForward& block, const DeviceNorm& nex
 }
 
 void Forward::run_experts(const ExpertStack& stack, MoePath path, const DeviceNorm* next) {
+  moe_path_ = path;
   Product routed;
   routed.routing = stack.routing;
   routed.routing.scores = scratch_.scores;
@@ -210,7 +218,8 @@ void Forward::project(Product product, ProductPath path) {
 
 void Forward::complete_norm() {
   if (is_factor_pending_) {
-    launch_add_and_normalize(queue_, {.stream = scratch_.stream, .norm = norm_}, step_.shape.tokens);
+    launch_add_and_normalize(queue_, {.stream = scratch_.stream, .norm = norm_},
+                             step_.shape.tokens);
     is_factor_pending_ = false;
   }
 }

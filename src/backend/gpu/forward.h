@@ -25,19 +25,23 @@ class Forward {
   // Writes the logits of the listed rows to the sampler's buffer.
   void run_head(const StepRow* rows, int count);
 
- private:
-  // The norm that reads the stream after a layer.
-  [[nodiscard]] const DeviceNorm& norm_after(std::size_t layer) const;
+  // That the last block of experts took.
+  [[nodiscard]] MoePath moe_path() const { return moe_path_; }
 
+ private:
   void embed();
 
   void mix(const DeviceLayer& layer, const Caches::Layer& cache);
 
   // From the projections to `mixed`. Returns the factor that is left for the output's product.
-  PendingFactor run_core(const DeviceMixer& mixer, AttentionBlock block, const Caches::Layer& cache);
-  PendingFactor run_core(const DeviceMixer& mixer, GatedConvolution job, const Caches::Layer& cache);
-  PendingFactor run_core(const DeviceMixer& mixer, Recurrence recurrence, const Caches::Layer& cache);
-  void bind(DeviceConvolution& convolution, const DeviceMixer& mixer, const Caches::Layer& cache) const;
+  PendingFactor run_core(const DeviceMixer& mixer, AttentionBlock block,
+                         const Caches::Layer& cache);
+  PendingFactor run_core(const DeviceMixer& mixer, GatedConvolution job,
+                         const Caches::Layer& cache);
+  PendingFactor run_core(const DeviceMixer& mixer, Recurrence recurrence,
+                         const Caches::Layer& cache);
+  void bind(DeviceConvolution& convolution, const DeviceMixer& mixer,
+            const Caches::Layer& cache) const;
 
   void feed_forward(const DeviceFeedForward& block, const DeviceNorm& next);
   void run_experts(const ExpertStack& stack, MoePath path, const DeviceNorm* next);
@@ -66,7 +70,8 @@ class Forward {
   const KernelPolicy& policy_;
   StepLists step_;
   ProductPath dense_path_;
-  DeviceNorm norm_;               // That `normed` was made with.
+  MoePath moe_path_ = MoePath::none;
+  DeviceNorm norm_;  // That `normed` was made with.
   bool is_factor_pending_ = false;
   int* expert_counts_;  // Of the next stack of experts.
 };

@@ -63,7 +63,6 @@ class GpuBackend final : public Backend {
              const KernelPolicy& policy)
       : device_(device), rules_(capacity.slots), page_tables_(capacity.slots) {
     set_policy(policy);
-    next_stamps(nullptr);  // TUNING
     MemoryNeed need = arena_need(model, capacity);
     memory_ = allocate_on_device(need.total());
     queue_.zero(memory_.get(), need.total());
@@ -79,12 +78,10 @@ class GpuBackend final : public Backend {
   }
 
   // A queued step may still write to pinned memory.
-  ~GpuBackend() override {
-    cudaStreamSynchronize(queue_.stream());
-    print_stamps();  // TUNING
-  }
+  ~GpuBackend() override { cudaStreamSynchronize(queue_.stream()); }
 
-  void begin_sampling(int slot, const SamplingRule& rule, std::span<const TokenId> prompt) override {
+  void begin_sampling(int slot, const SamplingRule& rule,
+                      std::span<const TokenId> prompt) override {
     select_device(device_.ordinal);
     rules_[slot] = rule;
     queue_.copy(state_.scratch.rules + slot, &rule, sizeof rule);
@@ -113,13 +110,12 @@ class GpuBackend final : public Backend {
     ticket.sampled_count = lists.shape.sampled_rows;
     ticket.logits.resize(std::int64_t{lists.shape.logit_rows} * state_.model.vocab_size);
     // Prefill's kernels outlast their launches, and logits are read back as they are made.
-    if (lists.shape.long_sequences == 0 && lists.shape.logit_rows == 0) {
-      replay(ticket, lists, stages);
-    } else {
-      run(ticket, lists, stages);
-    }
+    const bool repeats = lists.shape.long_sequences == 0 && lists.shape.logit_rows == 0;
+    report_.moe_path = repeats ? replay(ticket, lists, stages) : run(ticket, lists, stages);
     check(cudaEventRecord(ticket.ended.get(), queue_.stream()), "queueing a step");
-    count_routing(lists.shape.tokens);
+    report_.routed_blocks += std::ranges::count_if(
+        state_.model.layers,
+        [](const DeviceLayer& layer) { return layer.feed_forward.is_routed(); });
   }
 
   StepResult collect() override {
@@ -147,12 +143,14 @@ class GpuBackend final : public Backend {
     check(cudaMemcpy(&report.distinct_experts, state_.scratch.distinct_experts,
                      sizeof report.distinct_experts, cudaMemcpyDeviceToHost),
           "reading the count of experts");
-    report.peak_memory_bytes = device_.free_bytes - std::min(least_free_bytes_, free_device_bytes());
+    report.peak_memory_bytes =
+        device_.free_bytes - std::min(least_free_bytes_, free_device_bytes());
     return report;
   }
 
  private:
-  void run(Ticket& ticket, const StepLists& lists, const SamplerStages& stages) {
+  // Each returns the path that its experts take.
+  MoePath run(Ticket& ticket, const StepLists& lists, const SamplerStages& stages) {
     Forward forward(queue_, state_, policy_, lists);
     forward.run_layers();
     Sampler sampler = state_.scratch.sampler;
@@ -171,28 +169,21 @@ class GpuBackend final : public Backend {
                               row_bytes, count, cudaMemcpyDeviceToHost, queue_.stream()),
             "reading logits");
     }
+    return forward.moe_path();
   }
 
-  void replay(Ticket& ticket, const StepLists& lists, const SamplerStages& stages) {
+  MoePath replay(Ticket& ticket, const StepLists& lists, const SamplerStages& stages) {
     if (graphs_.size() > kMaxGraphs) {
       graphs_.clear();
     }
-    Graph& graph = graphs_[{&ticket, lists.shape, stages}];
+    auto& [graph, moe_path] = graphs_[{&ticket, lists.shape, stages}];
     if (!graph) {
       queue_.begin_graph();
-      run(ticket, lists, stages);
+      moe_path = run(ticket, lists, stages);
       graph = queue_.end_graph();
     }
     check(cudaGraphLaunch(graph.get(), queue_.stream()), "launching a graph");
-  }
-
-  void count_routing(int tokens) {
-    for (const DeviceLayer& layer : state_.model.layers) {
-      if (layer.feed_forward.is_routed()) {
-        report_.moe_path = choose_moe_path(policy_, layer.feed_forward.width, tokens).path;
-        ++report_.routed_blocks;
-      }
-    }
+    return moe_path;
   }
 
   Device device_;
@@ -205,7 +196,7 @@ class GpuBackend final : public Backend {
   std::vector<Ticket> tickets_;
   std::int64_t submitted_ = 0;
   std::int64_t collected_ = 0;
-  std::map<GraphKey, Graph> graphs_;
+  std::map<GraphKey, std::pair<Graph, MoePath>> graphs_;
   BackendReport report_;
   std::int64_t least_free_bytes_ = 0;
 };

@@ -1,6 +1,7 @@
 #include "backend/gpu/runtime.h"
 
-#include <vector>  // TUNING
+#include <array>
+
 #include "base/fail.h"
 #include "base/numeric.h"
 
@@ -15,15 +16,13 @@ int attribute_of_device(cudaDeviceAttr attribute) {
   return value;
 }
 
-}  // namespace
+Stream make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+  return Stream(stream);
+}
 
-static unsigned long long* g_stamps; static std::vector<const char*> g_names;  // TUNING
-unsigned long long* next_stamps(const char* name) { if (!knob("STAMP", 0)) return nullptr; if (!g_stamps) { cudaMalloc((void**)&g_stamps, 8 << 20); } if (!name) { cudaMemset(g_stamps, 0, 8 << 20); return nullptr; } g_names.push_back(name); return g_stamps + 4 * (g_names.size() - 1); }  // TUNING
-void print_stamps() { if (!g_stamps) return; std::vector<long long> v(4 * g_names.size()); cudaMemcpy(v.data(), g_stamps, 8 * v.size(), cudaMemcpyDeviceToHost); int n = knob("STAMP", 0), f = g_names.size() - 61; for (int i = f; i < f + n; ++i) { long long p = v[4 * i - 1]; fprintf(stderr, "@%s(%.1f %.1f %.1f %.1f) ", g_names[i], (v[4 * i] - p) / 1e3, (v[4 * i + 1] - p) / 1e3, (v[4 * i + 2] - p) / 1e3, (v[4 * i + 3] - p) / 1e3); } fprintf(stderr, "\n"); }  // TUNING
-int knob(const char* name, int fallback) {  // TUNING
-  const char* text = getenv(name);          // TUNING
-  return text ? atoi(text) : fallback;      // TUNING
-}  // TUNING
+}  // namespace
 
 void check(cudaError_t status, const char* action) {
   if (status != cudaSuccess) {
@@ -73,16 +72,22 @@ std::uint8_t* Arena::take_bytes(std::int64_t bytes) {
 }
 
 Queue::Queue()
-    : is_hopper_(attribute_of_device(cudaDevAttrComputeCapabilityMajor) == 9),
+    : stream_(make_stream()),
+      copy_stream_(make_stream()),
+      copied_(make_event()),
+      is_hopper_(attribute_of_device(cudaDevAttrComputeCapabilityMajor) == 9),
       multiprocessors_(attribute_of_device(cudaDevAttrMultiProcessorCount)),
-      max_shared_bytes_(attribute_of_device(cudaDevAttrMaxSharedMemoryPerBlockOptin)) {
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
-  stream_.reset(stream);
-}
+      max_shared_bytes_(attribute_of_device(cudaDevAttrMaxSharedMemoryPerBlockOptin)) {}
 
 void Queue::copy(void* to, const void* from, std::size_t bytes) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copying memory");
+}
+
+void Queue::copy_ahead(void* to, const void* from, std::size_t bytes) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, copy_stream_.get()),
+        "copying memory");
+  check(cudaEventRecord(copied_.get(), copy_stream_.get()), "copying memory");
+  check(cudaStreamWaitEvent(stream(), copied_.get()), "copying memory");
 }
 
 void Queue::zero(void* memory, std::int64_t bytes) {
@@ -108,9 +113,9 @@ Graph Queue::end_graph() {
 
 void Queue::launch_untyped(const void* kernel, const LaunchShape& shape, void* arguments) {
   if (configured_kernels_.insert(kernel).second) {
-    cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-    const int dynamic_bytes = max_shared_bytes_ - static_cast<int>(attributes.sharedSizeBytes);
+    cudaFuncAttributes compiled{};
+    check(cudaFuncGetAttributes(&compiled, kernel), "loading a kernel");
+    const int dynamic_bytes = max_shared_bytes_ - static_cast<int>(compiled.sharedSizeBytes);
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
           "configuring a kernel");
     // Two kernels share an SM only if they split its L1 and shared memory alike.
@@ -118,16 +123,20 @@ void Queue::launch_untyped(const void* kernel, const LaunchShape& shape, void* a
                                cudaSharedmemCarveoutMaxShared),
           "configuring a kernel");
   }
-  cudaLaunchAttribute dependent{};
-  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  dependent.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {1, 1, static_cast<unsigned>(shape.cluster_blocks)};
   cudaLaunchConfig_t config{};
   config.gridDim = shape.blocks;
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream();
-  config.attrs = &dependent;
-  config.numAttrs = tier_ == Tier::sm90 ? 1 : 0;
+  config.attrs = attributes.data();
+  if (tier_ == Tier::sm90) {
+    config.numAttrs = shape.cluster_blocks > 1 ? 2 : 1;
+  }
   check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
 }
 

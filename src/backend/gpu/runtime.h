@@ -29,6 +29,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Releaser<kRelease>>
 using DeviceMemory = Owned<std::uint8_t*, cudaFree>;
 using PinnedMemory = Owned<std::uint8_t*, cudaFreeHost>;  // Kernels can address it too.
 using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
 // Makes a GPU the current one of this thread.
@@ -58,11 +59,11 @@ class Arena {
   std::int64_t used_ = 0;
 };
 
-int knob(const char* name, int fallback);  // TUNING
 struct LaunchShape {
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
+  int cluster_blocks = 1;  // Along z.
 };
 
 // A stream on the current device, and the tier that its kernels may use.
@@ -74,7 +75,8 @@ class Queue {
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
   [[nodiscard]] int max_shared_bytes() const { return max_shared_bytes_; }
-  [[nodiscard]] bool has_bulk_copies() const { return tier_ == Tier::sm90 && knob("BULK", 1); }
+  [[nodiscard]] bool has_bulk_copies() const { return tier_ == Tier::sm90; }
+  [[nodiscard]] bool has_clusters() const { return tier_ == Tier::sm90; }
   [[nodiscard]] bool has_wgmma() const { return is_hopper_ && tier_ == Tier::sm90; }
 
   // On the sm90 tier the kernel may start before the one ahead of it ends: see wait_for_inputs.
@@ -85,6 +87,10 @@ class Queue {
 
   // Between any two kinds of memory. Pageable host memory may be reused as soon as this returns.
   void copy(void* to, const void* from, std::size_t bytes);
+  // From pinned memory, at once and beside the kernels that are queued, none of which may use `to`.
+  // What is queued next sees it.
+  void copy_ahead(void* to, const void* from, std::size_t bytes);
+
   void zero(void* memory, std::int64_t bytes);
   void wait();
 
@@ -95,15 +101,14 @@ class Queue {
  private:
   void launch_untyped(const void* kernel, const LaunchShape& shape, void* arguments);
 
-  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Stream stream_;
+  Stream copy_stream_;
+  Event copied_;
   Tier tier_ = Tier::sm80;
   bool is_hopper_ = false;
   int multiprocessors_ = 0;
   int max_shared_bytes_ = 0;
   std::unordered_set<const void*> configured_kernels_;
 };
-
-unsigned long long* next_stamps(const char* name);  // TUNING
-void print_stamps();  // TUNING
 
 }  // namespace moerun::gpu

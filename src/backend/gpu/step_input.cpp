@@ -40,8 +40,11 @@ StepLists StepInput::upload(Queue& queue, Step step) {
     for (int i = 0; i < count; ++i) {
       rows.push_back({sequence.tokens[i], sequence.position + i, sequence.slot, first + i});
     }
-    const RowRun whole{.first_row = first, .rows = count, .first_position = sequence.position,
-                       .slot = sequence.slot, .first_chunk = static_cast<int>(scan_chunks.size())};
+    const RowRun whole{.first_row = first,
+                       .rows = count,
+                       .first_position = sequence.position,
+                       .slot = sequence.slot,
+                       .first_chunk = static_cast<int>(scan_chunks.size())};
     if (count == 1) {
       single_rows.push_back(whole);
     } else {
@@ -72,7 +75,7 @@ StepLists StepInput::upload(Queue& queue, Step step) {
   lists.scan_chunks = append(scan_chunks, lists.shape.scan_chunks);
   lists.sampled_rows = append(sampled_rows, lists.shape.sampled_rows);
   lists.logit_rows = append(logit_rows, lists.shape.logit_rows);
-  queue.copy(device_lists_.get(), host_lists_.get(), used);
+  queue.copy_ahead(device_lists_.get(), host_lists_.get(), used);
   return lists;
 }
 

@@ -13,7 +13,7 @@ namespace moerun::gpu {
 // same arguments.
 struct StepShape {
   int tokens = 0;
-  int single_rows = 0;   // Sequences that have one token.
+  int single_rows = 0;     // Sequences that have one token.
   int long_sequences = 0;  // The others, which the next two lists cut up.
   int query_tiles = 0;
   int scan_chunks = 0;

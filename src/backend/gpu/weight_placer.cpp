@@ -103,7 +103,8 @@ void WeightPlacer::upload(const Section& section, PackedPlace place) {
   uploader_->upload(*section.first->weight, second, place);
 }
 
-std::vector<float> WeightPlacer::packed_bias(std::span<const Section> sections, int experts, int rows) {
+std::vector<float> WeightPlacer::packed_bias(std::span<const Section> sections, int experts,
+                                             int rows) {
   std::vector<float> packed;
   int first_row = 0;
   for (const Section& section : sections) {

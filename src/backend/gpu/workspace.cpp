@@ -38,12 +38,14 @@ void place_mixers(const DeviceModel& model, const Capacity& capacity, Arena& are
   out.attention_partials = arena.take<float>((head_size + 4) * kHeadsOfBlock * kMaxSplitBlocks);
   out.attention_arrivals = arena.take<unsigned>(kMaxSplitBlocks);
   out.convolved = arena.take<Bf16>(tokens * channels);
-  out.chunk_weights = arena.take<ChunkWeights>((tokens / kScanChunkRows + capacity.slots) * recurrent_heads);
+  out.chunk_weights =
+      arena.take<ChunkWeights>((tokens / kScanChunkRows + capacity.slots) * recurrent_heads);
   out.raw = arena.take<float>(tokens * raw);
   out.mixed_squares = arena.take<float>(tokens * raw / kRowsOfSquare);
 }
 
-void place_feed_forwards(const DeviceModel& model, std::int64_t tokens, Arena& arena, Scratch& out) {
+void place_feed_forwards(const DeviceModel& model, std::int64_t tokens, Arena& arena,
+                         Scratch& out) {
   std::int64_t scores = 0;
   std::int64_t experts = 0;
   std::int64_t token_rows = 0;
@@ -79,6 +81,7 @@ void place_sampler(const DeviceModel& model, const Capacity& capacity, Arena& ar
   sampler.rules = out.rules;
   sampler.uses = arena.take<TokenUse>(slots * model.vocab_size);
   sampler.states = arena.take<SamplerState>(slots);
+  sampler.contenders = arena.take<Contender>(slots * most_contenders(model.vocab_size));
   sampler.last_sampled = arena.take<TokenId>(slots);
 }
 
@@ -88,7 +91,8 @@ Caches place_caches(const DeviceModel& model, const Capacity& capacity, Arena& a
   Caches caches;
   const auto take_for_slots = [&]<class T>(T*& place, std::int64_t slot_size) {
     place = arena.take<T>(capacity.slots * slot_size);
-    caches.slot_memory.push_back({reinterpret_cast<std::uint8_t*>(place), slot_size * std::int64_t{sizeof(T)}});
+    caches.slot_memory.push_back(
+        {reinterpret_cast<std::uint8_t*>(place), slot_size * std::int64_t{sizeof(T)}});
   };
   for (const DeviceLayer& layer : model.layers) {
     Caches::Layer& cache = caches.layers.emplace_back();

@@ -13,7 +13,8 @@ constexpr float kNoScore = -1e30F;
 
 // The key of a position. Its value is kPageTokens * kHeadSize elements on.
 template <int kHeadSize>
-__device__ inline Bf16* cached_key(const AttentionBlock& block, int slot, int kv_head, int position) {
+__device__ inline Bf16* cached_key(const AttentionBlock& block, int slot, int kv_head,
+                                   int position) {
   const int* table = block.page_tables + slot * block.table_stride;
   const std::int64_t page = block.layout.page(table, slot, position / kPageTokens);
   const std::int64_t head = page * block.kv_heads + kv_head;
@@ -36,7 +37,8 @@ __device__ inline float score_scale(const AttentionBlock& block, int position) {
 // `index` counts query heads, key heads, value heads and then gates.
 template <int kHeadSize>
 __device__ inline const float* projected_head(const AttentionBlock& block, int row, int index) {
-  return block.projected + (static_cast<std::int64_t>(row) * block.projected_heads() + index) * kHeadSize;
+  return block.projected +
+         (static_cast<std::int64_t>(row) * block.projected_heads() + index) * kHeadSize;
 }
 
 // One head across a warp. A lane holds both elements of each RoPE pair that it turns.

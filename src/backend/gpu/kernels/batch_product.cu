@@ -1,6 +1,10 @@
 // The product for a few rows an expert, as when many sequences decode together. It is bound by
-// memory, so each warp streams its own tiles as in decode, and the tensor cores' columns carry the
+// memory, so each warp streams its own strips as in decode, and the tensor cores' columns carry the
 // rows. A block holds its rows of the input in shared memory, a panel of columns at a time.
+//
+// L2 serves the same input to every SM at only about 2 TB/s, so a dense product does not get more
+// blocks by giving each fewer strips. The blocks of a cluster split the columns instead.
+#include "backend/gpu/kernels/fours.cuh"
 #include "backend/gpu/kernels/row_tiles.cuh"
 #include "backend/gpu/kernels/weight_ring.cuh"
 
@@ -9,159 +13,170 @@ namespace {
 
 constexpr int kTileRows = 32;
 constexpr int kMaxWarps = 8;
-constexpr int kRowPadding = 16;  // Bytes, so that eight rows of the panel fall in different banks.
-
 constexpr int kTileBytes = kTileColumns * sizeof(Bf16);  // Of a row of the input.
+constexpr int kRowPadding = 16;  // Bytes, so that eight rows of the panel fall in different banks.
+constexpr int kOctetBytes = kWarpLanes * sizeof(float4);  // A warp's sums for eight rows.
 
 struct BlockRows : TileRows<kTileRows> {
   int inputs[kTileRows];
-  std::uint64_t panel_barrier;
 };
 
+// Shared memory holds the panel, the rings, and the sums that the cluster sends to this block.
 struct BatchProduct : Product {
-  int slices = 1;  // Warps that share a strip. A power of two; they take its chunks in turn.
+  int warp_strips = 1;  // That a warp takes, one after another.
+  int slice_tiles = 0;  // Of a strip, for each block of the cluster.
   RingShape ring;
   int panel_bytes = 0;
-  unsigned long long* stamps = nullptr;  // TUNING
+  int sums_offset = 0;
 };
 
-// One warp's part of a block's work.
+// One warp's part of a block's work. Blocks are [groups of strips, tiles of rows, slices].
 template <class Decoder>
 class BatchWarp {
   using Ring = WeightRing<Decoder>;
   static constexpr int kChunk = Ring::kChunk;
 
  public:
-  // `shared` holds the panel, and then the rings.
-  __device__ BatchWarp(const BatchProduct& job, const RowTile& tile, std::uint8_t* shared, RingBarriers& barriers, int warp)
+  __device__ BatchWarp(const BatchProduct& job, const RowTile& tile, std::uint8_t* shared,
+                       RingBarriers& barriers, int warp)
       : job_(job),
         tile_(tile),
-        shared_(shared),
+        shared_(shared_address(shared)),
         warp_(warp),
-        slice_(warp % job.slices),
-        strip_((blockIdx.x * blockDim.x / kWarpLanes + warp) / job.slices),
-        ring_(job.weights.format, job.ring,
-              shared + job.panel_bytes + warp * job.ring.places * Ring::place_bytes(job.weights.format), barriers) {
+        first_strip_((blockIdx.x * (blockDim.x / kWarpLanes) + warp) * job.warp_strips),
+        first_tile_(blockIdx.z * job.slice_tiles),
+        tiles_(min(job.slice_tiles, job.weights.strip_tiles - first_tile_)),
+        ring_(job.weights.format, job.ring, job.ring.places <= 2 ? 2 : kRingChunks,
+              shared + job.panel_bytes +
+                  warp * job.ring.places * Ring::place_bytes(job.weights.format),
+              barriers),
+        strips_to_copy_(min(job.warp_strips, job.weights.strips - first_strip_)) {
     const PackedMatrix& weights = job.weights;
-    source_ = weights.tiles + weights.strip_index(tile.expert, strip_) * weights.strip_tiles * Decoder::bytes(weights.format);
+    const std::int64_t first = weights.strip_index(tile.expert, first_strip_) * weights.strip_tiles;
+    source_ = weights.tiles + (first + first_tile_) * Decoder::bytes(weights.format);
 #pragma unroll 1
-    for (int chunk = 0; chunk < kRingChunks; ++chunk) {
+    for (int chunk = 0; chunk < ring_.depth(); ++chunk) {
       copy_weights(chunk);
     }
   }
 
   template <int kOctets>
   __device__ void run(BlockRows& rows) {
-    const int strip_tiles = job_.weights.strip_tiles;
-    const int round = job_.slices * kChunk;
     const int fitting = (job_.panel_bytes / tile_.count - kRowPadding) / kTileBytes;
-    const int panel_tiles = fitting >= strip_tiles ? strip_tiles : fitting / round * round;
+    const int panel_tiles =
+        fitting >= job_.slice_tiles ? job_.slice_tiles : fitting / kChunk * kChunk;
     const int row_bytes = panel_tiles * kTileBytes + kRowPadding;
-    const StripEnding<kTileRows> ending(job_, tile_, rows, min(strip_, job_.weights.strips - 1));
-    // Even and odd steps have sums of their own where that shortens the only chain of products.
-    constexpr int kChains = kOctets == 1 ? 2 : 1;
-    float sums[kOctets * kChains][4] = {};
     std::uint32_t lane_rows[kOctets];
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       const int row = min(8 * octet + lane_index() % 8, tile_.count - 1);
-      lane_rows[octet] = computed_now(shared_address(shared_) + row * row_bytes + lane_index() / 8 * 16);
+      lane_rows[octet] = computed_now(shared_ + row * row_bytes + lane_index() / 8 * 16);
     }
     wait_then_start_next();
-    stamp(job_.stamps, 1);  // TUNING
+
     int chunk = 0;
-    int parity = 0;
+    int panels = 0;
 #pragma unroll 1
-    for (int panel = 0; panel < strip_tiles; panel += panel_tiles) {
-      const int tiles = min(panel_tiles, strip_tiles - panel);
-      copy_panel(rows, panel, tiles, row_bytes);
-      if (panel == 0) {
-        find_scales(rows);
-      }
-      if (job_.ring.uses_bulk_copies) {
-        wait_for_barrier(shared_address(&rows.panel_barrier), parity);
-        parity ^= 1;
-      } else {
-        wait_for_copies<0>();
-      }
-      __syncthreads();
-      if (panel == 0) stamp(job_.stamps, 2);  // TUNING
+    for (int strip = first_strip_; strip < first_strip_ + job_.warp_strips; ++strip) {
+      const bool has_strip = strip < job_.weights.strips;
+      // Even and odd steps have sums of their own where that shortens the only chain of products.
+      float sums[kOctets == 1 ? 2 : kOctets][4] = {};
 #pragma unroll 1
-      for (int first = slice_ * kChunk; first < tiles && has_strip(); first += round) {
-        typename Decoder::Share shares[kChunk];
-        ring_.read(chunk, tiles - first, shares);
-#pragma unroll
-        for (int i = 0; i < kChunk; ++i) {
-          const bool is_inside = i == 0 || first + i < tiles;
-          multiply<kOctets, kChains>(shares[i], is_inside, lane_rows, (first + i) * kTileBytes, sums);
+      for (int panel = 0; panel < tiles_; panel += panel_tiles) {
+        const int tiles = min(panel_tiles, tiles_ - panel);
+        if (panels == 0 || panel_tiles < tiles_) {
+          load_panel(rows, panels++, first_tile_ + panel, tiles, row_bytes);
         }
-        __syncwarp();
-        copy_weights(chunk++ + kRingChunks);
-      }
-      if (panel + tiles < strip_tiles || job_.slices > 1) {
-        __syncthreads();
-      }
-    }
-    if constexpr (kChains == 2) {
+#pragma unroll 1
+        for (int first = 0; first < tiles && has_strip; first += kChunk) {
+          typename Decoder::Share shares[kChunk];
+          ring_.read(chunk, tiles - first, shares);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+          for (int i = 0; i < kChunk; ++i) {
+            multiply(shares[i], i == 0 || first + i < tiles, lane_rows, (first + i) * kTileBytes,
+                     sums);
+          }
+          __syncwarp();
+          copy_weights(chunk++);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < 4 && kOctets == 1; ++i) {
         sums[0][i] += sums[1][i];
       }
+      if (gridDim.z > 1) {
+        add_slices<kOctets>(rows, sums);
+      } else if (has_strip) {
+        const StripEnding<kTileRows> ending(job_, tile_, rows, strip);
+#pragma unroll
+        for (int octet = 0; octet < kOctets && 8 * octet < tile_.count; ++octet) {
+          end(ending, octet, sums[octet], ending.load_stream(8 * octet));
+        }
+      }
     }
-    finish<kOctets>(ending, sums);
   }
 
  private:
-  __device__ bool has_strip() const { return strip_ < job_.weights.strips; }
-
-  __device__ void copy_weights(int chunk) const {
-    const int first = (chunk * job_.slices + slice_) * kChunk;
-    ring_.fill(chunk, source_ + first * Decoder::bytes(job_.weights.format), has_strip() ? job_.weights.strip_tiles - first : 0);
+  // Fills a chunk's place with the next chunk that has not been copied.
+  __device__ void copy_weights(int chunk) {
+    const int bytes = Decoder::bytes(job_.weights.format);
+    ring_.fill(chunk, source_ + tile_to_copy_ * bytes,
+               strips_to_copy_ > 0 ? tiles_ - tile_to_copy_ : 0);
+    tile_to_copy_ += kChunk;
+    if (tile_to_copy_ >= tiles_) {
+      tile_to_copy_ = 0;
+      source_ += job_.weights.strip_tiles * bytes;
+      --strips_to_copy_;
+    }
   }
 
-  __device__ void copy_panel(const BlockRows& rows, int first_tile, int tiles, int row_bytes) const {
-    const auto source_of = [&](int row) {
-      return job_.input + static_cast<std::int64_t>(rows.inputs[row]) * job_.weights.columns() + first_tile * kTileColumns;
-    };
-    const std::uint32_t panel = shared_address(shared_);
-    const std::uint32_t barrier = shared_address(&rows.panel_barrier);
-    if (!job_.ring.uses_bulk_copies) {
+  // By the whole block. `index` counts the calls.
+  __device__ void load_panel(BlockRows& rows, int index, int first_tile, int tiles,
+                             int row_bytes) const {
+    if (index > 0) {
+      __syncthreads();
+    }
+    // All warps share each of a few rows; many go a row to a warp.
+    const int warps = blockDim.x / kWarpLanes;
+    const bool are_few = tile_.count < warps;
+    const int stride = are_few ? blockDim.x : kWarpLanes;
 #pragma unroll 1
-      for (int row = 0; row < tile_.count; ++row) {
-        const Bf16* from = source_of(row);
-#pragma unroll 1
-        for (int vector = threadIdx.x; vector < tiles * 8; vector += blockDim.x) {
-          copy_async(panel + row * row_bytes + vector * 16, from + vector * 8);
-        }
-      }
-      commit_copies();
-    } else if (lane_index() == 0) {
-      if (warp_ == 0) {
-        expect_bytes(barrier, tile_.count * tiles * kTileBytes);
-      }
-#pragma unroll 1
-      for (int row = warp_; row < tile_.count; row += blockDim.x / kWarpLanes) {
-        copy_bulk(panel + row * row_bytes, source_of(row), tiles * kTileBytes, barrier, Eviction::normal);
+    for (int row = are_few ? 0 : warp_; row < tile_.count; row += are_few ? 1 : warps) {
+      const Bf16* from = job_.input +
+                         static_cast<std::int64_t>(rows.inputs[row]) * job_.weights.columns() +
+                         first_tile * kTileColumns;
+#pragma unroll 2
+      for (int vector = threadIdx.x & (stride - 1); vector < tiles * 8; vector += stride) {
+        copy_async(shared_ + row * row_bytes + vector * 16, from + vector * 8);
       }
     }
-    __syncwarp();
+    commit_copies();
+    if (index == 0) {
+      find_scales(rows);
+    }
+    wait_for_copies<0>();
+    __syncthreads();
   }
 
   // Eight lanes sum the squares of a row.
   __device__ void find_scales(BlockRows& rows) const {
+    constexpr int kBatch = 6;  // Loads that a lane has in flight.
     const PendingFactor& factor = job_.factor;
 #pragma unroll 1
     for (int first = 4 * warp_; first < tile_.count; first += blockDim.x / 8) {
       const int place = min(first + lane_index() / 8, tile_.count - 1);
       float scale = Decoder::kFactor * routed_input_scale(job_, rows.results[place]);
       if (factor.squares != nullptr) {
-        const auto* fours = reinterpret_cast<const float4*>(factor.squares + rows.inputs[place] * factor.count);
-        float squares = 0;
-#pragma unroll 6
-        for (int i = lane_index() % 8; i < factor.count / 4; i += 8) {
-          squares += (fours[i].x + fours[i].y) + (fours[i].z + fours[i].w);
+        const float* squares = factor.squares + rows.inputs[place] * factor.count;
+        float4 sums = {};
+#pragma unroll 1
+        for (int start = lane_index() % 8 * 4; start < factor.count; start += 32 * kBatch) {
+#pragma unroll
+          for (int i = 0; i < 32 * kBatch; i += 32) {
+            sums = sums + (start + i < factor.count ? load_four(squares + start + i) : float4{});
+          }
         }
-        scale *= rsqrtf(__fdividef(sum_lanes<1, 8>(squares), factor.width) + factor.epsilon);
+        scale *= rsqrtf(__fdividef(sum_lanes<1, 8>(sum_four(sums)), factor.width) + factor.epsilon);
       }
       if (lane_index() % 8 == 0) {
         rows.scales[first + lane_index() / 8] = scale;
@@ -169,9 +184,10 @@ class BatchWarp {
     }
   }
 
-  template <int kOctets, int kChains>
-  __device__ static void multiply(const typename Decoder::Share& share, bool is_inside, const std::uint32_t (&lane_rows)[kOctets], int offset,
-                                  float (&sums)[kOctets * kChains][4]) {
+  template <int kOctets, int kSums>
+  __device__ static void multiply(const typename Decoder::Share& share, bool is_inside,
+                                  const std::uint32_t (&lane_rows)[kOctets], int offset,
+                                  float (&sums)[kSums][4]) {
 #pragma unroll
     for (int step = 0; step < kTileSteps; step += 2) {
       std::uint32_t a[2][4];
@@ -184,63 +200,85 @@ class BatchWarp {
           load_matrices(b, lane_rows[octet] + offset + step * 32);
         }
         mma(sums[octet], a[0], b[0], b[1]);
-        mma(sums[octet + kChains - 1], a[1], b[2], b[3]);
+        mma(sums[octet + kSums - kOctets], a[1], b[2], b[3]);
       }
     }
   }
 
-  // Slices add their sums through shared memory, and share the octets among them.
+  // Each octet of each warp is an item. The blocks of the cluster own the items in turn, and add up
+  // what all have sent them in a fixed order.
   template <int kOctets>
-  __device__ void finish(const StripEnding<kTileRows>& ending, const float (*sums)[4]) const {
-    auto* all = reinterpret_cast<float4(*)[kOctets][kWarpLanes]>(shared_);
-    if (job_.slices > 1) {
-#pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        all[warp_][octet][lane_index()] = {sums[octet][0], sums[octet][1], sums[octet][2], sums[octet][3]};
-      }
-      __syncthreads();
-    }
+  __device__ void add_slices(const BlockRows& rows, const float (*sums)[4]) const {
+    const unsigned slices = gridDim.z;
+    const int shift = __ffs(slices) - 1;
+    const auto place_of = [&](int own_item, int slice) {
+      return shared_ + job_.sums_offset + (own_item * slices + slice) * kOctetBytes +
+             lane_index() * 16;
+    };
+    wait_for_cluster();  // All its blocks have started.
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
-      if (!has_strip() || 8 * octet >= tile_.count || (octet & (job_.slices - 1)) != slice_) {
-        continue;
+      const unsigned item = octet * kMaxWarps + warp_;
+      send_to_block(item & (slices - 1), place_of(item >> shift, blockIdx.z), sums[octet]);
+    }
+    arrive_in_cluster();
+#pragma unroll 1
+    for (int own_item = warp_; own_item == warp_ || own_item * slices < kOctets * kMaxWarps;
+         own_item += kMaxWarps) {
+      const int item = own_item * slices + blockIdx.z;
+      const int strip = blockIdx.x * kMaxWarps + item % kMaxWarps;
+      const int octet = item / kMaxWarps;
+      const StripEnding<kTileRows> ending(job_, tile_, rows, min(strip, job_.weights.strips - 1));
+      const StreamPart part = ending.load_stream(8 * octet);
+      if (own_item == warp_) {
+        wait_for_cluster();
       }
-      float total[4] = {sums[octet][0], sums[octet][1], sums[octet][2], sums[octet][3]};
-#pragma unroll 4
-      for (int other = 0; other < job_.slices && job_.slices > 1; ++other) {
-        const float4 part = all[warp_ - slice_ + other][octet][lane_index()];
-        total[0] = other == 0 ? part.x : total[0] + part.x;
-        total[1] = other == 0 ? part.y : total[1] + part.y;
-        total[2] = other == 0 ? part.z : total[2] + part.z;
-        total[3] = other == 0 ? part.w : total[3] + part.w;
+      if (strip < job_.weights.strips && 8 * octet < tile_.count) {
+        float4 total = {};
+#pragma unroll
+        for (int slice = 0; slice < kMaxClusterBlocks; ++slice) {
+          total =
+              total + (slice < slices ? *in_shared<float4>(place_of(own_item, slice)) : float4{});
+        }
+        end(ending, octet, {total.x, total.y, total.z, total.w}, part);
       }
-      if (job_.ending == Ending::store) {
-        ending.store(8 * octet, total);
-      } else if (job_.ending == Ending::gated) {
-        ending.gate(8 * octet, total);
-      } else {
-        ending.add_to_stream(8 * octet, total);
-      }
+    }
+  }
+
+  __device__ void end(const StripEnding<kTileRows>& ending, int octet, const float (&sums)[4],
+                      const StreamPart& part) const {
+    if (job_.ending == Ending::store) {
+      ending.store(8 * octet, sums);
+    } else if (job_.ending == Ending::gated) {
+      ending.gate(8 * octet, sums);
+    } else {
+      ending.add_to_stream(8 * octet, sums, part);
     }
   }
 
   const BatchProduct& job_;
   RowTile tile_;
-  std::uint8_t* shared_;
+  std::uint32_t shared_;
   int warp_;
-  int slice_;
-  int strip_;
+  int first_strip_;
+  int first_tile_;
+  int tiles_;
   Ring ring_;
-  const std::uint8_t* source_ = nullptr;
+  int strips_to_copy_;
+  int tile_to_copy_ = 0;
+  const std::uint8_t* source_ = nullptr;  // This slice of the strip that is being copied.
 };
 
 template <class Decoder>
-__global__ __launch_bounds__(kMaxWarps* kWarpLanes, 3) void batch_kernel(const __grid_constant__ BatchProduct job) {
+__global__ __launch_bounds__(kMaxWarps* kWarpLanes,
+                             3) void batch_kernel(const __grid_constant__ BatchProduct job) {
   extern __shared__ uint4 shared_bytes[];
   __shared__ RingBarriers barriers[kMaxWarps];
   __shared__ BlockRows rows;
   const int warp = warp_index();
-  stamp(job.stamps, 0);  // TUNING
+  if (gridDim.z > 1) {
+    join_cluster();
+  }
   // Gate and up follow the routing at once. Down can read it early, because they wait first.
   if (job.routing.scores != nullptr && job.ending == Ending::gated) {
     wait_then_start_next();
@@ -249,61 +287,90 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 3) void batch_kernel(const _
   if (tile.count == 0) {
     return;
   }
-  BatchWarp<Decoder> own(job, tile, reinterpret_cast<std::uint8_t*>(shared_bytes), barriers[warp], warp);
+  const int row = threadIdx.x < tile.count ? result_row(job, tile, threadIdx.x) : 0;
+  BatchWarp<Decoder> own(job, tile, reinterpret_cast<std::uint8_t*>(shared_bytes), barriers[warp],
+                         warp);
   if (threadIdx.x < tile.count) {
-    const int row = result_row(job, tile, threadIdx.x);
     rows.results[threadIdx.x] = row;
     rows.inputs[threadIdx.x] = input_row_of(job, row);
-  }
-  if (threadIdx.x == 0 && job.ring.uses_bulk_copies) {
-    start_barrier(shared_address(&rows.panel_barrier));
   }
   __syncthreads();
   // Which rows share a tile varies from run to run, so all of an expert's tiles must sum alike.
   if (tile.first == 0 && tile.count <= 8) {
     own.template run<1>(rows);
+  } else if (tile.count <= 16) {
+    own.template run<2>(rows);
   } else {
     own.template run<kTileRows / 8>(rows);
   }
-  stamp(job.stamps, 3);  // TUNING
+}
+
+// An expert's blocks are small, so that all of a step's are resident at once and share memory's
+// bandwidth evenly. A dense product's hold all their weights before the wait where they can.
+struct BlockPlan {
+  int warps;
+  int ring_places;
+  int least_chunks;  // Of a warp, to be worth the search for its rows.
+  int shared_bytes;
+};
+constexpr BlockPlan kRoutedPlan{4, 2, 6, 35 << 10};
+constexpr BlockPlan kDensePlan{kMaxWarps, kRingChunks, 1, 110 << 10};
+
+// Halves a dense product's columns until nearly every SM has a block.
+int count_slices(const Queue& queue, int strip_tiles, int chunks, int blocks) {
+  int slices = 1;
+  for (; queue.has_clusters() && slices < kMaxClusterBlocks; slices *= 2) {
+    const bool leaves_one_empty =
+        ceil_div(strip_tiles, 2 * slices) * (2 * slices - 1) >= strip_tiles;
+    if (chunks < 2 * slices || leaves_one_empty ||
+        blocks * slices * 10 >= queue.multiprocessors() * 9) {
+      break;
+    }
+  }
+  return slices;
 }
 
 template <class Decoder>
 void launch_with(Queue& queue, const Product& product) {
   constexpr int kChunk = kChunkTiles<Decoder>;
+  constexpr int kStaticBytes = 2 << 10;
   const PackedMatrix& weights = product.weights;
-  const int row_tiles = most_row_tiles(product, kTileRows);
-  const int chunks = ceil_div(weights.strip_tiles, kChunk);
   const bool is_routed = product.routing.scores != nullptr;
-  const int warps = is_routed ? knob("B_WARPS", 4) : kMaxWarps;
+  const BlockPlan& plan = is_routed ? kRoutedPlan : kDensePlan;
+  const int chunks = ceil_div(weights.strip_tiles, kChunk);
+  const int row_tiles = most_row_tiles(product, kTileRows);
 
-  // A dense product's strips are sliced until most SMs have a block.
   BatchProduct job{product};
-  job.stamps = next_stamps(is_routed ? "bE" : "bD");  // TUNING
-  const auto blocks = [&] { return ceil_div(weights.strips, warps / job.slices); };
-  while (!is_routed && job.slices < std::min(warps, chunks) && blocks() * row_tiles * 100 < queue.multiprocessors() * knob("B_FILL", 70)) {
-    job.slices *= 2;
-  }
-  while (is_routed && job.slices < warps && ceil_div(chunks, job.slices) > knob("B_CHUNKS", 4)) {
-    job.slices *= 2;
-  }
-  job.ring = {std::min(kRingChunks, ceil_div(chunks, job.slices)), queue.has_bulk_copies()};
-  const int ring_bytes = warps * job.ring.places * WeightRing<Decoder>::place_bytes(weights.format);
+  job.warp_strips = ceil_div(plan.least_chunks, chunks);
+  const int groups = ceil_div(weights.strips, plan.warps * job.warp_strips);
+  const int slices =
+      is_routed ? 1 : count_slices(queue, weights.strip_tiles, chunks, groups * row_tiles);
+  job.slice_tiles = ceil_div(weights.strip_tiles, slices);
+  job.ring = {std::min(plan.ring_places, ceil_div(job.slice_tiles, kChunk) * job.warp_strips),
+              queue.has_bulk_copies()};
+  const int ring_bytes =
+      plan.warps * job.ring.places * WeightRing<Decoder>::place_bytes(weights.format);
 
   const int rows = std::min(product.tokens, kTileRows);
-  const auto bytes_of = [&](int tiles) { return rows * (tiles * kTileBytes + kRowPadding); };
-  const int wanted = is_routed ? knob("B_PANEL", 12) << 10 : std::min(queue.max_shared_bytes() - (2 << 10), knob("B_SHARED", 110) << 10) - ring_bytes;
-  const int least = bytes_of(std::min(job.slices * kChunk, weights.strip_tiles));
-  job.panel_bytes = std::max(least, std::min(wanted / 16 * 16, bytes_of(weights.strip_tiles)));
-  const int sum_bytes = warps * kTileRows * kStripRows * sizeof(float);
-  const int shared_bytes = std::max(job.panel_bytes + ring_bytes, job.slices > 1 ? sum_bytes : 0);
-  queue.launch(batch_kernel<Decoder>, {dim3(blocks(), row_tiles), warps * kWarpLanes, shared_bytes}, job);
+  const int octets = rows > 16 ? kTileRows / 8 : ceil_div(rows, 8);
+  const int sum_bytes = slices == 1 ? 0 : kMaxWarps * octets * kOctetBytes;
+  const auto panel_of = [&](int tiles) { return rows * (tiles * kTileBytes + kRowPadding); };
+  const int room =
+      std::min(queue.max_shared_bytes() - kStaticBytes, plan.shared_bytes) - ring_bytes - sum_bytes;
+  job.panel_bytes =
+      std::clamp(room, panel_of(std::min(kChunk, job.slice_tiles)), panel_of(job.slice_tiles));
+  job.sums_offset = job.panel_bytes + ring_bytes;
+  queue.launch(batch_kernel<Decoder>,
+               {dim3(groups, row_tiles, slices), plan.warps * kWarpLanes,
+                job.sums_offset + sum_bytes, slices},
+               job);
 }
 
 }  // namespace
 
 void launch_batch_product(Queue& queue, const Product& product) {
-  with_decoder(product.weights.format, [&]<class Decoder>(Decoder) { launch_with<Decoder>(queue, product); });
+  with_decoder(product.weights.format,
+               [&]<class Decoder>(Decoder) { launch_with<Decoder>(queue, product); });
 }
 
 }  // namespace moerun::gpu

@@ -19,7 +19,8 @@ struct Loaded {
 // `load` reads a row's input, and `use` takes its convolution. The thread that reads a slot's
 // history is also the one that writes it.
 template <class Load, class Use>
-__device__ void convolve(const DeviceConvolution& job, RowRun run, const Load& load, const Use& use) {
+__device__ void convolve(const DeviceConvolution& job, RowRun run, const Load& load,
+                         const Use& use) {
   const int channel = own_channel();
   SlidingConvolution sliding(job, channel);
   const bool is_first = run.rows_before == 0;
@@ -57,7 +58,8 @@ __device__ void convolve(const DeviceConvolution& job, RowRun run, const Load& l
   }
 }
 
-__global__ __launch_bounds__(kThreads) void gated_convolution_kernel(const __grid_constant__ GatedConvolution job) {
+__global__ __launch_bounds__(kThreads) void gated_convolution_kernel(
+    const __grid_constant__ GatedConvolution job) {
   const int channel = own_channel();
   if (channel >= job.channels) {
     return;
@@ -71,7 +73,8 @@ __global__ __launch_bounds__(kThreads) void gated_convolution_kernel(const __gri
   });
 }
 
-__global__ __launch_bounds__(kThreads) void scan_convolution_kernel(const __grid_constant__ RecurrentScan job) {
+__global__ __launch_bounds__(kThreads) void scan_convolution_kernel(
+    const __grid_constant__ RecurrentScan job) {
   const DeviceConvolution& convolution = job.convolution;
   const int channel = own_channel();
   if (channel >= convolution.channels) {
@@ -81,7 +84,8 @@ __global__ __launch_bounds__(kThreads) void scan_convolution_kernel(const __grid
     return Loaded{load_four(projected_row(convolution, row) + job.convolved_column + channel), {}};
   };
   convolve(convolution, job.chunks[blockIdx.y], load, [&](int row, float4 sum, float4 /*gate*/) {
-    store_rounded(job.convolved + row * convolution.channels + channel, after_convolution(job, channel, sum));
+    store_rounded(job.convolved + row * convolution.channels + channel,
+                  after_convolution(job, channel, sum));
   });
 }
 

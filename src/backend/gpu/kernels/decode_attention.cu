@@ -69,7 +69,7 @@ struct Partial {
 template <int kHeadSize>
 class CacheReader {
   static constexpr int kSpans = kSpansOfRound<kHeadSize>;
-  static constexpr int kKeyVectors = kHeadSize / 32;    // Of a position, for each lane.
+  static constexpr int kKeyVectors = kHeadSize / 32;  // Of a position, for each lane.
   static constexpr int kValueVectors = kHeadSize / 64;
 
  public:
@@ -96,7 +96,8 @@ class CacheReader {
       const int offset = 8 * (i / 2) + 2 * (lane_index() % 4) + i % 2;
 #pragma unroll
       for (int v = 0; v < kValueVectors; ++v) {
-        values_[i][v] = load(keys + kPageTokens * kHeadSize, first, offset, 8 * v + lane_index() / 4);
+        values_[i][v] =
+            load(keys + kPageTokens * kHeadSize, first, offset, 8 * v + lane_index() / 4);
       }
     }
   }
@@ -151,7 +152,9 @@ class CacheReader {
     for (int span = 0; span < kSpans; ++span) {
 #pragma unroll
       for (int i = 0; i < kHeadSize / 16; ++i) {
-        const auto word = [&](int position) { return (&values_[4 * span + position][i / 4].x)[i % 4]; };
+        const auto word = [&](int position) {
+          return (&values_[4 * span + position][i / 4].x)[i % 4];
+        };
         const std::uint32_t a[4] = {
             __byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
             __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
@@ -167,7 +170,8 @@ class CacheReader {
 #pragma unroll
       for (int i = 0; i < kHeadSize / 16; i += 2) {
         *reinterpret_cast<float4*>(out.weighted + i / 4 * 64 + lane_index() / 4 * 8 + i % 4 * 2) = {
-            weighted_[i][head], weighted_[i][2 + head], weighted_[i + 1][head], weighted_[i + 1][2 + head]};
+            weighted_[i][head], weighted_[i][2 + head], weighted_[i + 1][head],
+            weighted_[i + 1][2 + head]};
       }
       const float sum = sum_lanes<4>(sums_[head]);
       if (lane_index() < 4) {
@@ -201,29 +205,25 @@ struct SharedMemory {
   StoredPartial<kHeadSize> partials[kWarps][kHeadsOfBlock];
 };
 
-struct Launch : DecodeAttention {
-  int unsplit_rounds = 0;
-  bool early = false;  // TUNING
-  unsigned long long* stamps = nullptr;  // TUNING
-};
+// Merging splits costs about as much as this many rounds.
+constexpr int kUnsplitRounds = 2;
 
 // Blocks are [splits, groups of query heads, rows].
 template <int kHeadSize>
 __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
-    const __grid_constant__ Launch job) {
+    const __grid_constant__ DecodeAttention job) {
   using Reader = CacheReader<kHeadSize>;
   using Vector = Head<kHeadSize>;
   extern __shared__ uint4 shared_bytes[];
   auto& shared = *reinterpret_cast<SharedMemory<kHeadSize>*>(shared_bytes);
   const int warp = warp_index();
   const int split = blockIdx.x;
-  stamp(job.stamps, 0);  // TUNING
   const RowRun row = job.rows[blockIdx.z];
   const int position = row.first_position;
   const int begin = first_visible(job, position);
   const int aligned_begin = begin / Reader::kPositions * Reader::kPositions;
   const int rounds = ceil_div(position - aligned_begin, kWarps * Reader::kPositions);
-  const int splits = rounds <= job.unsplit_rounds ? 1 : min(rounds, static_cast<int>(gridDim.x));
+  const int splits = rounds <= kUnsplitRounds ? 1 : min(rounds, static_cast<int>(gridDim.x));
   if (split >= splits) {
     return;
   }
@@ -246,14 +246,15 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
   const Vector key_gain = Vector::gain_of(job.key_norm);
   const float sink = job.sinks == nullptr ? -INFINITY : job.sinks[head] * kLog2E;
   const float scale = score_scale(job, position);
-  if (job.early) start_next_kernel();  // TUNING
-  wait_then_start_next();
-  stamp(job.stamps, 1);  // TUNING
+  start_next_kernel();
+  wait_for_inputs();
 
   Vector query = Vector::of_row(job, row.first_row, head);
   Vector key = Vector::of_row(job, row.first_row, job.heads + kv_head);
   const Vector value = Vector::of_row(job, row.first_row, job.heads + job.kv_heads + kv_head);
-  const Vector gate = job.is_gated ? Vector::of_row(job, row.first_row, job.heads + 2 * job.kv_heads + head) : Vector{};
+  const Vector gate = job.is_gated
+                          ? Vector::of_row(job, row.first_row, job.heads + 2 * job.kv_heads + head)
+                          : Vector{};
   const auto rotation = Vector::rotation_of(job, row.first_row);
   if (job.query_norm.gain != nullptr) {
     query.normalize(query_gain, job.query_norm.epsilon);
@@ -283,7 +284,6 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
     reader.load_values(keys, first + stride);
     keys = keys_after_next;
   }
-  stamp(job.stamps, 2);  // TUNING
   reader.store(shared.partials[warp]);
   __syncthreads();
   result.template merge<kWarps>(&shared.partials[0][warp], kHeadsOfBlock, kWarps);
@@ -308,7 +308,6 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
       result.template merge<kBatch>(stored + i * kHeadsOfBlock, kHeadsOfBlock, splits - i);
     }
   }
-  stamp(job.stamps, 3);  // TUNING
   if (place_in_group < job.group()) {
     result.weighted.scale(__fdividef(1, result.sum));
     if (job.is_gated) {
@@ -326,18 +325,15 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
 void launch_decode_attention(Queue& queue, const DecodeAttention& attention, int rows) {
   with_head_size(attention.head_size, [&](auto size) {
     constexpr int kHeadSize = decltype(size)::value;
-    Launch job{attention};
-    job.stamps = next_stamps("ATT");  // TUNING
-    job.unsplit_rounds = knob("UNSPLIT", 2);
-    job.early = knob("EARLY", 65) >> 6 & 1;  // TUNING
     const int groups = attention.kv_heads * attention.blocks_of_group();
     const int blocks = std::min(queue.multiprocessors(), kMaxSplitBlocks);
     const int reach = attention.window + attention.chunk;
     const int longest = reach > 0 ? reach : attention.table_stride * kPageTokens;
     const int rounds = ceil_div(longest, kWarps * CacheReader<kHeadSize>::kPositions);
     const int splits = std::clamp(blocks / (groups * rows), 1, rounds);
-    const LaunchShape shape{dim3(splits, groups, rows), kWarps * kWarpLanes, sizeof(SharedMemory<kHeadSize>)};
-    queue.launch(decode_attention_kernel<kHeadSize>, shape, job);
+    const LaunchShape shape{dim3(splits, groups, rows), kWarps * kWarpLanes,
+                            sizeof(SharedMemory<kHeadSize>)};
+    queue.launch(decode_attention_kernel<kHeadSize>, shape, attention);
   });
 }
 

@@ -23,14 +23,17 @@ constexpr Format packed_format(const Format& stored) {
   return stored.encoding == Encoding::floats ? Format::floats(FloatType::bf16) : stored;
 }
 
-// A group wider than a tile repeats its scale in each.
+// A group wider than a tile repeats its scale in each. Kernels call this, so it does not divide.
 MOERUN_HOST_DEVICE constexpr int groups_in_tile(const Format& format) {
-  return format.group == 0 ? 0 : ceil_div(kTileColumns, format.group);
+  if (format.group >= kTileColumns) {
+    return 1;
+  }
+  return format.group == 0 ? 0 : format.group == kTileColumns / 2 ? 2 : 4;
 }
 
 MOERUN_HOST_DEVICE constexpr int tile_bytes(const Format& format) {
   const int group_bytes = format.encoding == Encoding::affine ? 2 * bytes_of(format.type) : 1;
-  return kStripRows * (kTileColumns * format.bits / 8 + groups_in_tile(format) * group_bytes);
+  return kStripRows * (kTileColumns / 8 * format.bits + groups_in_tile(format) * group_bytes);
 }
 
 // A stack of matrices on the device. Rows and columns are padded with zeros.

@@ -126,11 +126,13 @@ class Queries {
   }
 
   __device__ void mask(const AttentionBlock& block, int first_position) {
-    const int firsts[2] = {first_visible(block, positions_[0]), first_visible(block, positions_[1])};
+    const int firsts[2] = {first_visible(block, positions_[0]),
+                           first_visible(block, positions_[1])};
 #pragma unroll
     for (int i = 0; i < kPageTokens / 2; ++i) {
       const int key = first_position + i / 4 * 8 + 2 * (lane_index() % 4) + i % 2;
-      scores_[i] = key >= firsts[i / 2 % 2] && key <= positions_[i / 2 % 2] ? scores_[i] : -INFINITY;
+      scores_[i] =
+          key >= firsts[i / 2 % 2] && key <= positions_[i / 2 % 2] ? scores_[i] : -INFINITY;
     }
   }
 
@@ -158,7 +160,8 @@ class Queries {
 #pragma unroll
         for (int vector = 0; vector < kHeadSize / 8; vector += 2) {
           std::uint32_t b[4];
-          load_matrices_transposed(b, values.at(16 * step + lane_index() % 16, vector + lane_index() / 16));
+          load_matrices_transposed(
+              b, values.at(16 * step + lane_index() % 16, vector + lane_index() / 16));
           mma(weighted_ + 4 * vector, probabilities[step], b[0], b[1]);
           mma(weighted_ + 4 * vector + 4, probabilities[step], b[2], b[3]);
         }
@@ -172,8 +175,10 @@ class Queries {
     for (int r = 0; r < 2; ++r) {
       const float factor = 1 / (sum_lanes<1, 4>(sums_[r]) + fast_exp2(sink - tops_[r]));
       if (rows_[r] >= 0) {
-        auto* pairs = reinterpret_cast<std::uint32_t*>(block.mixed + (rows_[r] * block.heads + head) * kHeadSize);
-        const auto* gates = reinterpret_cast<const float2*>(projected_head<kHeadSize>(block, rows_[r], block.heads + 2 * block.kv_heads + head));
+        auto* pairs = reinterpret_cast<std::uint32_t*>(block.mixed +
+                                                       (rows_[r] * block.heads + head) * kHeadSize);
+        const auto* gates = reinterpret_cast<const float2*>(
+            projected_head<kHeadSize>(block, rows_[r], block.heads + 2 * block.kv_heads + head));
 #pragma unroll
         for (int i = 2 * r; i < kHeadSize / 2; i += 4) {
           const int pair = i - 2 * r + lane_index() % 4;
@@ -297,7 +302,8 @@ __global__ __launch_bounds__(kThreads, kHeadSize == 64 ? 2 : 1) void prefill_att
 void launch_prefill_attention(Queue& queue, const PrefillAttention& attention, int tiles) {
   with_head_size(attention.head_size, [&](auto size) {
     constexpr int kHeadSize = decltype(size)::value;
-    queue.launch(prepare_heads_kernel<kHeadSize>, {dim3(kQueryTileRows, tiles), kThreads}, attention);
+    queue.launch(prepare_heads_kernel<kHeadSize>, {dim3(kQueryTileRows, tiles), kThreads},
+                 attention);
     const auto kernel = queue.has_wgmma() ? prefill_attention_kernel<kHeadSize, kHeadSize <= 128>
                                           : prefill_attention_kernel<kHeadSize, false>;
     const int shared_bytes = kBuffers<kHeadSize> * SharedPage<kHeadSize>::kBytes;

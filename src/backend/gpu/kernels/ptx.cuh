@@ -45,7 +45,6 @@ __device__ inline void wait_then_start_next() {
   start_next_kernel();
 }
 
-__device__ inline void stamp(unsigned long long* p, int i) { if (p && threadIdx.x == 0) { unsigned long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t) :: "memory"); atomicMax(p + i, t); } }  // TUNING
 __device__ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -76,55 +75,6 @@ __device__ inline void copy_async(std::uint32_t to, const void* from, bool valid
 // For what the other blocks of an SM read too.
 __device__ inline void copy_async_through_l1(std::uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-}
-
-// The copy engine of sm_90 and later. A barrier in shared memory flips its parity each time that the
-// bytes which it expects have arrived.
-__device__ inline void start_barrier([[maybe_unused]] std::uint32_t barrier) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory");
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-}
-
-__device__ inline void expect_bytes([[maybe_unused]] std::uint32_t barrier, [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-#endif
-}
-
-// Weights, which are read once, should leave L2 before activations and the cache do. cp.async takes
-// no such hint here, because ptxas 13.0 turns some of those into illegal instructions.
-enum class Eviction : std::uint8_t { normal, first };
-
-__device__ inline void copy_bulk([[maybe_unused]] std::uint32_t to, [[maybe_unused]] const void* from,
-                                 [[maybe_unused]] int bytes, [[maybe_unused]] std::uint32_t barrier,
-                                 [[maybe_unused]] Eviction eviction) {
-#if __CUDA_ARCH__ >= 900
-  std::uint64_t policy = 0;
-  if (eviction == Eviction::first) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  }
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
-      : "memory");
-#endif
-}
-
-__device__ inline void wait_for_barrier([[maybe_unused]] std::uint32_t barrier, [[maybe_unused]] int parity) {
-#if __CUDA_ARCH__ >= 900
-  for (int has_flipped = 0; has_flipped == 0;) {
-    asm volatile(
-        "{ .reg .pred done; mbarrier.try_wait.parity.shared.b64 done, [%1], %2; "
-        "selp.b32 %0, 1, 0, done; }"
-        : "=r"(has_flipped)
-        : "r"(barrier), "r"(parity)
-        : "memory");
-  }
-#endif
 }
 
 __device__ inline void commit_copies() {

@@ -11,8 +11,10 @@ __device__ inline const float* projected_row(const DeviceConvolution& convolutio
 }
 
 // Where a slot keeps four channels of a position's input.
-__device__ inline float4* history_of(const DeviceConvolution& job, int slot, int position, int channel) {
-  return reinterpret_cast<float4*>(job.history + (slot * kTaps + position % kTaps) * job.channels + channel);
+__device__ inline float4* history_of(const DeviceConvolution& job, int slot, int position,
+                                     int channel) {
+  return reinterpret_cast<float4*>(job.history + (slot * kTaps + position % kTaps) * job.channels +
+                                   channel);
 }
 
 // All of a position's convolution but its own input.
@@ -82,7 +84,8 @@ struct HeadDecay {
   float bias;
   float rate;
 
-  __device__ HeadDecay(const Recurrence& job, int head) : bias(job.step_bias[head]), rate(job.rate[head]) {}
+  __device__ HeadDecay(const Recurrence& job, int head)
+      : bias(job.step_bias[head]), rate(job.rate[head]) {}
 
   // The softplus.
   __device__ float step(float projection) const {

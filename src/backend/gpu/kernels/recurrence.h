@@ -80,8 +80,8 @@ void launch_recurrent_step(Queue& queue, const RecurrentStep& job, int rows);
 // What the scan needs of one chunk of one head, apart from its queries, keys and values. The
 // matrices are [token, earlier token], as the B operands of each eight tokens.
 struct alignas(16) ChunkWeights {
-  std::uint32_t mix[4][32][4];    // What each u adds to each y.
-  std::uint32_t solve[4][32][4];  // For the delta rule: what each value adds to each u.
+  std::uint32_t mix[4][32][4];       // What each u adds to each y.
+  std::uint32_t solve[4][32][4];     // For the delta rule: what each value adds to each u.
   float from_start[kScanChunkRows];  // The decay from the chunk's start through each token.
   float to_end[kScanChunkRows];      // What is left of each u in the state at the chunk's end.
 };

@@ -65,7 +65,8 @@ __device__ void change_all(Square& square, const Change& change) {
 #pragma unroll
   for (int i = 0; i < 2 * kOctets * 4; ++i) {
     float& element = square[i / (4 * kOctets)][i / 4 % kOctets][i % 4];
-    element = change(element, token_of(i / (4 * kOctets), i % 4), earlier_token_of(i / 4 % kOctets, i % 4));
+    element = change(element, token_of(i / (4 * kOctets), i % 4),
+                     earlier_token_of(i / 4 % kOctets, i % 4));
   }
 }
 
@@ -82,7 +83,9 @@ __device__ void store_operands(const Square& square, std::uint32_t (&out)[kOctet
 
 // Turns a strictly lower triangle L into (I + L)^-1 diag(beta). A lane solves for one column.
 __device__ void invert(Square& square, float beta, float (&shared)[kChunk][kChunk + 4]) {
-  change_all(square, [&](float element, int token, int earlier) { return shared[token][earlier] = element; });
+  change_all(square, [&](float element, int token, int earlier) {
+    return shared[token][earlier] = element;
+  });
   __syncwarp();
   float column[kChunk];
 #pragma unroll
@@ -99,12 +102,14 @@ __device__ void invert(Square& square, float beta, float (&shared)[kChunk][kChun
     shared[token][lane_index()] = column[token];
   }
   __syncwarp();
-  change_all(square, [&](float /*element*/, int token, int earlier) { return shared[token][earlier]; });
+  change_all(square,
+             [&](float /*element*/, int token, int earlier) { return shared[token][earlier]; });
 }
 
 // A warp takes one head of one chunk. Tokens past a chunk's end neither add nor decay.
 template <bool kDelta>
-__global__ __launch_bounds__(kThreads) void chunk_weights_kernel(const __grid_constant__ RecurrentScan job) {
+__global__ __launch_bounds__(kThreads) void chunk_weights_kernel(
+    const __grid_constant__ RecurrentScan job) {
   const int warp = warp_index();
   const int head = blockIdx.x * kWarps + warp;
   const RowRun chunk = job.chunks[blockIdx.y];
@@ -113,13 +118,15 @@ __global__ __launch_bounds__(kThreads) void chunk_weights_kernel(const __grid_co
     return;
   }
   const int lane = lane_index();
-  const float* projected = projected_row(job.convolution, chunk.first_row + min(lane, chunk.rows - 1));
+  const float* projected =
+      projected_row(job.convolution, chunk.first_row + min(lane, chunk.rows - 1));
   const HeadDecay head_decay(job, head);
   const float step = lane < chunk.rows ? head_decay.step(projected[job.step_column + head]) : 0;
   const float log_decay = sum_through_lane(-kLog2E * head_decay.rate * step);
   const float strength = kDelta ? 1 : step;
   const auto decay_between = [&](int token, int earlier) {
-    return fast_exp2(__shfl_sync(kAllLanes, log_decay, token) - __shfl_sync(kAllLanes, log_decay, earlier));
+    return fast_exp2(__shfl_sync(kAllLanes, log_decay, token) -
+                     __shfl_sync(kAllLanes, log_decay, earlier));
   };
   ChunkWeights& out = job.weights[blockIdx.y * job.heads + head];
   out.from_start[lane] = fast_exp2(log_decay);
@@ -130,7 +137,8 @@ __global__ __launch_bounds__(kThreads) void chunk_weights_kernel(const __grid_co
   Square mix = {};
   multiply_pairs(job, chunk, job.query_channel + key_channel_of(job, head), keys, mix);
   change_all(mix, [&](float dot, int token, int earlier) {
-    const float weight = dot * decay_between(token, earlier) * __shfl_sync(kAllLanes, strength, earlier);
+    const float weight =
+        dot * decay_between(token, earlier) * __shfl_sync(kAllLanes, strength, earlier);
     return earlier > token ? 0 : earlier == token ? weight + skip : weight;
   });
   store_operands(mix, out.mix);
@@ -141,7 +149,8 @@ __global__ __launch_bounds__(kThreads) void chunk_weights_kernel(const __grid_co
     Square solve = {};
     multiply_pairs(job, chunk, keys, keys, solve);
     change_all(solve, [&](float dot, int token, int earlier) {
-      const float weight = dot * decay_between(token, earlier) * __shfl_sync(kAllLanes, beta, token);
+      const float weight =
+          dot * decay_between(token, earlier) * __shfl_sync(kAllLanes, beta, token);
       return earlier < token ? weight : 0;
     });
     invert(solve, beta, triangles[warp]);
@@ -167,7 +176,8 @@ __device__ std::uint32_t address_in(const Stage::Block* blocks, int token, int v
 template <bool kDelta>
 class StateRows {
  public:
-  __device__ StateRows(float* stored, bool is_new) : stored_(stored + lane_index() / 4 * kStateSize + 2 * (lane_index() % 4)) {
+  __device__ StateRows(float* stored, bool is_new)
+      : stored_(stored + lane_index() / 4 * kStateSize + 2 * (lane_index() % 4)) {
 #pragma unroll
     for (int i = 0; i < kStateSize / 2; i += 2) {
       const float2 pair = is_new ? float2{} : *place_of(i);
@@ -196,9 +206,12 @@ class StateRows {
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
       const int token = 16 * step + lane / 16 * 8 + lane % 8;
-      load_matrices_transposed(added[step], address_in(&stage.values, token, first_vector + lane / 8 % 2));
+      load_matrices_transposed(added[step],
+                               address_in(&stage.values, token, first_vector + lane / 8 % 2));
     }
-    const auto value = [&](int i) { return (i % 2 == 0 ? low_half : high_half)(added[i / 8][i / 2 % 4]); };
+    const auto value = [&](int i) {
+      return (i % 2 == 0 ? low_half : high_half)(added[i / 8][i / 2 % 4]);
+    };
     if constexpr (kDelta) {
       round_operands(added, [&](int i) { return value(i) - from_start[i] * recalled[i]; });
       multiply_square(added, stage.weights.solve, sums);
@@ -223,7 +236,8 @@ class StateRows {
 #pragma unroll
       for (int vector = 0; vector < kStateSize / 8; vector += 2) {
         std::uint32_t b[4];
-        load_matrices_transposed(b, address_in(stage.keys, 16 * step + lane % 16, vector + lane / 16));
+        load_matrices_transposed(b,
+                                 address_in(stage.keys, 16 * step + lane % 16, vector + lane / 16));
         mma(state_ + 4 * vector, added[step], b[0], b[1]);
         mma(state_ + 4 * vector + 4, added[step], b[2], b[3]);
       }
@@ -266,7 +280,8 @@ class StateRows {
   }
 
   // S Q and, for the delta rule, S K.
-  __device__ void read_out(const Stage& stage, float (&by_queries)[kChunk / 2], float (&by_keys)[kChunk / 2]) const {
+  __device__ void read_out(const Stage& stage, float (&by_queries)[kChunk / 2],
+                           float (&by_keys)[kChunk / 2]) const {
 #pragma unroll
     for (int vector = 0; vector < kStateSize / 8; vector += 4) {
       std::uint32_t a[2][4];
@@ -318,13 +333,17 @@ __global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ 
 #pragma unroll
         for (int block = 0; block < kStateSize / 64; ++block) {
           const Bf16* keys = from + key_channel + 64 * block;
-          copy_async(address_in(stage.queries + block, token, vector), keys + job.query_channel, token < rows);
-          copy_async(address_in(stage.keys + block, token, vector), keys + job.key_channel, token < rows);
+          copy_async(address_in(stage.queries + block, token, vector), keys + job.query_channel,
+                     token < rows);
+          copy_async(address_in(stage.keys + block, token, vector), keys + job.key_channel,
+                     token < rows);
         }
-        copy_async(address_in(&stage.values, token, vector), from + job.value_channel + first_column,
+        copy_async(address_in(&stage.values, token, vector),
+                   from + job.value_channel + first_column,
                    token < rows && 8 * vector < block_rows);
       }
-      const auto* weights = reinterpret_cast<const uint4*>(job.weights + (sequence.first_chunk + chunk) * job.heads + head);
+      const auto* weights = reinterpret_cast<const uint4*>(
+          job.weights + (sequence.first_chunk + chunk) * job.heads + head);
 #pragma unroll
       for (int first = 0; first < sizeof(ChunkWeights) / 16; first += kThreads) {
         const int i = first + threadIdx.x;
@@ -349,7 +368,8 @@ __global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ 
     copy_chunk(chunk + kStages - 1);
     float y[kChunk / 2] = {};
     state.advance(stages[chunk % kStages], 2 * warp, y);
-    float* raw = job.raw + (sequence.first_row + chunk * kChunk) * job.width() + column + lane_index() / 4;
+    float* raw =
+        job.raw + (sequence.first_row + chunk * kChunk) * job.width() + column + lane_index() / 4;
 #pragma unroll
     for (int i = 0; i < kChunk / 2; ++i) {
       const int token = earlier_token_of(i / 4, i);

@@ -1,5 +1,6 @@
 // One token of Mamba-2 or the delta rule, all in f32, and the gate and norm that follow either.
 #include "backend/gpu/kernels/recurrence.cuh"
+#include "backend/gpu/kernels/sm90.cuh"
 
 namespace moerun::gpu {
 namespace {
@@ -12,32 +13,42 @@ constexpr int kNormThreads = 256;
 // The first three warps each convolve one of these.
 enum Part : std::uint8_t { kQuery, kKey, kValue, kParts };
 
-// Blocks are [heads, rows]. The state is in registers before the kernel waits.
+// Blocks are [heads, rows, parts of a head]. The delta rule's norm spans a head, so its parts are a
+// cluster. The state is in registers before the kernel waits.
 __global__ __launch_bounds__(kMaxHeadRows* kRowLanes, 2) void recurrent_step_kernel(
     const __grid_constant__ RecurrentStep job) {
   __shared__ float4 parts[kParts][kStateSize / 4];
+  __shared__ float4 warp_squares[kMaxHeadRows / kRowsOfSquare];
+  const bool is_clustered = job.is_delta && job.finishes && gridDim.z > 1;
+  if (is_clustered) {
+    join_cluster();
+  }
   const int warp = warp_index();
   const int head = blockIdx.x;
+  const int block_rows = blockDim.x / kRowLanes;
+  const int head_row = blockIdx.z * block_rows + threadIdx.x / kRowLanes;
   const RowRun run = job.rows[blockIdx.y];
-  const int column = head * job.head_rows + threadIdx.x / kRowLanes;
+  const int column = head * job.head_rows + head_row;
   const int quarter = threadIdx.x % kRowLanes;
   auto* stored = reinterpret_cast<float4*>(job.states) + quarter +
                  (static_cast<std::int64_t>(run.slot) * job.width() + column) * (kStateSize / 4);
   float4 state[kLaneVectors];
 #pragma unroll
   for (int i = 0; i < kLaneVectors; ++i) {
-    state[i] = run.first_position == 0 ? float4{} : __ldcg(stored + i * kRowLanes);
+    state[i] = run.first_position == 0 ? float4{} : __ldcs(stored + i * kRowLanes);
   }
   const HeadDecay head_decay(job, head);
   const float skip = job.is_delta ? 0 : job.skip[head];
-  const float gain = job.norm.gain[job.is_delta ? threadIdx.x / kRowLanes : column];
+  const float gain = job.norm.gain[job.is_delta ? head_row : column];
   const float* projected = projected_row(job.convolution, run.first_row);
 
   const int sharing = job.heads / job.key_heads;
-  const int first_channel = warp == kValue ? job.value_channel + head * job.head_rows
-                                           : (warp == kKey ? job.key_channel : job.query_channel) + head / sharing * kStateSize;
+  const int first_channel =
+      warp == kValue
+          ? job.value_channel + head * job.head_rows + blockIdx.z * block_rows
+          : (warp == kKey ? job.key_channel : job.query_channel) + head / sharing * kStateSize;
   const int channel = first_channel + 4 * lane_index();
-  const bool convolves = warp < kValue || (warp == kValue && 4 * lane_index() < job.head_rows);
+  const bool convolves = warp < kValue || (warp == kValue && 4 * lane_index() < block_rows);
   StartedConvolution started{};
   if (convolves) {
     SlidingConvolution sliding(job.convolution, channel);
@@ -53,7 +64,7 @@ __global__ __launch_bounds__(kMaxHeadRows* kRowLanes, 2) void recurrent_step_ker
   if (convolves) {
     const float4 input = load_four(projected + job.convolved_column + channel);
     parts[warp][lane_index()] = after_convolution(job, channel, started.finish(input));
-    if (warp == kValue || head % sharing == 0) {
+    if (warp == kValue || (head % sharing == 0 && blockIdx.z == 0)) {
       *history_of(job.convolution, run.slot, run.first_position, channel) = input;
     }
   }
@@ -74,11 +85,29 @@ __global__ __launch_bounds__(kMaxHeadRows* kRowLanes, 2) void recurrent_step_ker
   float4 sums = {};
 #pragma unroll
   for (int i = 0; i < kLaneVectors; ++i) {
-    const float4 next = state[i] * decay + parts[kKey][i * kRowLanes + quarter] * added;
-    stored[i * kRowLanes] = next;
-    sums = sums + next * parts[kQuery][i * kRowLanes + quarter];
+    state[i] = state[i] * decay + parts[kKey][i * kRowLanes + quarter] * added;
+    sums = sums + state[i] * parts[kQuery][i * kRowLanes + quarter];
   }
   const float y = sum_lanes<1, kRowLanes>(sum_four(sums)) + skip * value;
+
+  float gated = y * silu(gate_input);
+  const float squares = sum_lanes<kRowLanes>(job.is_delta ? y * y : gated * gated);
+  // Before the state's stores, which the cluster's barrier would wait for.
+  if (is_clustered) {
+    wait_for_cluster();
+    if (lane_index() < gridDim.z) {
+      send_to_block(lane_index(), shared_address(&warp_squares[head_row / kRowsOfSquare]),
+                    {squares, 0, 0, 0});
+    }
+    __syncwarp();
+    arrive_in_cluster();
+  } else if (lane_index() == 0) {
+    warp_squares[warp].x = squares;
+  }
+#pragma unroll
+  for (int i = 0; i < kLaneVectors; ++i) {
+    __stcs(stored + i * kRowLanes, state[i]);
+  }
 
   const int at = run.first_row * job.width() + column;
   if (!job.finishes) {
@@ -87,14 +116,13 @@ __global__ __launch_bounds__(kMaxHeadRows* kRowLanes, 2) void recurrent_step_ker
     }
     return;
   }
-  float gated = y * silu(gate_input);
   if (job.is_delta) {
-    gated *= rsqrtf(sum_block(y * y) / blockDim.x + job.norm.epsilon);
-  } else {
-    const float squares = sum_lanes<kRowLanes>(gated * gated);
-    if (lane_index() == 0) {
-      job.squares[at / kRowsOfSquare] = squares;
-    }
+    is_clustered ? wait_for_cluster() : __syncthreads();
+    const float part =
+        lane_index() * kRowsOfSquare < job.head_rows ? warp_squares[lane_index()].x : 0;
+    gated *= rsqrtf(__fdividef(sum_lanes(part), job.head_rows) + job.norm.epsilon);
+  } else if (lane_index() == 0) {
+    job.squares[at / kRowsOfSquare] = squares;
   }
   if (quarter == 0) {
     job.mixed[at] = round_to_bf16(gated * gain);
@@ -102,7 +130,8 @@ __global__ __launch_bounds__(kMaxHeadRows* kRowLanes, 2) void recurrent_step_ker
 }
 
 // A block takes a row.
-__global__ __launch_bounds__(kNormThreads) void gate_and_norm_kernel(const __grid_constant__ Recurrence job) {
+__global__ __launch_bounds__(kNormThreads) void gate_and_norm_kernel(
+    const __grid_constant__ Recurrence job) {
   wait_then_start_next();
   const float* gates = projected_row(job.convolution, blockIdx.x) + job.gate_column;
   float* raw = job.raw + blockIdx.x * job.width();
@@ -138,7 +167,17 @@ __global__ __launch_bounds__(kNormThreads) void gate_and_norm_kernel(const __gri
 }  // namespace
 
 void launch_recurrent_step(Queue& queue, const RecurrentStep& job, int rows) {
-  queue.launch(recurrent_step_kernel, {dim3(job.heads, rows), job.head_rows * kRowLanes}, job);
+  // One SM takes microseconds to store a head's state, so few heads are cut into parts.
+  constexpr int kPartRows = 32;
+  const bool needs_cluster = job.is_delta && job.finishes;
+  const bool is_cut = rows * job.heads <= queue.multiprocessors() &&
+                      job.head_rows % (2 * kPartRows) == 0 &&
+                      (!needs_cluster || queue.has_clusters());
+  const int parts = is_cut ? job.head_rows / kPartRows : 1;
+  queue.launch(recurrent_step_kernel,
+               {dim3(job.heads, rows, parts), job.head_rows / parts * kRowLanes, 0,
+                needs_cluster ? parts : 1},
+               job);
 }
 
 void launch_gate_and_norm(Queue& queue, const Recurrence& job, int rows) {

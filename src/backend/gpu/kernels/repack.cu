@@ -69,7 +69,8 @@ __global__ void repack_kernel(Repack job) {
       job.format, {stored_row(job, expert, row), stored_row(job, expert, row + 1)}, 0, job.columns};
   for (int tile = warp_index(); tile < source_tiles; tile += kThreads / kWarpLanes) {
     source.first_column = tile * kTileColumns;
-    const std::int64_t place = tile / job.strip_tiles * job.expert_stride + tile % job.strip_tiles * bytes;
+    const std::int64_t place =
+        tile / job.strip_tiles * job.expert_stride + tile % job.strip_tiles * bytes;
     Decoder::pack(source, job.format, tiles + place);
   }
 }

@@ -12,7 +12,8 @@ constexpr int kThreadVectors = kMaxStreamWidth / 4 / kMaxThreads;
 // A block's token of the stream, in registers. The norm's weights are loaded as it is made.
 class StreamRow {
  public:
-  __device__ StreamRow(const ResidualStream& stream, const DeviceNorm& norm) : stream_(stream), norm_(norm) {
+  __device__ StreamRow(const ResidualStream& stream, const DeviceNorm& norm)
+      : stream_(stream), norm_(norm) {
     for_each([&](int i, int column) {
       gains_[i] = load_four(norm.gain + column);
       biases_[i] = norm.bias == nullptr ? float4{} : load_four(norm.bias + column);
@@ -62,13 +63,15 @@ class StreamRow {
 // With few tokens, every load of a row is in flight at once. With many, smaller blocks pack better.
 LaunchShape shape_for(const ResidualStream& stream, int tokens) {
   const int vectors = stream.stride / 4;
-  const int threads = tokens <= 128 && vectors <= kMaxThreads ? vectors : ceil_div(vectors, kThreadVectors);
+  const int threads =
+      tokens <= 128 && vectors <= kMaxThreads ? vectors : ceil_div(vectors, kThreadVectors);
   return {dim3(tokens), round_up(threads, kWarpLanes)};
 }
 
 // A block takes a token. The table may be the output head, so it is read in whole tiles.
 template <class Decoder>
-__global__ __launch_bounds__(kMaxThreads, 1) void embedding_kernel(const __grid_constant__ Embedding job) {
+__global__ __launch_bounds__(kMaxThreads,
+                             1) void embedding_kernel(const __grid_constant__ Embedding job) {
   wait_then_start_next();
   const StepRow row = job.rows[blockIdx.x];
   const TokenId token = row.token == kLastSampled ? job.last_sampled[row.slot] : row.token;
@@ -80,7 +83,8 @@ __global__ __launch_bounds__(kMaxThreads, 1) void embedding_kernel(const __grid_
   const float scale = job.scale * Decoder::kFactor;
   if (lane_index() / 4 == token % kStripRows / 2) {
 #pragma unroll 1
-    for (int tile = threadIdx.x / kWarpLanes; tile < table.strip_tiles; tile += blockDim.x / kWarpLanes) {
+    for (int tile = threadIdx.x / kWarpLanes; tile < table.strip_tiles;
+         tile += blockDim.x / kWarpLanes) {
       const auto share = Decoder::load(strip + tile * bytes, table.format);
 #pragma unroll
       for (int step = 0; step < kTileSteps; ++step) {
@@ -112,28 +116,27 @@ __global__ __launch_bounds__(kMaxThreads, 1) void embedding_kernel(const __grid_
 }
 
 // A block takes a token.
-__global__ __launch_bounds__(kMaxThreads, 1) void add_and_normalize_kernel(const __grid_constant__ AddAndNormalize job) {
-  constexpr int kBatch = 5;  // Parts that a thread has in flight.
+__global__ __launch_bounds__(kMaxThreads, 1) void add_and_normalize_kernel(
+    const __grid_constant__ AddAndNormalize job) {
+  constexpr int kBatch = 9;  // Parts that a thread has in flight.
   const StreamRow row(job.stream, job.norm);
   const int count = job.parts_per_token;
-  const float* parts = job.parts + static_cast<std::int64_t>(blockIdx.x) * count * job.stream.stride;
+  const float* parts =
+      job.parts + static_cast<std::int64_t>(blockIdx.x) * count * job.stream.stride;
   start_next_kernel();
   wait_for_inputs();
   row.update([&](float* four, int column) {
     float4 x = load_four(four);
 #pragma unroll 1
     for (int first = 0; first < count; first += kBatch) {
-      float4 loaded[kBatch];
-      float weights[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const bool is_inside = first + i < count;
-        loaded[i] = is_inside ? load_four(parts + (first + i) * job.stream.stride + column) : float4{};
-        weights[i] = is_inside && job.weights != nullptr ? job.weights[blockIdx.x * count + first + i] : 1;
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        x = x + loaded[i] * (weights[i] * job.scale);
+        const float4 part =
+            is_inside ? load_four(parts + (first + i) * job.stream.stride + column) : float4{};
+        const float weight =
+            is_inside && job.weights != nullptr ? job.weights[blockIdx.x * count + first + i] : 1;
+        x = x + part * (weight * job.scale);
       }
     }
     if (count > 0) {

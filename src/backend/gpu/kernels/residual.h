@@ -24,8 +24,8 @@ struct PendingFactor {
   float epsilon = 0;
 };
 
-// Whoever writes the stream also writes `normed` for the norm that comes next. A vector product leaves
-// that norm's factor pending, in `squares`.
+// Whoever writes the stream also writes `normed` for the norm that comes next. A vector product
+// leaves that norm's factor pending, in `squares`.
 struct ResidualStream {
   float* values = nullptr;   // [tokens, stride]
   Bf16* normed = nullptr;    // [tokens, stride]
@@ -45,7 +45,7 @@ struct Embedding {
   const float* frequencies = nullptr;  // [pairs]
   int pairs = 0;
   float amplitude = 1;
-  float2* rotations = nullptr;  // [tokens, pairs]: RoPE's cosines and sines, for all layers.
+  float2* rotations = nullptr;   // [tokens, pairs]: RoPE's cosines and sines, for all layers.
   int* expert_counts = nullptr;  // Of all layers, to be cleared.
   int expert_counts_size = 0;
 };

@@ -25,7 +25,8 @@ __device__ inline Choice choose_among(const Routing& routing, const float* score
   if (routing.selection_bias != nullptr) {  // Without one, the sigmoid changes no order.
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      values[i] = sigmoid(values[i]) + routing.selection_bias[min(i * kWarpLanes + lane, experts - 1)];
+      values[i] =
+          sigmoid(values[i]) + routing.selection_bias[min(i * kWarpLanes + lane, experts - 1)];
     }
   }
 #pragma unroll
@@ -61,8 +62,9 @@ __device__ inline Choice choose_experts(const Routing& routing, int token, int r
   if (routing.experts <= 4 * kWarpLanes) {
     return choose_among<4>(routing, scores, ranks);
   }
-  return routing.experts <= 8 * kWarpLanes ? choose_among<8>(routing, scores, ranks)
-                                           : choose_among<kMaxExperts / kWarpLanes>(routing, scores, ranks);
+  return routing.experts <= 8 * kWarpLanes
+             ? choose_among<8>(routing, scores, ranks)
+             : choose_among<kMaxExperts / kWarpLanes>(routing, scores, ranks);
 }
 
 // All of a token's routed rows. A stack of shared experts alone has no choices to make.
@@ -76,7 +78,8 @@ __device__ inline float input_scale(const Routing& routing, const Choice& choice
   return scales ? sigmoid(choice.logit) : 1;
 }
 
-__device__ inline float sparsemixer_weight(const Routing& routing, const float* scores, const Choice& choice) {
+__device__ inline float sparsemixer_weight(const Routing& routing, const float* scores,
+                                           const Choice& choice) {
   float weight = 0;
 #pragma unroll 1
   for (int rank = 0; rank < routing.top_k; ++rank) {
@@ -96,7 +99,8 @@ __device__ inline float sparsemixer_weight(const Routing& routing, const float* 
   return weight;
 }
 
-__device__ inline float weight_by_rule(const Routing& routing, const float* scores, const Choice& choice) {
+__device__ inline float weight_by_rule(const Routing& routing, const float* scores,
+                                       const Choice& choice) {
   if (routing.rule == RouterRule::sigmoid_on_input) {
     return 1;
   }

@@ -5,7 +5,7 @@
 
 namespace moerun::gpu {
 
-constexpr int kMaxExperts = 512;  // A warp holds a token's scores in registers.
+constexpr int kMaxExperts = 512;   // A warp holds a token's scores in registers.
 constexpr int kMaxTokenRows = 32;  // And a lane holds each of its routed rows.
 
 // A router's output and its rule. Each token has token_rows "routed rows": its top_k choices, and
@@ -22,15 +22,18 @@ struct Routing {
   float weight_scale = 1;
   int shared_gate = -1;   // The score that gates the shared expert, if one does.
   int* counts = nullptr;  // [stack_experts()] routed rows of this block. Zero when a step begins.
-  unsigned long long* distinct_total = nullptr;  // Counts the experts that were chosen, for reports.
+  unsigned long long* distinct_total =
+      nullptr;  // Counts the experts that were chosen, for reports.
 
-  [[nodiscard]] MOERUN_HOST_DEVICE int stack_experts() const { return experts + token_rows - top_k; }
+  [[nodiscard]] MOERUN_HOST_DEVICE int stack_experts() const {
+    return experts + token_rows - top_k;
+  }
 };
 
 // The choices written out, for the grouped and gather paths.
 struct RoutedRows {
-  int* experts = nullptr;    // [routed rows]
-  float* weights = nullptr;  // [routed rows]
+  int* experts = nullptr;         // [routed rows]
+  float* weights = nullptr;       // [routed rows]
   float* input_scales = nullptr;  // [routed rows], if the rule has them.
   // [experts, tokens]: each expert's routed rows. Their order varies from run to run, and no
   // result depends on it.

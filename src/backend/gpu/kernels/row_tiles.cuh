@@ -61,7 +61,8 @@ __device__ inline RowTile find_row_tile(const Product& job) {
 // The row of the result that is a tile's `place`-th.
 __device__ inline int result_row(const Product& job, const RowTile& tile, int place) {
   const int index = tile.first + place;
-  return job.routing.scores == nullptr ? index : job.routed.by_expert[tile.expert * job.tokens + index];
+  return job.routing.scores == nullptr ? index
+                                       : job.routed.by_expert[tile.expert * job.tokens + index];
 }
 
 __device__ inline int input_row_of(const Product& job, int row) {
@@ -83,12 +84,19 @@ __device__ inline float routed_input_scale(const Product& job, int row) {
   return scales ? job.routed.input_scales[row] : 1;
 }
 
+// What a lane's residual ending reads, which it can do before its sums are known.
+struct StreamPart {
+  float2 gain;
+  float2 values[2];
+};
+
 // Ends the sums of one strip, eight rows of the tile at a time. Lane 4g + t has the strip's rows 2g
 // and 2g + 1 for the octet's rows 2t and 2t + 1.
 template <int kTileRows>
 class StripEnding {
  public:
-  __device__ StripEnding(const Product& job, const RowTile& tile, const TileRows<kTileRows>& rows, int strip)
+  __device__ StripEnding(const Product& job, const RowTile& tile, const TileRows<kTileRows>& rows,
+                         int strip)
       : job_(job), rows_(rows), count_(tile.count), strip_(strip) {
     if (job.weights.bias != nullptr) {
       const std::int64_t pair = job.weights.strip_index(tile.expert, strip) * 8 + lane_index() / 4;
@@ -102,7 +110,8 @@ class StripEnding {
       const std::int64_t row = rows_.results[place(first, i)];
       const float2 pair = biased(first, sums, i);
       if (place(first, i) < count_) {
-        *reinterpret_cast<float2*>(job_.out + row * job_.out_stride + column()) = {pair.x * job_.scale, pair.y * job_.scale};
+        *reinterpret_cast<float2*>(job_.out + row * job_.out_stride + column()) = {
+            pair.x * job_.scale, pair.y * job_.scale};
       }
     }
   }
@@ -119,27 +128,36 @@ class StripEnding {
     }
   }
 
-  // For a dense product.
-  __device__ void add_to_stream(int first, const float* sums) const {
-    const ResidualStream& stream = job_.stream;
-    const float2 gain = *reinterpret_cast<const float2*>(job_.next_gain + column());
-    int at[2];
-    float2 values[2];
+  // Loads nothing unless the ending is residual.
+  __device__ StreamPart load_stream(int first) const {
+    StreamPart part = {};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      at[i] = rows_.results[min(place(first, i), count_ - 1)] * stream.stride + column();
-      values[i] = place(first, i) < count_ ? *reinterpret_cast<const float2*>(stream.values + at[i]) : float2{};
+      if (job_.ending == Ending::residual && place(first, i) < count_) {
+        part.gain = *reinterpret_cast<const float2*>(job_.next_gain + column());
+        part.values[i] =
+            *reinterpret_cast<const float2*>(job_.stream.values + stream_index(first, i));
+      }
     }
+    return part;
+  }
+
+  // For a dense product.
+  __device__ void add_to_stream(int first, const float* sums, const StreamPart& part) const {
+    const ResidualStream& stream = job_.stream;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float2 pair = biased(first, sums, i);
-      const float2 x = {values[i].x + job_.scale * pair.x, values[i].y + job_.scale * pair.y};
+      const float2 x = {part.values[i].x + job_.scale * pair.x,
+                        part.values[i].y + job_.scale * pair.y};
       const float squares = sum_lanes<4>(x.x * x.x + x.y * x.y);
       if (place(first, i) < count_) {
-        *reinterpret_cast<float2*>(stream.values + at[i]) = x;
-        *reinterpret_cast<std::uint32_t*>(stream.normed + at[i]) = pack_bf16(x.x * gain.x, x.y * gain.y);
+        const int at = stream_index(first, i);
+        *reinterpret_cast<float2*>(stream.values + at) = x;
+        *reinterpret_cast<std::uint32_t*>(stream.normed + at) =
+            pack_bf16(x.x * part.gain.x, x.y * part.gain.y);
         if (lane_index() < 4) {
-          stream.squares[at[i] / kStripRows] = squares;
+          stream.squares[at / kStripRows] = squares;
         }
       }
     }
@@ -148,6 +166,10 @@ class StripEnding {
  private:
   __device__ static int place(int first, int i) { return first + 2 * (lane_index() % 4) + i; }
   __device__ int column() const { return strip_ * kStripRows + lane_index() / 4 * 2; }
+
+  __device__ int stream_index(int first, int i) const {
+    return rows_.results[place(first, i)] * job_.stream.stride + column();
+  }
 
   __device__ float2 biased(int first, const float* sums, int i) const {
     const float scale = rows_.scales[place(first, i)];

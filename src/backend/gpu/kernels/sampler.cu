@@ -1,5 +1,6 @@
 // Many blocks share each row of logits, and the last to finish concludes a stage. Top-k and top-p
-// never sort: each finds the smallest logit that it keeps, 11 bits at a time, from histograms.
+// never sort. A small top-k compares its few contenders with one another. Otherwise each finds
+// the smallest logit that it keeps, 11 bits at a time, from histograms.
 // Their weights are integers, so the order of the atomics does not matter.
 #include "backend/backend.h"
 #include "backend/gpu/kernels/ptx.cuh"
@@ -17,6 +18,7 @@ constexpr int kBlockLogits = kThreads * kThreadLogits;
 constexpr int kThreadBins = kSamplerBins / kThreads;
 constexpr int kDigitBits = 11;
 constexpr int kDigits = 3;
+static_assert(kThreads == kSamplerGroups, "a thread's logits are of one group");
 
 struct Stage : Sampler {
   bool by_mass = false;  // Top-p, and not top-k.
@@ -40,14 +42,37 @@ __device__ Wide candidate(float score, TokenId token) {
   return static_cast<Wide>(order_key(score)) << 32 | static_cast<unsigned>(~token);
 }
 
+__device__ Wide weight_of(float logit, float top, const SamplingRule& rule) {
+  return static_cast<Wide>(expf((logit - top) / rule.temperature) * 0x1p40F);
+}
+
+// The weight that top-p needs of a total.
+__device__ Wide share_of(Wide total, const SamplingRule& rule) {
+  return max(static_cast<Wide>(ceil(static_cast<double>(total) * rule.top_p)), Wide{1});
+}
+
+// A kept token's candidate in the draw, or 1 if min-p drops it.
+__device__ Wide drawn(float logit, TokenId token, float noise, float top,
+                      const SamplingRule& rule) {
+  const float tempered = (logit - top) / rule.temperature;
+  return expf(tempered) >= rule.min_p ? candidate(tempered + noise, token) : 1;
+}
+
+// Nothing is kept only if a penalty has made the largest logit infinite.
+__device__ TokenId winner_of(Wide best) {
+  return best <= 1 ? kNotFinite : ~static_cast<TokenId>(best);
+}
+
 // Returns the row's best candidate in thread 0 of the last block, and zero everywhere else.
 __device__ Wide best_of_row(SamplerState& state, Wide own) {
   const unsigned key = __reduce_max_sync(kAllLanes, static_cast<unsigned>(own >> 32));
-  const unsigned token = __reduce_max_sync(kAllLanes, own >> 32 == key ? static_cast<unsigned>(own) : 0);
+  const unsigned token =
+      __reduce_max_sync(kAllLanes, own >> 32 == key ? static_cast<unsigned>(own) : 0);
   if (lane_index() == 0) {
     atomicMax(&state.best, static_cast<Wide>(key) << 32 | token);
   }
-  return is_last_block(&state.arrivals, gridDim.x) && threadIdx.x == 0 ? atomicExch(&state.best, 0) : 0;
+  return is_last_block(&state.arrivals, gridDim.x) && threadIdx.x == 0 ? atomicExch(&state.best, 0)
+                                                                       : 0;
 }
 
 __device__ void deliver(const Sampler& job, int slot, const SamplingRule& rule, TokenId token) {
@@ -82,6 +107,9 @@ __global__ __launch_bounds__(kThreads) void find_top_kernel(Sampler job) {
       best = max(best, candidate(logits[i], token));
     }
   }
+  if (keeps_few(rule)) {
+    atomicMax(&state.group_tops[threadIdx.x], static_cast<unsigned>(best >> 32));
+  }
   best = best_of_row(state, best);
   if (best == 0) {
     return;
@@ -96,8 +124,121 @@ __global__ __launch_bounds__(kThreads) void find_top_kernel(Sampler job) {
   }
 }
 
+// The order key that at least k groups reach, or zero if the vocabulary has fewer.
+__device__ unsigned bound_of_groups(const SamplerState& state, int k) {
+  __shared__ uint4 tops[kSamplerGroups / 4];
+  __shared__ unsigned bound;
+  const unsigned own = state.group_tops[threadIdx.x];
+  reinterpret_cast<unsigned*>(tops)[threadIdx.x] = own;
+  if (threadIdx.x == 0) {
+    bound = ~0U;
+  }
+  __syncthreads();
+  int above = 0;
+#pragma unroll 8
+  for (const uint4& four : tops) {
+    above += (four.x > own) + (four.y > own) + (four.z > own) + (four.w > own);
+  }
+  const unsigned least = __reduce_min_sync(kAllLanes, above < k ? own : ~0U);
+  if (lane_index() == 0) {
+    atomicMin(&bound, least);
+  }
+  __syncthreads();
+  return bound;
+}
+
+// In the last block: applies the rule to the contenders. The one past their end stands for the
+// `ties` tokens at the bound, which are kept or dropped together.
+__device__ Wide draw_among(const Contender* contenders, int count, const Contender& tie, int ties,
+                           const SamplingRule& rule, int position, float top) {
+  __shared__ Wide total;
+  __shared__ Wide best;
+  if (threadIdx.x == 0) {
+    total = 0;
+    best = 1;
+  }
+  __syncthreads();
+  // Calls `use` for each that top-k keeps, with its tokens and the weight of those above it.
+  const auto for_each_kept = [&](const auto& use) {
+    for (int i = threadIdx.x; i < count + min(ties, 1); i += kThreads) {
+      const Contender own = i < count ? contenders[i] : tie;
+      int above = 0;
+      Wide weight_above = 0;
+#pragma unroll 4
+      for (int j = 0; j < count; ++j) {
+        const Contender other = contenders[j];
+        above += other.logit > own.logit;
+        weight_above += other.logit > own.logit ? other.weight : 0;
+      }
+      if (above < rule.top_k) {
+        use(own, i < count ? 1 : ties, weight_above);
+      }
+    }
+  };
+  for_each_kept([&](const Contender& own, int tokens, Wide /*above*/) {
+    atomicAdd(&total, own.weight * tokens);
+  });
+  __syncthreads();
+  const Wide needed = share_of(total, rule);
+  for_each_kept([&](const Contender& own, int /*tokens*/, Wide above) {
+    if (rule.top_p >= 1 || above < needed) {
+      atomicMax(&best, drawn(own.logit, own.token, gumbel_noise(rule.seed, position, own.token),
+                             top, rule));
+    }
+  });
+  __syncthreads();
+  return best;
+}
+
+// Ends a row whose rule keeps few tokens.
+__global__ __launch_bounds__(kThreads) void draw_among_few_kernel(Sampler job) {
+  const StepRow row = job.rows[blockIdx.y];
+  const SamplingRule rule = job.rules[row.slot];
+  SamplerState& state = job.states[blockIdx.y];
+  Contender* contenders =
+      job.contenders + static_cast<std::int64_t>(blockIdx.y) * most_contenders(job.vocab_size);
+  wait_then_start_next();
+  if (!keeps_few(rule)) {
+    return;
+  }
+  float logits[kThreadLogits];
+  load_logits(job, logits);
+  const float top = state.top;
+  const bool is_done = state.is_done;
+  const unsigned bound = bound_of_groups(state, rule.top_k);
+#pragma unroll
+  for (int i = 0; i < kThreadLogits; ++i) {
+    const TokenId token = token_of(i);
+    const unsigned key = order_key(logits[i]);
+    if (!is_done && token < job.vocab_size && key > bound) {
+      contenders[atomicAdd(&state.contenders, 1)] = {logits[i], token,
+                                                     weight_of(logits[i], top, rule)};
+    } else if (!is_done && token < job.vocab_size && key == bound) {
+      atomicAdd(&state.ties, 1);
+      atomicMax(&state.best, candidate(gumbel_noise(rule.seed, row.position, token), token));
+    }
+  }
+  if (!is_last_block(&state.arrivals, gridDim.x)) {
+    return;
+  }
+  const float tied_logit = value_of_key(bound);
+  const Contender tie{tied_logit, ~static_cast<TokenId>(state.best),
+                      weight_of(tied_logit, top, rule)};
+  const Wide best =
+      draw_among(contenders, state.contenders, tie, state.ties, rule, row.position, top);
+  state.group_tops[threadIdx.x] = 0;
+  if (threadIdx.x == 0 && !is_done) {
+    state.contenders = 0;
+    state.ties = 0;
+    state.best = 0;
+    state.is_done = true;
+    deliver(job, row.slot, rule, winner_of(best));
+  }
+}
+
 // In the last block: finds the bin, from the top down, in which the needed weight is reached.
-__device__ void choose_bin(const Stage& job, const SamplingRule& rule, SamplerState& state, int shift) {
+__device__ void choose_bin(const Stage& job, const SamplingRule& rule, SamplerState& state,
+                           int shift) {
   __shared__ Wide warp_totals[kWarps];
   const int top_bin = kSamplerBins - 1 - threadIdx.x * kThreadBins;
   const unsigned prefix = job.digit == 0 ? 0 : state.prefix;
@@ -121,8 +262,8 @@ __device__ void choose_bin(const Stage& job, const SamplingRule& rule, SamplerSt
     total += warp_totals[warp];
   }
   if (job.digit == 0) {
-    needed = job.by_mass ? static_cast<Wide>(ceil(static_cast<double>(total) * rule.top_p)) : rule.top_k;
-    needed = min(max(needed, Wide{1}), total);
+    needed = job.by_mass ? share_of(total, rule) : rule.top_k;
+    needed = min(needed, total);
   }
 #pragma unroll
   for (int i = 0; i < kThreadBins; ++i) {
@@ -165,7 +306,7 @@ __global__ __launch_bounds__(kThreads) void filter_kernel(Stage job) {
     const bool matches = job.digit == 0 || (key ^ prefix) >> unknown_bits == 0;
     if (token_of(i) < job.vocab_size && key >= floor && matches) {
       const int bin = (key >> shift) % kSamplerBins;
-      const Wide weight = job.by_mass ? static_cast<Wide>(expf((logits[i] - top) / rule.temperature) * 0x1p40F) : 1;
+      const Wide weight = job.by_mass ? weight_of(logits[i], top, rule) : 1;
       atomicAdd(&halves[0][bin], static_cast<unsigned>(weight % (1 << kHalfBits)));
       if (weight >> kHalfBits != 0) {
         atomicAdd(&halves[1][bin], static_cast<unsigned>(weight >> kHalfBits));
@@ -204,15 +345,13 @@ __global__ __launch_bounds__(kThreads) void draw_kernel(Sampler job) {
   Wide best = 1;
 #pragma unroll
   for (int i = 0; i < kThreadLogits; ++i) {
-    const float tempered = (logits[i] - top) / rule.temperature;
-    if (token_of(i) < job.vocab_size && order_key(logits[i]) >= floor && expf(tempered) >= rule.min_p) {
-      best = max(best, candidate(tempered + noise[i], token_of(i)));
+    if (token_of(i) < job.vocab_size && order_key(logits[i]) >= floor) {
+      best = max(best, drawn(logits[i], token_of(i), noise[i], top, rule));
     }
   }
   best = best_of_row(state, best);
   if (best != 0) {
-    // Nothing is kept only if a penalty has made the largest logit infinite.
-    deliver(job, row.slot, rule, best == 1 ? kNotFinite : ~static_cast<TokenId>(best));
+    deliver(job, row.slot, rule, winner_of(best));
   }
 }
 
@@ -221,6 +360,9 @@ __global__ __launch_bounds__(kThreads) void draw_kernel(Sampler job) {
 void launch_sampler(Queue& queue, const Sampler& sampler, int rows, const SamplerStages& stages) {
   const LaunchShape shape{dim3(ceil_div(sampler.vocab_size, kBlockLogits), rows), kThreads};
   queue.launch(find_top_kernel, shape, sampler);
+  if (stages.few) {
+    queue.launch(draw_among_few_kernel, shape, sampler);
+  }
   for (int digit = 0; stages.top_k && digit < kDigits; ++digit) {
     queue.launch(filter_kernel, shape, Stage{sampler, false, digit});
   }

@@ -11,12 +11,34 @@ namespace moerun::gpu {
 
 constexpr int kSamplerBins = 2048;
 
+// Tokens fall into groups by their id modulo this. The k-th largest of the groups' maxima leaves
+// little more than k logits above it, so a top-k up to kMostFewTokens needs no histogram.
+constexpr int kSamplerGroups = 256;
+constexpr int kMostFewTokens = 128;
+
+struct alignas(16) Contender {
+  float logit;
+  TokenId token;
+  unsigned long long weight;
+};
+
+MOERUN_HOST_DEVICE inline int most_contenders(int vocab_size) {
+  return kMostFewTokens * ceil_div(vocab_size, kSamplerGroups);
+}
+
+MOERUN_HOST_DEVICE inline bool keeps_few(const SamplingRule& rule) {
+  return rule.temperature > 0 && rule.top_k > 0 && rule.top_k <= kMostFewTokens;
+}
+
 // What the sampler's kernels hand to one another, for one row. It starts as zeros.
 struct SamplerState {
   unsigned long long bins[kSamplerBins];  // Zero between kernels.
   unsigned long long best;                // Likewise: a score's order key above its token's.
   unsigned arrivals;                      // Likewise.
   unsigned not_finite;                    // Likewise.
+  unsigned contenders;                    // Likewise.
+  unsigned ties;                          // Likewise.
+  unsigned group_tops[kSamplerGroups];    // Order keys; zero between steps.
   float top;                              // The largest logit.
   unsigned floor;                         // The order key of the smallest logit that is kept.
   unsigned prefix;                        // The bits of the next floor that are known so far.
@@ -26,12 +48,14 @@ struct SamplerState {
 
 // The kernels that some row of the step needs. A greedy step needs one in all.
 struct SamplerStages {
+  bool few = false;
   bool top_k = false;
   bool top_p = false;
   bool draw = false;
 
   void include(const SamplingRule& rule) {
-    const bool draws = rule.temperature > 0;
+    const bool draws = rule.temperature > 0 && !keeps_few(rule);
+    few = few || keeps_few(rule);
     top_k = top_k || (draws && rule.top_k > 0);
     top_p = top_p || (draws && rule.top_p < 1);
     draw = draw || draws;
@@ -47,6 +71,7 @@ struct Sampler {
   const SamplingRule* rules = nullptr;  // [slots]
   TokenUse* uses = nullptr;             // [slots, vocab_size]
   SamplerState* states = nullptr;       // [rows]
+  Contender* contenders = nullptr;      // [rows, most_contenders(vocab_size)]
   TokenId* last_sampled = nullptr;      // [slots]
   TokenId* delivered = nullptr;         // [rows], in the host's memory.
 };

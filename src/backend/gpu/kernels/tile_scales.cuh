@@ -91,7 +91,8 @@ struct WideAffine {
     const int row = lane_index() % 2;
     for (int group = 0; group < groups_in_tile(format); ++group) {
       const int column = group * format.group;
-      const float value = lane_index() % 4 < 2 ? source.scale(row, column) : source.bias(row, column);
+      const float value =
+          lane_index() % 4 < 2 ? source.scale(row, column) : source.bias(row, column);
       const int index = group * kWarpLanes + lane_index();
       if (format.type == FloatType::f32) {
         reinterpret_cast<float*>(out)[index] = value;

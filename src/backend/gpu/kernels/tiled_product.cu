@@ -25,7 +25,8 @@ struct Shape {
   static constexpr int kInputBytes = kTokens * kTileColumns * 2;
   static constexpr int kWarpWeightBytes = kStrips * Decoder::kMaxTileBytes;
   static constexpr int kStageBytes = kInputBytes + kWarps * kWarpWeightBytes;
-  static constexpr int kBudget = std::min((224 << 10) / kBlocksOnSm - (2 << 10), kWgmma ? 224 << 10 : 97 << 10);
+  static constexpr int kBudget =
+      std::min((224 << 10) / kBlocksOnSm - (2 << 10), kWgmma ? 224 << 10 : 97 << 10);
   // wgmma still reads one stage while the next is unpacked.
   static constexpr int kBusyStages = kWgmma ? 2 : 1;
   static constexpr int kStages = std::clamp(kBudget / kStageBytes, kBusyStages + 1, 8);
@@ -50,7 +51,8 @@ class TileProduct {
     for (int s = 0; s < S::kStrips; ++s) {
       const int strip = min(first_strip_ + s, job.weights.strips - 1);
       const std::int64_t first = job.weights.strip_index(tile.expert, strip);
-      strips_[s] = job.weights.tiles + first * job.weights.strip_tiles * bytes() + lane_index() * 16;
+      strips_[s] =
+          job.weights.tiles + first * job.weights.strip_tiles * bytes() + lane_index() * 16;
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
@@ -154,11 +156,13 @@ class TileProduct {
 #pragma unroll
       for (int token = 0; token < kTokens; token += 8) {
         std::uint32_t b[4];
-        load_matrices(b, input + swizzled_offset(token + lane_index() % 8, 4 * half + lane_index() / 8));
+        load_matrices(
+            b, input + swizzled_offset(token + lane_index() % 8, 4 * half + lane_index() / 8));
 #pragma unroll
         for (int i = 0; i < 2 * S::kStrips; ++i) {
           const int step = i / S::kStrips;
-          mma(sums_[i % S::kStrips] + token / 2, a[i % S::kStrips][step], b[2 * step], b[2 * step + 1]);
+          mma(sums_[i % S::kStrips] + token / 2, a[i % S::kStrips][step], b[2 * step],
+              b[2 * step + 1]);
         }
       }
     }
@@ -208,7 +212,7 @@ __global__ __launch_bounds__(S::kThreads, S::kBlocksOnSm) void tiled_kernel(
     }
     __syncthreads();
     // An expert's last tile is half empty on average, so a short one takes a narrower product.
-    constexpr int kNarrow = S::Decoder::kIsTuned ? S::kTokens / 2 : S::kTokens;
+    constexpr int kNarrow = S::Decoder::kIsTuned || S::kTokens == 128 ? S::kTokens / 2 : S::kTokens;
     if (kNarrow < S::kTokens && tile.count <= kNarrow) {
       TileProduct<S, kNarrow>(job, tile, rows, stages).run();
     } else {
@@ -219,15 +223,17 @@ __global__ __launch_bounds__(S::kThreads, S::kBlocksOnSm) void tiled_kernel(
 
 template <class S>
 void launch_shape(Queue& queue, const Product& job) {
-  const dim3 blocks(ceil_div(job.weights.strips, S::kWarps * S::kStrips), most_row_tiles(job, S::kTokens));
+  const dim3 blocks(ceil_div(job.weights.strips, S::kWarps * S::kStrips),
+                    most_row_tiles(job, S::kTokens));
   const int shared_bytes = S::kStages * S::kStageBytes + sizeof(TileRows<S::kTokens>);
   queue.launch(tiled_kernel<S>, {blocks, S::kThreads, shared_bytes}, job);
 }
 
 // Whether tiles of this size give most SMs a block.
 bool fills(const Queue& queue, const Product& job, int tile_rows, int strips) {
-  const int blocks = ceil_div(job.tokens * job.routing.token_rows, tile_rows) * ceil_div(job.weights.strips, strips);
-  return blocks * 100 >= queue.multiprocessors() * knob("T_FILL", 70);
+  const int blocks = ceil_div(job.tokens * job.routing.token_rows, tile_rows) *
+                     ceil_div(job.weights.strips, strips);
+  return blocks * 10 >= queue.multiprocessors() * 7;
 }
 
 int rows_of_expert(const Product& job) {
@@ -239,11 +245,12 @@ void launch_with(Queue& queue, const Product& job) {
   constexpr int kMostRowsForSmallTiles = 48;
   constexpr int kLeastTilesForWideBlocks = 32;  // An SM's one block cannot hide its start and end.
   const bool is_large = rows_of_expert(job) > kMostRowsForSmallTiles && fills(queue, job, 128, 8);
+  if (queue.has_wgmma() && !is_large) {
+    return launch_shape<Shape<Decoder, 64, 1, 8, 3, true>>(queue, job);
+  }
   if constexpr (Decoder::kIsTuned) {
-    if (queue.has_wgmma() && !is_large) {
-      return launch_shape<Shape<Decoder, 64, 1, 8, 3, true>>(queue, job);
-    }
-    if (queue.has_wgmma() && job.weights.strip_tiles >= kLeastTilesForWideBlocks && fills(queue, job, 128, 16)) {
+    if (queue.has_wgmma() && job.weights.strip_tiles >= kLeastTilesForWideBlocks &&
+        fills(queue, job, 128, 16)) {
       return launch_shape<Shape<Decoder, 128, 1, 16, 1, true>>(queue, job);
     }
     if (!queue.has_wgmma() && !is_large) {
@@ -260,11 +267,14 @@ void launch_with(Queue& queue, const Product& job) {
 }  // namespace
 
 bool fills_tiles(const Queue& queue, const Product& product) {
-  return rows_of_expert(product) > knob(product.routing.scores ? "T_ROWS" : "T_DROWS", product.routing.scores ? 12 : 32) && fills(queue, product, 64, 8);
+  // Where the two took equally long on an H200, at the shapes of Qwen3 and gpt-oss.
+  const int least_rows = product.routing.scores == nullptr ? 33 : 11;
+  return rows_of_expert(product) >= least_rows && fills(queue, product, 64, 8);
 }
 
 void launch_tiled_product(Queue& queue, const Product& product) {
-  with_decoder(product.weights.format, [&]<class Decoder>(Decoder) { launch_with<Decoder>(queue, product); });
+  with_decoder(product.weights.format,
+               [&]<class Decoder>(Decoder) { launch_with<Decoder>(queue, product); });
 }
 
 }  // namespace moerun::gpu

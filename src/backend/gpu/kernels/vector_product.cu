@@ -12,14 +12,16 @@ namespace moerun::gpu {
 namespace {
 
 constexpr int kMaxWarps = 16;
+constexpr int kMaxSharedBytes = 96 << 10;  // Every card gives a block this much.
+constexpr int kRouterStrips = kMaxExperts / kStripRows;
 
 struct VectorProduct : Product {
-  int ranks = 1;  // A token's experts that a block has in flight.
-  int slices = 1;       // Warps that share a strip of one expert.
-  int slice_tiles = 0;  // Tiles of each.
+  int ranks = 1;           // A token's experts that a block has in flight.
+  int slices = 1;          // Warps that share a strip of one expert.
+  int slices_inverse = 0;  // Times 256 and rounded up, which divides any warp's index exactly.
+  int slice_tiles = 0;     // Tiles of each.
   RingShape ring;
-  bool starts_next_early = false;
-  unsigned long long* stamps = nullptr;  // TUNING
+  bool starts_next_early = false;  // So that a mixer can load its cache or state meanwhile.
 };
 
 // One warp's tiles. Their part of the input passes through the ring with them.
@@ -33,9 +35,10 @@ class Slice {
     return job.ring.places * Ring::place_bytes(job.weights.format);
   }
 
-  __device__ Slice(const VectorProduct& job, int slice, std::uint8_t* shared, RingBarriers& barriers)
+  __device__ Slice(const VectorProduct& job, int slice, std::uint8_t* shared,
+                   RingBarriers& barriers)
       : weights_(job.weights),
-        ring_(job.weights.format, job.ring, shared, barriers),
+        ring_(job.weights.format, job.ring, kRingChunks, shared, barriers),
         first_tile_(slice * job.slice_tiles),
         tiles_(min(job.slice_tiles, job.weights.strip_tiles - first_tile_)) {}
 
@@ -112,7 +115,8 @@ class Slice {
 
   __device__ void copy_input(int chunk) const {
     if (lane_index() / 8 < kChunk && chunk * kChunk + lane_index() / 8 < tiles_) {
-      copy_async_through_l1(ring_.place(chunk) + lane_index() * 16, input_ + chunk * kChunk * kTileColumns);
+      copy_async_through_l1(ring_.place(chunk) + lane_index() * 16,
+                            input_ + chunk * kChunk * kTileColumns);
     }
   }
 
@@ -160,6 +164,7 @@ class StripTotal {
   // By all warps. Returns in warp 0, whose first lanes get the strip's rows.
   __device__ float operator()(int warp, float2 sums, float squares) const {
     sums = {sum_lanes<1, 4>(sums.x), sum_lanes<1, 4>(sums.y)};
+    squares = factor_.squares == nullptr ? 0 : sum_lanes(squares);
     if (lane_index() % 4 == 0) {
       *in_shared<float2>(own_) = sums;
     }
@@ -173,13 +178,15 @@ class StripTotal {
     float totals[4] = {};
 #pragma unroll
     for (int i = 0; i < kMaxWarps; ++i) {
-      totals[i % 4] += i * kWarpLanes < blockDim.x ? in_shared<float>(column_)[i * (kStripRows + 2)] : 0;
+      totals[i % 4] +=
+          i * kWarpLanes < blockDim.x ? in_shared<float>(column_)[i * (kStripRows + 2)] : 0;
     }
     const float total = (totals[0] + totals[1]) + (totals[2] + totals[3]);
     if (factor_.squares == nullptr) {
       return total;
     }
-    return total * rsqrtf(__fdividef(__shfl_sync(kAllLanes, total, kStripRows), factor_.width) + factor_.epsilon);
+    return total * rsqrtf(__fdividef(__shfl_sync(kAllLanes, total, kStripRows), factor_.width) +
+                          factor_.epsilon);
   }
 
  private:
@@ -193,28 +200,28 @@ __device__ void wait_for_turn(const VectorProduct& job) {
     start_next_kernel();
   }
   wait_then_start_next();
-  stamp(job.stamps, 1);  // TUNING
 }
 
 // The store and gated endings.
 template <class Decoder>
-__global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void project_kernel(
-    const __grid_constant__ VectorProduct job) {
+__global__ __launch_bounds__(kMaxWarps* kWarpLanes,
+                             2) void project_kernel(const __grid_constant__ VectorProduct job) {
   extern __shared__ uint4 rings[];
   __shared__ RingBarriers barriers[kMaxWarps];
   alignas(8) __shared__ StripTotal::Shared warp_sums;
   const int warp = warp_index();
-  stamp(job.stamps, 0);  // TUNING
-  const int row = blockIdx.x;
-  const int strip = blockIdx.y;
   const Routing& routing = job.routing;
-  const int token = row / routing.token_rows;
-  const int rank = row - token * routing.token_rows;
+  const int rank = blockIdx.x;
+  const int token = blockIdx.y;
+  const int strip = blockIdx.z;
+  const int row = token * routing.token_rows + rank;
   int input_row = job.ending == Ending::gated ? token : row;
   if (job.input_rows != nullptr) {
     input_row = job.input_rows[row].index;
   }
-  Slice<Decoder> slice(job, warp, reinterpret_cast<std::uint8_t*>(rings) + warp * Slice<Decoder>::shared_bytes(job), barriers[warp]);
+  Slice<Decoder> slice(
+      job, warp, reinterpret_cast<std::uint8_t*>(rings) + warp * Slice<Decoder>::shared_bytes(job),
+      barriers[warp]);
 
   slice.aim_at(job.input + static_cast<std::int64_t>(input_row) * job.weights.columns());
   const Squares own_squares(job.factor, input_row);
@@ -224,7 +231,6 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void project_kernel(
   const bool is_routed = routing.scores != nullptr && rank < routing.top_k;
   if (is_routed) {
     wait_then_start_next();  // In this order, because the next kernel reads the scores early.
-  stamp(job.stamps, 1);  // TUNING
     slice.start_input();
     if (job.routed.experts == nullptr) {
       const Choice choice = choose_experts(routing, token, rank + 1);
@@ -232,7 +238,9 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void project_kernel(
       scale = __shfl_sync(kAllLanes, input_scale(routing, choice), rank);
     } else {
       expert = job.routed.experts[row];
-      scale = job.routed.input_scales == nullptr || job.ending != Ending::gated ? 1 : job.routed.input_scales[row];
+      scale = job.routed.input_scales == nullptr || job.ending != Ending::gated
+                  ? 1
+                  : job.routed.input_scales[row];
     }
   }
   slice.start_weights(expert, strip);
@@ -245,19 +253,16 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void project_kernel(
     wait_for_turn(job);
     slice.start_input();
   }
-  const float squares = sum_lanes(own_squares.load());
+  const float squares = own_squares.load();
   if (!is_routed) {
     wait_for_copies<0>();
   }
-  if (is_routed) wait_for_copies<3>();  // TUNING
-  stamp(job.stamps, 2);  // TUNING
   const float value = add_up(warp, slice.multiply(), squares) * scale + bias;
   if (warp != 0) {
     return;
   }
   const float up = __shfl_down_sync(kAllLanes, value, 1);
   const int column = strip * kStripRows + own_row;
-  stamp(job.stamps, 3);  // TUNING
   if (lane_index() >= kStripRows) {
     return;
   }
@@ -269,8 +274,8 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void project_kernel(
   }
 }
 
-// The residual ending. With a pending factor, it has no bias. A block takes its strip of all the token's experts, so the weighted sum
-// needs no atomics.
+// The residual ending. With a pending factor, it has no bias. A block takes its strip of all the
+// token's experts, so the weighted sum needs no atomics.
 template <class Decoder>
 __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void add_to_stream_kernel(
     const __grid_constant__ VectorProduct job) {
@@ -278,9 +283,8 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void add_to_stream_kernel
   __shared__ RingBarriers barriers[kMaxWarps];
   alignas(8) __shared__ StripTotal::Shared warp_sums;
   const int warp = warp_index();
-  stamp(job.stamps, 0);  // TUNING
-  const int token = blockIdx.x;
-  const int strip = blockIdx.y;
+  const int token = blockIdx.y;
+  const int strip = blockIdx.z;
   const Routing& routing = job.routing;
   Choice choice;
   float weight = 1;
@@ -291,9 +295,11 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void add_to_stream_kernel
 
   const int column = strip * kStripRows + lane_index() % kStripRows;
   const int at = token * job.stream.stride + column;
-  const int first_rank = warp / job.slices;
+  const int first_rank = warp * job.slices_inverse >> 8;
   const int part = warp - first_rank * job.slices;
-  Slice<Decoder> slice(job, part, reinterpret_cast<std::uint8_t*>(rings) + warp * Slice<Decoder>::shared_bytes(job), barriers[warp]);
+  Slice<Decoder> slice(
+      job, part, reinterpret_cast<std::uint8_t*>(rings) + warp * Slice<Decoder>::shared_bytes(job),
+      barriers[warp]);
   const float gain = job.next_gain[column];
   float* stored = computed_now(job.stream.values + at);
   const Squares own_squares(job.factor, token);
@@ -318,11 +324,8 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void add_to_stream_kernel
     wait_for_turn(job);
     slice.start_input();
     value = *stored;
-    if (job.factor.squares != nullptr) {
-      squares = sum_lanes(own_squares.load());
-    }
+    squares = own_squares.load();
     wait_for_copies<0>();
-  stamp(job.stamps, 2);  // TUNING
     const float2 sums = slice.multiply();
     weighted.x += own_weight * (sums.x + bias.x);
     weighted.y += own_weight * (sums.y + bias.y);
@@ -335,41 +338,50 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes, 2) void add_to_stream_kernel
     *stored = value;
     job.stream.normed[at] = round_to_bf16(value * gain);
   }
-  stamp(job.stamps, 3);  // TUNING
   squares = sum_lanes<1, kStripRows>(value * value);
   if (lane_index() == 0) {
     job.stream.squares[at / kStripRows] = squares;
   }
 }
 
+// A phase that memory bounds wants small blocks, so that all are resident at once. One that only
+// waits for its input wants each warp to have few tiles. Measured on an H100.
+int wanted_warps(const Product& product) {
+  constexpr int kMostStripsOfLargeBlocks = 512;
+  const bool is_routed = product.routing.scores != nullptr;
+  if (product.ending == Ending::residual) {
+    return is_routed ? std::clamp(product.routing.token_rows, 8, kMaxWarps) : kMaxWarps;
+  }
+  if (is_routed || product.ending == Ending::gated ||
+      product.weights.strips > kMostStripsOfLargeBlocks) {
+    return 4;
+  }
+  return product.weights.strips > kRouterStrips ? 8 : kMaxWarps;
+}
+
 template <class Decoder>
 void launch_with(Queue& queue, const Product& product) {
+  constexpr int kChunk = kChunkTiles<Decoder>;
   const PackedMatrix& weights = product.weights;
   const bool adds = product.ending == Ending::residual;
-  const bool routed = product.routing.scores != nullptr;
-  const int rows = product.tokens * (adds ? 1 : product.routing.token_rows);
-  constexpr int kChunk = kChunkTiles<Decoder>;
-  const int kind = adds ? (routed ? 4 : 1) : product.ending == Ending::gated ? 3 : routed ? 3 : weights.strips <= 32 ? 2 : weights.strips > 1500 ? 5 : 0;  // TUNING
-  static const char* kWarpKnobs[] = {"W_QKV", "W_O", "W_R", "W_GU", "W_D", "W_H"};  // TUNING
-  static const int kWarpDefaults[] = {8, 8, 16, 4, 8, 4};                           // TUNING
-  const int wanted_warps = std::max(knob(kWarpKnobs[kind], kWarpDefaults[kind]), adds ? std::min(kMaxWarps, product.routing.token_rows) : 1);             // TUNING
-
   VectorProduct job{product};
-  job.stamps = next_stamps(kWarpKnobs[kind] + 2);  // TUNING
-  job.starts_next_early = kind != 3 && knob("EARLY", 65) >> kind & 1;
-  // A block stays within the 99 KB of shared memory that every card has.
-  constexpr int kMaxSharedBytes = 96 << 10;
-  const auto shared_bytes = [&] { return job.ranks * job.slices * Slice<Decoder>::shared_bytes(job); };
-  int warps = wanted_warps;
+  job.starts_next_early = product.ending == Ending::store && product.routing.scores == nullptr &&
+                          weights.strips > kRouterStrips;
+  const auto shared_bytes = [&] {
+    return job.ranks * job.slices * Slice<Decoder>::shared_bytes(job);
+  };
+  int warps = wanted_warps(product);
   do {
     job.ranks = adds ? std::min(product.routing.token_rows, warps) : 1;
-    job.slice_tiles = ceil_div(weights.strip_tiles, warps / job.ranks);
-    job.slice_tiles = round_up(job.slice_tiles, kChunk);
+    job.slice_tiles = round_up(ceil_div(weights.strip_tiles, warps / job.ranks), kChunk);
     job.slices = ceil_div(weights.strip_tiles, job.slice_tiles);
-    job.ring = {std::min(ceil_div(job.slice_tiles, kChunk), kRingChunks), queue.has_bulk_copies()};
+    job.ring = {std::min(job.slice_tiles / kChunk, kRingChunks), queue.has_bulk_copies()};
     --warps;
   } while (shared_bytes() > kMaxSharedBytes);
-  const LaunchShape shape{dim3(rows, weights.strips), job.ranks * job.slices * kWarpLanes, shared_bytes()};
+  job.slices_inverse = ceil_div(256, job.slices);
+  const LaunchShape shape{
+      dim3(adds ? 1 : product.routing.token_rows, product.tokens, weights.strips),
+      job.ranks * job.slices * kWarpLanes, shared_bytes()};
   queue.launch(adds ? add_to_stream_kernel<Decoder> : project_kernel<Decoder>, shape, job);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/gpu/kernels/decoders.cuh"
+#include "backend/gpu/kernels/sm90.cuh"
 
 namespace moerun::gpu {
 
@@ -12,7 +13,7 @@ constexpr int kChunkTiles = 24 * 4 / sizeof(typename Decoder::Share);
 constexpr int kRingChunks = 4;
 
 struct RingShape {
-  int places = 0;  // kRingChunks, or all the chunks that a warp has if that is fewer.
+  int places = 0;  // The ring's depth, or all the chunks that a warp has if that is fewer.
   // The copy engine fills the ring. Copies by lanes queue with the SM's other loads, and so delay
   // the kernel ahead while the next one loads early.
   bool uses_bulk_copies = false;
@@ -20,7 +21,7 @@ struct RingShape {
 
 using RingBarriers = std::uint64_t[kRingChunks];
 
-// Chunk i of a warp lies in place i % kRingChunks, after kLeadBytes that its user may fill. The warp
+// Chunk i of a warp lies in place i % depth, after kLeadBytes that its user may fill. The warp
 // fills all places once, and then each again as it has used it. Each fill ends a group of this
 // thread's asynchronous copies, and `read` waits for that group too.
 template <class Decoder, int kLeadBytes = 0>
@@ -32,22 +33,26 @@ class WeightRing {
     return kLeadBytes + kChunk * Decoder::bytes(format);
   }
 
-  __device__ WeightRing(const Format& format, const RingShape& shape, const void* memory,
+  // `depth` is 2 or kRingChunks.
+  __device__ WeightRing(const Format& format, const RingShape& shape, int depth, const void* memory,
                         RingBarriers& barriers)
       : format_(format),
+        depth_(depth),
         uses_bulk_copies_(shape.uses_bulk_copies),
         memory_(computed_now(shared_address(memory))),
         barriers_(computed_now(shared_address(barriers))) {
     if (uses_bulk_copies_) {
       if (lane_index() < kRingChunks) {
-        start_barrier(barrier(lane_index()));
+        start_barrier(barriers_ + 8 * lane_index());
       }
       __syncwarp();
     }
   }
 
+  __device__ int depth() const { return depth_; }
+
   __device__ std::uint32_t place(unsigned chunk) const {
-    return memory_ + chunk % kRingChunks * place_bytes(format_);
+    return memory_ + index_of(chunk) * place_bytes(format_);
   }
 
   // Takes the first chunk of the `tiles` that are left, if there are any.
@@ -64,8 +69,7 @@ class WeightRing {
           }
         }
       } else if (lane_index() == 0) {
-        expect_bytes(barrier(chunk), bytes);
-        copy_bulk(to, from, bytes, barrier(chunk), Eviction::first);
+        copy_bulk_once(to, from, bytes, barrier(chunk));
       }
     }
     commit_copies();
@@ -73,10 +77,10 @@ class WeightRing {
 
   // Waits for a chunk and reads it. Past the `tiles` that are left, the last one is repeated.
   __device__ void read(unsigned chunk, int tiles, typename Decoder::Share (&shares)[kChunk]) {
-    wait_for_copies<kRingChunks - 1>();
+    depth_ == 2 ? wait_for_copies<1>() : wait_for_copies<kRingChunks - 1>();
     if (uses_bulk_copies_) {
-      wait_for_barrier(barrier(chunk), parities_ >> chunk % kRingChunks & 1);
-      parities_ ^= 1 << chunk % kRingChunks;
+      wait_for_barrier(barrier(chunk), parities_ >> index_of(chunk) & 1);
+      parities_ ^= 1 << index_of(chunk);
     }
     __syncwarp();
 #pragma unroll
@@ -87,9 +91,11 @@ class WeightRing {
   }
 
  private:
-  __device__ std::uint32_t barrier(unsigned chunk) const { return barriers_ + chunk % kRingChunks * 8; }
+  __device__ unsigned index_of(unsigned chunk) const { return chunk & (depth_ - 1); }
+  __device__ std::uint32_t barrier(unsigned chunk) const { return barriers_ + index_of(chunk) * 8; }
 
   const Format& format_;
+  int depth_;
   bool uses_bulk_copies_;
   std::uint32_t memory_;
   std::uint32_t barriers_;

@@ -58,47 +58,57 @@ __device__ inline void pin(std::uint32_t (&operand)[kCount]) {
   }
 }
 
-#define MOERUN_EIGHT_SUMS(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3]), "+f"(sums[(i) + 4]), "+f"(sums[(i) + 5]), "+f"(sums[(i) + 6]), "+f"(sums[(i) + 7])
+#define MOERUN_EIGHT_SUMS(i)                                                    \
+  "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3]), \
+      "+f"(sums[(i) + 4]), "+f"(sums[(i) + 5]), "+f"(sums[(i) + 6]), "+f"(sums[(i) + 7])
 
 // sums[64, kTokens] += a[64, 16] b[16, kTokens]. Shared memory holds b as [kTokens, 16], or as it
 // is written here if kTransposed.
 template <int kTokens, bool kTransposed = false>
-__device__ inline void wgmma(float (&sums)[kTokens / 2], const std::uint32_t (&a)[4], std::uint64_t b) {
+__device__ inline void wgmma(float (&sums)[kTokens / 2], const std::uint32_t (&a)[4],
+                             std::uint64_t b) {
   if constexpr (kTokens == 16) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 "
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 "
         "{%0, %1, %2, %3, %4, %5, %6, %7}, "
         "{%8, %9, %10, %11}, %12, 1, 1, 1, %13;"
         : MOERUN_EIGHT_SUMS(0)
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kTransposed}));
   } else if constexpr (kTokens == 32) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
         "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
         "{%16, %17, %18, %19}, %20, 1, 1, 1, %21;"
         : MOERUN_EIGHT_SUMS(0), MOERUN_EIGHT_SUMS(8)
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kTransposed}));
   } else if constexpr (kTokens == 64) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
         "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, "
         "%18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
         "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
         : MOERUN_EIGHT_SUMS(0), MOERUN_EIGHT_SUMS(8), MOERUN_EIGHT_SUMS(16), MOERUN_EIGHT_SUMS(24)
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kTransposed}));
   } else if constexpr (kTokens == 96) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n96k16.f32.bf16.bf16 "
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n96k16.f32.bf16.bf16 "
         "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, "
         "%18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34,"
         " %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47}, "
         "{%48, %49, %50, %51}, %52, 1, 1, 1, %53;"
-        : MOERUN_EIGHT_SUMS(0), MOERUN_EIGHT_SUMS(8), MOERUN_EIGHT_SUMS(16), MOERUN_EIGHT_SUMS(24), MOERUN_EIGHT_SUMS(32), MOERUN_EIGHT_SUMS(40)
+        : MOERUN_EIGHT_SUMS(0), MOERUN_EIGHT_SUMS(8), MOERUN_EIGHT_SUMS(16), MOERUN_EIGHT_SUMS(24),
+          MOERUN_EIGHT_SUMS(32), MOERUN_EIGHT_SUMS(40)
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kTransposed}));
   } else if constexpr (kTokens == 128) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
         "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, "
         "%18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34,"
         " %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, "
         "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
         "{%64, %65, %66, %67}, %68, 1, 1, 1, %69;"
-        : MOERUN_EIGHT_SUMS(0), MOERUN_EIGHT_SUMS(8), MOERUN_EIGHT_SUMS(16), MOERUN_EIGHT_SUMS(24), MOERUN_EIGHT_SUMS(32), MOERUN_EIGHT_SUMS(40), MOERUN_EIGHT_SUMS(48), MOERUN_EIGHT_SUMS(56)
+        : MOERUN_EIGHT_SUMS(0), MOERUN_EIGHT_SUMS(8), MOERUN_EIGHT_SUMS(16), MOERUN_EIGHT_SUMS(24),
+          MOERUN_EIGHT_SUMS(32), MOERUN_EIGHT_SUMS(40), MOERUN_EIGHT_SUMS(48), MOERUN_EIGHT_SUMS(56)
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kTransposed}));
   } else {
     static_assert(kTokens == 16, "no instruction of this width is listed");
