@@ -1,4 +1,4 @@
-"""Checks on real checkpoints. They download 3 GB, and need torch and about 10 GB of memory."""
+"""Checks on real checkpoints. They download 4 GB, and need torch and about 10 GB of memory."""
 
 import subprocess
 import sys
@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_4 = "ibm-granite/granite-4.0-350m"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 512
 PROSE = Path(__file__).with_name("prose.txt")
@@ -84,6 +85,11 @@ def granite(moerun, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def granite_4(moerun, tmp_path_factory):
+    return Subject(moerun, download(GRANITE_4), tmp_path_factory.mktemp("granite-4"))
+
+
+@pytest.fixture(scope="module")
 def smollm2(moerun, tmp_path_factory):
     return Subject(moerun, download(SMOLLM2), tmp_path_factory.mktemp("smollm2"))
 
@@ -100,7 +106,7 @@ def device(request):
     return request.param
 
 
-@pytest.mark.parametrize("name", ["granite", "smollm2"])
+@pytest.mark.parametrize("name", ["granite", "granite_4", "smollm2"])
 def test_reference_agrees_with_transformers(request, name):
     subject = request.getfixturevalue(name)
     assert worst_error(subject.trace("reference").logits, subject.transformers_logits()) < 1e-3
