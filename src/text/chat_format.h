@@ -1,0 +1,67 @@
+// From a chat request, as clients send it, to the prompt for a model.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+#include "text/reply_parser.h"
+#include "text/tokenizer.h"
+
+namespace moerun {
+
+struct ChatPrompt {
+  std::vector<TokenId> tokens;
+  // The lengths of the prefixes that later prompts are likely to share, where recurrent state is
+  // worth a snapshot: after the system message and tools, after the last user message, and before
+  // the assistant's header. They rise, and each is above 0 and below the prompt's length.
+  std::vector<int> snapshots;
+  std::vector<TokenId> stop_tokens;  // Besides those of generation_config.json.
+  ReplyFormat reply;                 // For its ReplyParser.
+};
+
+// A chat template with its tokenizer, and what they show of the model's conventions. Cheap to copy,
+// and safe to share among threads.
+class ChatFormat {
+ public:
+  // Takes the template from `file`, or else from the folder. A synthetic model has an empty
+  // `folder`, and gets a plain template of our own. Throws an Error if there is no template, as for
+  // a base model, or if it does not parse.
+  static ChatFormat load(const std::filesystem::path& folder, Tokenizer tokenizer,
+                         const std::optional<std::filesystem::path>& file = std::nullopt);
+
+  // Reads these fields of an OpenAI chat request, where null means absent, and ignores the rest:
+  //
+  //   messages              role: system, developer, user, assistant or tool
+  //                         content: a string, or a list of parts. {"type": "text", "text"} is
+  //                           text; a part of another type, such as an image, becomes a note
+  //                         reasoning_content, tool_call_id
+  //                         tool_calls: [{"id", "function": {"name", "arguments"}}], whose
+  //                           arguments are an object, or its JSON as a string
+  //   tools                 [{"type": "function", "function": {"name", "description",
+  //                           "parameters"}}]; empty means absent
+  //   reasoning_effort      "none" turns thinking off; minimal, low, medium, high, xhigh or max
+  //   chat_template_kwargs  variables for the template; `enable_thinking` turns thinking on or off
+  //
+  // Throws an Error that names the field for bad input, for tools if the model has no way to call
+  // them, and with the template's message if that rejects the conversation.
+  [[nodiscard]] ChatPrompt prompt(const Json& request) const;
+
+  // For /tokenizer_info: the template's source.
+  [[nodiscard]] const std::string& source() const;
+
+ private:
+  struct Parts;
+  explicit ChatFormat(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+  std::shared_ptr<const Parts> parts_;
+};
+
+// For /tokenizer_info: the text of a token that the folder's tokenizer files name, such as
+// "bos_token" or "eos_token". An empty `folder` has none.
+std::optional<std::string> named_token(const std::filesystem::path& folder,
+                                       const std::string& name);
+
+}  // namespace moerun
