@@ -75,7 +75,7 @@ Progress stream_reply(Engine& engine, Request request, const Tokenizer& tokenize
   Progress progress;
   const RequestId id = engine.add(std::move(request));
   while (engine.busy()) {
-    for (const TokenEvent& event : engine.advance()) {
+    for (const TokenEvent& event : engine.advance().tokens) {
       require_finite(event);
       progress.record(event);
       if (event.finish != Finish::stop_token) {
@@ -113,7 +113,7 @@ int generate(const GenerateOptions& options) {
     tell(fmt::format("using the CPU: {}", setup.device.why_no_gpu));
   }
   const std::unique_ptr<Backend> backend = setup.load(capacity);
-  Engine engine(*backend, setup.device.kind, capacity, setup.model.vocab_size);
+  Engine engine(*backend, setup.device.kind, capacity, setup.model);
 
   catch_interrupt();
   const Progress progress = stream_reply(engine, std::move(request), tokenizer, options);

@@ -49,7 +49,7 @@ Request random_request(const BenchTest& test, int vocab_size, int turn, int stre
 
 void run_until_idle(Engine& engine) {
   while (engine.busy()) {
-    for (const TokenEvent& event : engine.advance()) {
+    for (const TokenEvent& event : engine.advance().tokens) {
       require_finite(event);
     }
   }
@@ -160,7 +160,7 @@ Demand bench_demand(std::span<const BenchTest> tests) {
 std::vector<BenchResult> run_bench_test(Backend& backend, const ModelDescription& model,
                                         const Capacity& capacity, const BenchTest& test,
                                         std::span<const KernelPolicy> arms) {
-  Engine engine(backend, arms.front().device, capacity, model.vocab_size);
+  Engine engine(backend, arms.front().device, capacity, model);
   const auto take_turn = [&](int turn, std::vector<Runs>& runs) {
     for (std::size_t arm = 0; arm < arms.size(); ++arm) {
       backend.set_policy(arms[arm]);

@@ -22,7 +22,7 @@ Capacity capacity_at(int context, DeviceKind device, const Demand& demand) {
     pages += ceil_div<std::int64_t>(held, kPageTokens);
     tokens += held;
   }
-  const int slots = static_cast<int>(demand.positions.size());
+  const int slots = std::max(static_cast<int>(demand.positions.size()), demand.parallel);
   if (pages > kMaxContext / kPageTokens) {
     fail("{} sequences with a context of {} tokens are more than a cache holds", slots, context);
   }
@@ -49,6 +49,10 @@ std::string what_to_try(const Device& device, const ModelDescription& model,
 }
 
 }  // namespace
+
+Demand serving_demand(int parallel) {
+  return {.positions = {1}, .growth = kMaxContext, .step_tokens = kMaxContext, .parallel = parallel};
+}
 
 Capacity plan_capacity(const Device& device, const ModelDescription& model, const Demand& demand) {
   const int limit = std::min(demand.context.value_or(model.max_context), kMaxContext);

@@ -18,7 +18,12 @@ struct Demand {
   std::vector<std::int64_t> positions;  // That each of the sequences alive at once must hold.
   std::int64_t growth = 0;              // Further positions for each, as far as the context goes.
   std::int64_t step_tokens = 1;         // The largest step that would be of use.
+  int parallel = 0;                     // If not 0, that many sequences share a pool instead.
 };
+
+// For a server or a chat: `parallel` sequences of any length over one pool of pages, with room for
+// cached prefixes and their snapshots. Give the Engine the same number.
+Demand serving_demand(int parallel);
 
 // The smallest capacity that meets the demand. Growth shrinks to what the device has free, unless
 // the user set the context. Throws an Error if a sequence is longer than the context.

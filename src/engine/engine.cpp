@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "model/description.h"
 
 namespace moerun {
 
@@ -13,10 +14,12 @@ void require_finite(const TokenEvent& event) {
   }
 }
 
-Engine::Engine(Backend& backend, DeviceKind device, const Capacity& capacity, int vocab_size)
+Engine::Engine(Backend& backend, DeviceKind device, const Capacity& capacity,
+               const ModelDescription& model, int parallel)
     : backend_(backend),
       capacity_(capacity),
-      vocab_size_(vocab_size),
+      vocab_size_(model.vocab_size),
+      parallel_(parallel),
       // A host backend computes inside `submit`, where a step ahead would only delay each token.
       queue_depth_(device == DeviceKind::cuda ? kMaxQueuedSteps : 1),
       pool_(capacity) {}
@@ -47,6 +50,7 @@ void Engine::cancel(RequestId id) {
     pool_.release(job.mapped().sequence);
   }
   waiting_.erase(id);
+  std::erase_if(started_, [id](const StartEvent& event) { return event.request == id; });
   admit();
 }
 
@@ -55,7 +59,7 @@ bool Engine::busy() const {
   return !queued_.empty() || std::ranges::any_of(running_, is_ready);
 }
 
-std::vector<TokenEvent> Engine::advance() {
+Events Engine::advance() {
   while (std::ssize(queued_) < queue_depth_ && submit_step()) {
     ++steps_;
   }
@@ -65,6 +69,7 @@ std::vector<TokenEvent> Engine::advance() {
   const std::vector<RequestId> sampling = std::move(queued_.front());
   queued_.pop_front();
   const StepResult result = backend_.collect();
+  std::vector<StartEvent> started = std::exchange(started_, {});
   std::vector<TokenEvent> events;
   for (std::size_t index = 0; index < sampling.size(); ++index) {
     const auto found = running_.find(sampling[index]);
@@ -79,11 +84,18 @@ std::vector<TokenEvent> Engine::advance() {
       cancel(sampling[index]);
     }
   }
-  return events;
+  return {std::move(started), std::move(events)};
+}
+
+EngineStatistics Engine::statistics() const {
+  return {.running = static_cast<int>(running_.size()),
+          .waiting = static_cast<int>(waiting_.size())};
 }
 
 void Engine::admit() {
-  while (!waiting_.empty() && pool_.has_room(waiting_.begin()->second.positions)) {
+  while (!waiting_.empty() && std::ssize(running_) < parallel_ &&
+         pool_.has_room(waiting_.begin()->second.positions)) {
+    started_.push_back({waiting_.begin()->first, 0});
     Job& job = running_.insert(waiting_.extract(waiting_.begin())).position->second;
     job.sequence = pool_.acquire(job.positions);
     backend_.begin_sampling(job.sequence.slot(), job.request.sampling, job.request.prompt);

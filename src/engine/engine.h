@@ -8,32 +8,12 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "engine/request.h"
 #include "engine/sequence.h"
 
 namespace moerun {
 
-struct Request {
-  std::vector<TokenId> prompt;
-  SamplingRule sampling;
-  int max_tokens = std::numeric_limits<int>::max();
-  std::vector<TokenId> stop_tokens{};
-};
-
-using RequestId = std::int64_t;
-
-enum class Finish : std::uint8_t {
-  no,
-  stop_token,  // The event's token is the stop token, which is no part of the reply.
-  max_tokens,
-  context,
-  not_finite,  // The logits held a NaN or an infinity, and the event has no token.
-};
-
-struct TokenEvent {
-  RequestId request = 0;
-  TokenId token = 0;
-  Finish finish = Finish::no;  // Anything else is the request's last event.
-};
+struct ModelDescription;
 
 // Throws an Error if the event says that the logits were not finite.
 void require_finite(const TokenEvent& event);
@@ -42,8 +22,10 @@ void require_finite(const TokenEvent& event);
 // and then as much of the waiting prompts as fits. One thread at a time may use it.
 class Engine {
  public:
-  // The backend was made for that device and capacity, and outlives the engine.
-  Engine(Backend& backend, DeviceKind device, const Capacity& capacity, int vocab_size);
+  // The backend was made for that device, capacity and model, and outlives the engine. At most
+  // `parallel` requests run at once; the slots that they leave hold snapshots.
+  Engine(Backend& backend, DeviceKind device, const Capacity& capacity,
+         const ModelDescription& model, int parallel = std::numeric_limits<int>::max());
 
   // Requests start in order, each once a slot and its pages are free. Throws an Error if this one
   // could never run.
@@ -57,7 +39,9 @@ class Engine {
 
   // Waits for one step and returns its tokens, of which a part of a prompt has none. On a GPU the
   // next step is then already queued, so the caller's work on the tokens delays nothing.
-  std::vector<TokenEvent> advance();
+  Events advance();
+
+  [[nodiscard]] EngineStatistics statistics() const;
 
   // Sequences wait before this position until `resume`, which lets a benchmark time what follows.
   void pause_at(int position) { pause_position_ = position; }
@@ -82,11 +66,13 @@ class Engine {
   Backend& backend_;
   Capacity capacity_;
   int vocab_size_;
+  int parallel_;
   int queue_depth_;
   CachePool pool_;
   std::map<RequestId, Job> waiting_;  // Ids rise, so these are in the order of arrival.
   std::map<RequestId, Job> running_;
   std::deque<std::vector<RequestId>> queued_;  // For each queued step, the requests that sample.
+  std::vector<StartEvent> started_;
   RequestId next_id_ = 0;
   int pause_position_ = std::numeric_limits<int>::max();
   std::int64_t steps_ = 0;

@@ -39,13 +39,19 @@ Tokens fake_reply(Tokens prompt, int length) {
   return {prompt.end() - length, prompt.end()};
 }
 
+ModelDescription fake_model() {
+  ModelDescription model;
+  model.vocab_size = FakeBackend::kVocabulary;
+  return model;
+}
+
 struct Reply {
   Tokens tokens;
   Finish finish = Finish::no;
 };
 
 void advance(Engine& engine, std::map<RequestId, Reply>& replies) {
-  for (const TokenEvent& event : engine.advance()) {
+  for (const TokenEvent& event : engine.advance().tokens) {
     Reply& reply = replies[event.request];
     EXPECT_EQ(reply.finish, Finish::no) << "an event came after the last";
     reply.tokens.push_back(event.token);
@@ -81,7 +87,7 @@ class Generation : public testing::TestWithParam<DeviceKind> {
   }
 
   FakeBackend backend{kCapacity};
-  Engine engine{backend, GetParam(), kCapacity, FakeBackend::kVocabulary};
+  Engine engine{backend, GetParam(), kCapacity, fake_model()};
 };
 
 INSTANTIATE_TEST_SUITE_P(Devices, Generation, testing::Values(DeviceKind::cpu, DeviceKind::cuda));
@@ -96,7 +102,7 @@ TEST_P(Generation, ChunksThePromptAndNeverRunsPastMaxTokens) {
 TEST_P(Generation, OnlyAGpuHasTheNextStepQueuedWhenATokenArrives) {
   engine.add(request_for(counting(4), 6));
   for (int token = 1; token <= 6; ++token) {
-    EXPECT_EQ(engine.advance().size(), 1U);
+    EXPECT_EQ(engine.advance().tokens.size(), 1U);
     EXPECT_EQ(backend.queued(), GetParam() == DeviceKind::cuda && token < 6 ? 1 : 0);
   }
   EXPECT_FALSE(engine.busy());
@@ -184,7 +190,7 @@ TEST(GenerationOnTheReference, BatchingAndQueueingDoNotChangeADraw) {
   const ModelDescription model = load_checkpoint(kCheckpoint);
   const auto replies_with = [&](DeviceKind queueing, const Capacity& capacity) {
     const auto backend = make_backend(reference_device(), model, capacity, {});
-    Engine engine(*backend, queueing, capacity, model.vocab_size);
+    Engine engine(*backend, queueing, capacity, model);
     for (int index = 0; index < 4; ++index) {
       Request request = request_for(counting(9 + 20 * index, index), 12);
       request.sampling = {.temperature = 0.8F, .top_k = 20, .repetition_penalty = 1.3F, .seed = 5};

@@ -1,0 +1,90 @@
+// What goes into the engine, and what comes out.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "backend/sampling.h"
+
+namespace moerun {
+
+struct Request {
+  std::vector<TokenId> prompt;
+  SamplingRule sampling;
+  int max_tokens = std::numeric_limits<int>::max();
+  std::vector<TokenId> stop_tokens{};
+
+  // Whether it may start from a cached prefix, and leave its own tokens in the cache.
+  bool reuse_prefix = false;
+
+  // Lengths of the prefixes at which a later prompt may branch off, in any order. A model with
+  // recurrent or windowed layers keeps its state there. Those outside the prompt are ignored.
+  std::vector<int> snapshot_positions{};
+
+  // If set, each token comes with its log-probability and that many of the likeliest tokens.
+  std::optional<int> top_logprobs{};
+
+  // So does each token of the prompt, which is then computed whole. Needs `top_logprobs`.
+  bool prompt_logprobs = false;
+};
+
+using RequestId = std::int64_t;
+
+struct Candidate {
+  TokenId token = 0;
+  float logprob = 0;
+};
+
+// From the log-softmax of the raw logits, before penalties and temperature.
+struct Logprobs {
+  float chosen = 0;              // Of the token that stands there.
+  std::vector<Candidate> top{};  // The likeliest first, and the lowest id first in a tie.
+};
+
+// A request got its turn. It comes once, before the request's tokens.
+struct StartEvent {
+  RequestId request = 0;
+  int cached_tokens = 0;  // Of the prompt, and always fewer than all.
+};
+
+enum class Finish : std::uint8_t {
+  no,
+  stop_token,  // The event's token is the stop token, which is no part of the reply.
+  max_tokens,
+  context,
+  not_finite,  // The logits held a NaN or an infinity, and the event has no token.
+};
+
+struct TokenEvent {
+  RequestId request = 0;
+  TokenId token = 0;
+  Finish finish = Finish::no;  // Anything else is the request's last event.
+  Logprobs logprobs{};         // If the request asked.
+
+  // In the first event, if the request asked. The first token of a prompt has none, so entry i is
+  // for token i + 1.
+  std::vector<Logprobs> prompt_logprobs{};
+};
+
+// Of one step. Read `started` first.
+struct Events {
+  std::vector<StartEvent> started;
+  std::vector<TokenEvent> tokens;
+};
+
+struct EngineStatistics {
+  int running = 0;
+  int waiting = 0;       // Not started, or preempted.
+  int pages_used = 0;    // By running requests, of Capacity::pages.
+  int pages_cached = 0;  // By the prefix cache alone, which gives them up on need.
+
+  // Since the engine was made.
+  std::int64_t prefilled_tokens = 0;  // Computed again after a preemption, they count again.
+  std::int64_t reused_tokens = 0;     // The sum of StartEvent::cached_tokens.
+  std::int64_t generated_tokens = 0;
+  std::int64_t preemptions = 0;
+};
+
+}  // namespace moerun
