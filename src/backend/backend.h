@@ -45,6 +45,11 @@ struct StepResult {
   std::vector<float> logits;     // [rows, vocab_size] of the sequences that asked, in order.
 };
 
+struct TokensSoFar {
+  std::span<const TokenId> prompt;
+  std::span<const TokenId> reply{};  // Not empty if a sequence resumes.
+};
+
 // What really ran, for `bench`.
 struct BackendReport {
   MoePath moe_path = MoePath::none;    // In the last step.
@@ -62,9 +67,9 @@ class Backend {
   Backend(const Backend&) = delete;
   Backend& operator=(const Backend&) = delete;
 
-  // Sets how a slot samples from the next submitted step on, and forgets its earlier reply.
-  virtual void begin_sampling(int slot, const SamplingRule& rule,
-                              std::span<const TokenId> prompt) = 0;
+  // Sets how a slot samples from the next submitted step on. The penalties count these tokens,
+  // and none that the slot sampled before.
+  virtual void begin_sampling(int slot, const SamplingRule& rule, const TokensSoFar& tokens) = 0;
 
   // Queues a step, to run after those before it. A GPU returns at once.
   virtual void submit(Step step) = 0;
@@ -76,6 +81,10 @@ class Backend {
   // pages cannot be cut back. A copy to a spare slot is a snapshot, and a copy from it restores
   // one. It happens after the steps already submitted. Pages and sampling state are not touched.
   virtual void copy_slot(int from, int to) = 0;
+
+  // Copies a page of the pool to another, in every paged layer, so that two sequences can go on
+  // from the middle of it. It happens after the steps already submitted.
+  virtual void copy_page(int from, int to) = 0;
 
   // Chooses kernels by this policy from the next step on. No step may be queued.
   virtual void set_policy(const KernelPolicy& policy) = 0;

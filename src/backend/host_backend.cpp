@@ -22,16 +22,10 @@ int output_rows(const StepSequence& sequence) {
 HostBackend::HostBackend(int vocab_size, const Capacity& capacity, const KernelPolicy& policy)
     : vocab_size_(vocab_size), policy_(policy), slots_(capacity.slots) {}
 
-void HostBackend::begin_sampling(int slot, const SamplingRule& rule,
-                                 std::span<const TokenId> prompt) {
+void HostBackend::begin_sampling(int slot, const SamplingRule& rule, const TokensSoFar& tokens) {
   Slot& state = slots_.at(slot);
   state.rule = rule;
-  state.uses.assign(rule.penalizes() ? vocab_size_ : 0, 0);
-  if (rule.penalizes()) {
-    for (const TokenId token : prompt) {
-      state.uses.at(token) = kUsedInPrompt;
-    }
-  }
+  state.uses = token_uses(rule, tokens, vocab_size_);
 }
 
 void HostBackend::submit(Step step) {

@@ -12,7 +12,7 @@ namespace moerun {
 // A step runs inside `submit`.
 class HostBackend : public Backend {
  public:
-  void begin_sampling(int slot, const SamplingRule& rule, std::span<const TokenId> prompt) final;
+  void begin_sampling(int slot, const SamplingRule& rule, const TokensSoFar& tokens) final;
   void submit(Step step) final;
   StepResult collect() final;
   void set_policy(const KernelPolicy& policy) final { policy_ = policy; }

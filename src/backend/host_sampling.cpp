@@ -5,9 +5,6 @@
 #include <functional>
 #include <iterator>
 #include <limits>
-#include <vector>
-
-#include "backend/backend.h"
 
 namespace moerun {
 namespace {
@@ -92,6 +89,21 @@ float lowest_kept(std::span<const float> logits, const SamplingRule& rule,
 }
 
 }  // namespace
+
+std::vector<TokenUse> token_uses(const SamplingRule& rule, const TokensSoFar& tokens,
+                                 int vocab_size) {
+  if (!rule.penalizes()) {
+    return {};
+  }
+  std::vector<TokenUse> uses(vocab_size);
+  for (const TokenId token : tokens.prompt) {
+    uses.at(token) = kUsedInPrompt;
+  }
+  for (const TokenId token : tokens.reply) {
+    uses.at(token) += kUsedInReply;
+  }
+  return uses;
+}
 
 TokenId sample_token(std::span<float> logits, std::span<const TokenUse> uses,
                      const SamplingRule& rule, int position) {

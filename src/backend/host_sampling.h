@@ -2,10 +2,15 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
-#include "backend/sampling.h"
+#include "backend/backend.h"
 
 namespace moerun {
+
+// [vocab_size], or empty if the rule does not penalize.
+std::vector<TokenUse> token_uses(const SamplingRule& rule, const TokensSoFar& tokens,
+                                 int vocab_size);
 
 // Draws a token, or returns kNotFinite. `uses` is [vocab_size] if the rule penalizes, and the
 // penalties are applied to `logits` in place. `position` is that of the token that gave the logits.

@@ -51,7 +51,8 @@ std::string what_to_try(const Device& device, const ModelDescription& model,
 }  // namespace
 
 Demand serving_demand(int parallel) {
-  return {.positions = {1}, .growth = kMaxContext, .step_tokens = kMaxContext, .parallel = parallel};
+  return {
+      .positions = {1}, .growth = kMaxContext, .step_tokens = kMaxContext, .parallel = parallel};
 }
 
 Capacity plan_capacity(const Device& device, const ModelDescription& model, const Demand& demand) {

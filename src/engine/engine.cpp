@@ -98,7 +98,7 @@ void Engine::admit() {
     started_.push_back({waiting_.begin()->first, 0});
     Job& job = running_.insert(waiting_.extract(waiting_.begin())).position->second;
     job.sequence = pool_.acquire(job.positions);
-    backend_.begin_sampling(job.sequence.slot(), job.request.sampling, job.request.prompt);
+    backend_.begin_sampling(job.sequence.slot(), job.request.sampling, {job.request.prompt});
   }
 }
 

@@ -128,6 +128,7 @@ class CountingBackend : public HostBackend {
   CountingBackend() : HostBackend(3, {64, 3, 3, 8}, {}) {}
 
   void copy_slot(int /*from*/, int /*to*/) override {}
+  void copy_page(int /*from*/, int /*to*/) override {}
 
  private:
   void forward(std::span<const Row> rows, std::span<const int> outputs,
@@ -166,7 +167,7 @@ TEST(HostBackend, ASlotPenalizesItsReplyUntilItBeginsAgain) {
     return backend.collect().sampled.at(0);
   };
   for (int reply = 0; reply < 2; ++reply) {
-    backend.begin_sampling(0, {.presence_penalty = 5}, Tokens{1});
+    backend.begin_sampling(0, {.presence_penalty = 5}, {Tokens{1}});
     EXPECT_EQ((Tokens{sample(), sample(), sample()}), (Tokens{1, 0, 2}));
   }
 }

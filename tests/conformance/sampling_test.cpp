@@ -124,7 +124,7 @@ void check_rules(Backend& backend, std::span<const SamplingRule> rules) {
   std::vector<Drawer> drawers;
   for (const int slot : numbers) {
     drawers.emplace_back(std::span(logits).subspan(slot * kLargeVocab, kLargeVocab), rules[slot]);
-    backend.begin_sampling(slot, rules[slot], drawers.back().prompt());
+    backend.begin_sampling(slot, rules[slot], {drawers.back().prompt()});
   }
   for (int position = 1; position <= kDraws; ++position) {
     std::vector<TokenId> expected;
@@ -266,7 +266,7 @@ TEST_P(Conformance, SamplingReportsANanForItsOwnSequenceAlone) {
 StepResult greedy_reply(Backend& backend, const std::vector<TokenId>& prompt, int tokens) {
   const int start = static_cast<int>(prompt.size());
   const std::vector<int> pages = first_numbers(capacity_for(start + tokens).pages);
-  backend.begin_sampling(0, {}, prompt);
+  backend.begin_sampling(0, {}, {prompt});
   StepSequence sequence{0, 0, prompt, pages, StepOutput::sample};
   backend.submit({&sequence, 1});
   std::vector<TokenId> reply;

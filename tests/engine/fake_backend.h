@@ -30,10 +30,9 @@ class FakeBackend : public Backend {
   explicit FakeBackend(const Capacity& capacity)
       : capacity_(capacity), cache_(static_cast<std::size_t>(capacity.pages) * kPageTokens) {}
 
-  void begin_sampling(int slot, const SamplingRule& /*rule*/,
-                      std::span<const TokenId> prompt) override {
+  void begin_sampling(int slot, const SamplingRule& /*rule*/, const TokensSoFar& tokens) override {
     last_sampled_.erase(slot);
-    prompts.emplace_back(prompt.begin(), prompt.end());
+    prompts.emplace_back(tokens.prompt.begin(), tokens.prompt.end());
   }
 
   void submit(Step step) override {
@@ -63,6 +62,12 @@ class FakeBackend : public Backend {
   void copy_slot(int from, int to) override {
     EXPECT_TRUE(std::min(from, to) >= 0 && std::max(from, to) < capacity_.slots);
     copies.emplace_back(from, to);
+  }
+
+  void copy_page(int from, int to) override {
+    ASSERT_TRUE(from != to && std::min(from, to) >= 0 && std::max(from, to) < capacity_.pages);
+    std::copy_n(cache_.begin() + from * kPageTokens, kPageTokens,
+                cache_.begin() + to * kPageTokens);
   }
 
   void set_policy(const KernelPolicy& policy) override {

@@ -17,6 +17,7 @@ class AttentionBlock final : public MixerBlock {
   void run(const Machine& machine, std::span<const TokenPlace> places, const Residual& residual,
            Scratch& scratch) override;
   void copy_slot(int from, int to) override { cache_.copy_ring(from, to); }
+  void copy_page(int from, int to) override { cache_.copy_page(from, to); }
 
  private:
   // A few tokens of one sequence, against a range of positions. A lone token's positions are split

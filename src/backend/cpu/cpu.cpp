@@ -86,6 +86,12 @@ class CpuBackend final : public HostBackend {
     }
   }
 
+  void copy_page(int from, int to) override {
+    for (const Blocks& layer : layers_) {
+      layer.mixer->copy_page(from, to);
+    }
+  }
+
  private:
   struct Blocks {
     std::unique_ptr<MixerBlock> mixer;

@@ -46,6 +46,11 @@ class KeyValueCache {
     std::copy_n(elements_ + from * ring, ring, elements_ + to * ring);
   }
 
+  void copy_page(int from, int to) {
+    const std::int64_t all_heads = layout_.ring_pages > 0 ? 0 : page_size_ * heads_;
+    std::copy_n(elements_ + from * all_heads, all_heads, elements_ + to * all_heads);
+  }
+
   // The panel that starts at this position of the sequence's index-th page.
   [[nodiscard]] const std::uint8_t* keys(const CacheView& view, int index, int head,
                                          int position) const {

@@ -33,6 +33,9 @@ class MixerBlock {
 
   // The slots differ.
   virtual void copy_slot(int from, int to) = 0;
+
+  // Only attention has pages.
+  virtual void copy_page(int /*from*/, int /*to*/) {}
 };
 
 }  // namespace moerun::cpu

@@ -4,6 +4,7 @@
 
 #include "backend/gpu/forward.h"
 #include "backend/gpu/gpu.h"
+#include "backend/host_sampling.h"
 
 namespace moerun::gpu {
 namespace {
@@ -80,16 +81,12 @@ class GpuBackend final : public Backend {
   // A queued step may still write to pinned memory.
   ~GpuBackend() override { cudaStreamSynchronize(queue_.stream()); }
 
-  void begin_sampling(int slot, const SamplingRule& rule,
-                      std::span<const TokenId> prompt) override {
+  void begin_sampling(int slot, const SamplingRule& rule, const TokensSoFar& tokens) override {
     select_device(device_.ordinal);
     rules_[slot] = rule;
     queue_.copy(state_.scratch.rules + slot, &rule, sizeof rule);
     if (rule.penalizes()) {
-      std::vector<TokenUse> uses(state_.model.vocab_size);
-      for (const TokenId token : prompt) {
-        uses[token] = kUsedInPrompt;
-      }
+      const std::vector<TokenUse> uses = token_uses(rule, tokens, state_.model.vocab_size);
       queue_.copy(state_.scratch.sampler.uses + slot * uses.size(), uses.data(),
                   std::span(uses).size_bytes());
     }
@@ -124,12 +121,8 @@ class GpuBackend final : public Backend {
     return {{ticket.tokens(), ticket.tokens() + ticket.sampled_count}, std::move(ticket.logits)};
   }
 
-  void copy_slot(int from, int to) override {
-    select_device(device_.ordinal);
-    for (const auto& [start, bytes] : state_.caches.slot_memory) {
-      queue_.copy(start + to * bytes, start + from * bytes, bytes);
-    }
-  }
+  void copy_slot(int from, int to) override { copy_part(state_.caches.slot_memory, from, to); }
+  void copy_page(int from, int to) override { copy_part(state_.caches.page_memory, from, to); }
 
   void set_policy(const KernelPolicy& policy) override {
     policy_ = policy;
@@ -149,6 +142,13 @@ class GpuBackend final : public Backend {
   }
 
  private:
+  void copy_part(std::span<const Caches::Parts> memory, int from, int to) {
+    select_device(device_.ordinal);
+    for (const auto& [start, bytes] : memory) {
+      queue_.copy(start + to * bytes, start + from * bytes, bytes);
+    }
+  }
+
   // Each returns the path that its experts take.
   MoePath run(Ticket& ticket, const StepLists& lists, const SamplerStages& stages) {
     Forward forward(queue_, state_, policy_, lists);

@@ -103,6 +103,8 @@ Caches place_caches(const DeviceModel& model, const Capacity& capacity, Arena& a
         take_for_slots(cache.pages, cache.layout.ring_pages * page);
       } else {
         cache.pages = arena.take<Bf16>(cache.layout.pages * page);
+        caches.page_memory.push_back(
+            {reinterpret_cast<std::uint8_t*>(cache.pages), page * std::int64_t{sizeof(Bf16)}});
       }
     } else if (const auto* recurrence = std::get_if<Recurrence>(&layer.mixer.core)) {
       take_for_slots(cache.history, kTaps * recurrence->convolution.channels);

@@ -15,13 +15,14 @@ struct Caches {
     float* history = nullptr;  // Of a convolution.
     float* states = nullptr;   // Of a recurrence.
   };
-  // Memory of which each slot has its own part.
-  struct SlotMemory {
+  // Memory of which each slot, or each page of the pool, has its own part.
+  struct Parts {
     std::uint8_t* start = nullptr;
-    std::int64_t slot_bytes = 0;
+    std::int64_t part_bytes = 0;
   };
   std::vector<Layer> layers;
-  std::vector<SlotMemory> slot_memory;
+  std::vector<Parts> slot_memory;
+  std::vector<Parts> page_memory;
   int* page_tables = nullptr;  // [slots, table_stride]
   int table_stride = 0;
 };

@@ -37,6 +37,11 @@ class HeadCache {
     std::copy_n(values_.get() + from * ring, ring, values_.get() + to * ring);
   }
 
+  void copy_page(int from, int to) const {
+    const std::size_t page = layout_.ring_pages > 0 ? 0 : width_ * kPageTokens;
+    std::copy_n(values_.get() + from * page, page, values_.get() + to * page);
+  }
+
  private:
   LayerCache layout_;
   std::size_t width_;
@@ -119,6 +124,15 @@ class ReferenceBackend final : public HostBackend {
       if (cache.attention) {
         cache.attention->keys.copy_ring(from, to);
         cache.attention->values.copy_ring(from, to);
+      }
+    }
+  }
+
+  void copy_page(int from, int to) override {
+    for (const MixerCache& cache : caches_) {
+      if (cache.attention) {
+        cache.attention->keys.copy_page(from, to);
+        cache.attention->values.copy_page(from, to);
       }
     }
   }
