@@ -9,3 +9,10 @@ moerun_library(moerun_tokenizer
   LINKS moerun_base ${MOERUN_PCRE2_LIBRARY} ${MOERUN_UTF8PROC_LIBRARY})
 
 add_subdirectory(jinja)
+
+moerun_library(moerun_chat
+  SOURCES
+    chat_format.cpp chat/conventions.cpp chat/messages.cpp chat/normalize.cpp reply_parser.cpp
+    reply/calls.cpp reply/harmony_reader.cpp reply/literal_reader.cpp reply/output.cpp
+    reply/tagged_reader.cpp reply/text_stream.cpp
+  LINKS moerun_tokenizer moerun_chat_template)

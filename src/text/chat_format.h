@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/files.h"
+#include "text/chat_template.h"
 #include "text/reply_parser.h"
 #include "text/tokenizer.h"
 
@@ -50,7 +51,7 @@ class ChatFormat {
   // them, and with the template's message if that rejects the conversation.
   [[nodiscard]] ChatPrompt prompt(const Json& request) const;
 
-  // For /tokenizer_info: the template's source.
+  // The template's source.
   [[nodiscard]] const std::string& source() const;
 
  private:
@@ -58,10 +59,5 @@ class ChatFormat {
   explicit ChatFormat(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
   std::shared_ptr<const Parts> parts_;
 };
-
-// For /tokenizer_info: the text of a token that the folder's tokenizer files name, such as
-// "bos_token" or "eos_token". An empty `folder` has none.
-std::optional<std::string> named_token(const std::filesystem::path& folder,
-                                       const std::string& name);
 
 }  // namespace moerun

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "text/jinja/template.h"
+#include "text/json_field.h"
 
 namespace moerun {
 namespace {
@@ -13,16 +14,17 @@ namespace fs = std::filesystem;
 using jinja::Dict;
 using jinja::Value;
 
-// By name: "default", and "tool_use" for requests with tools.
-using Templates = std::map<std::string, jinja::Template>;
-using SpecialTokens = std::map<std::string, std::string>;
+struct SourcedTemplate {
+  SourcedTemplate(const std::string& text, const std::string& name)
+      : source(text), parsed(text, name) {}
 
-// Null if the field is absent, or if `object` is no object.
-const Json& field(const Json& object, const std::string& name) {
-  static const Json null;
-  const auto found = object.find(name);
-  return found == object.end() ? null : *found;
-}
+  std::string source;
+  jinja::Template parsed;
+};
+
+// By name: "default", and "tool_use" for requests with tools.
+using Templates = std::map<std::string, SourcedTemplate>;
+using SpecialTokens = std::map<std::string, std::string>;
 
 // A broken link counts, so that an unfinished download is reported and not passed over.
 bool is_present(const fs::path& path) {
@@ -39,6 +41,11 @@ Json read_optional_object(const fs::path& path) {
     fail("{} is not a JSON object", path.string());
   }
   return object;
+}
+
+// An empty path is no folder, rather than the current one.
+Json read_config(const fs::path& folder, const char* name = "tokenizer_config.json") {
+  return folder.empty() ? Json::object() : read_optional_object(folder / name);
 }
 
 void add_template_file(Templates& templates, const std::string& name, const fs::path& path) {
@@ -123,7 +130,7 @@ SpecialTokens find_special_tokens(const fs::path& folder, const Json& config) {
   SpecialTokens tokens;
   add_special_tokens(tokens, config);
   if (!config.contains("added_tokens_decoder")) {
-    add_special_tokens(tokens, read_optional_object(folder / "special_tokens_map.json"));
+    add_special_tokens(tokens, read_config(folder, "special_tokens_map.json"));
   }
   return tokens;
 }
@@ -226,10 +233,16 @@ void add_request(Dict& variables, const Json& request) {
 struct ChatTemplate::Parts {
   Templates templates;
   SpecialTokens special_tokens;
+
+  [[nodiscard]] const SourcedTemplate* choose(bool with_tools) const {
+    const auto chosen =
+        templates.find(with_tools && templates.contains("tool_use") ? "tool_use" : "default");
+    return chosen == templates.end() ? nullptr : &chosen->second;
+  }
 };
 
 ChatTemplate ChatTemplate::load(const fs::path& folder, const std::optional<fs::path>& file) {
-  const Json config = read_optional_object(folder / "tokenizer_config.json");
+  const Json config = read_config(folder);
   auto parts = std::make_shared<Parts>();
   if (file) {
     add_template_file(parts->templates, "default", *file);
@@ -240,6 +253,12 @@ ChatTemplate ChatTemplate::load(const fs::path& folder, const std::optional<fs::
   return ChatTemplate(std::move(parts));
 }
 
+ChatTemplate ChatTemplate::of_source(const std::string& source, const std::string& name) {
+  auto parts = std::make_shared<Parts>();
+  parts->templates.try_emplace("default", source, name);
+  return ChatTemplate(std::move(parts));
+}
+
 std::string ChatTemplate::render(const Json& request) const {
   Dict variables;
   for (const auto& [name, text] : parts_->special_tokens) {
@@ -247,13 +266,23 @@ std::string ChatTemplate::render(const Json& request) const {
   }
   add_request(variables, request);
 
-  const Templates& templates = parts_->templates;
-  const bool uses_tools = !field(request, "tools").is_null() && templates.contains("tool_use");
-  const auto chosen = templates.find(uses_tools ? "tool_use" : "default");
-  if (chosen == templates.end()) {
+  const SourcedTemplate* chosen = parts_->choose(!field(request, "tools").is_null());
+  if (chosen == nullptr) {
     fail("the model has a chat template only for requests with tools");
   }
-  return chosen->second.render(variables);
+  return chosen->parsed.render(variables);
+}
+
+const std::string& ChatTemplate::source(bool with_tools) const {
+  static const std::string none;
+  const SourcedTemplate* chosen = parts_->choose(with_tools);
+  return chosen == nullptr ? none : chosen->source;
+}
+
+std::optional<std::string> named_token(const fs::path& folder, const std::string& name) {
+  const SpecialTokens tokens = find_special_tokens(folder, read_config(folder));
+  const auto found = tokens.find(name);
+  return found == tokens.end() ? std::nullopt : std::optional(found->second);
 }
 
 }  // namespace moerun

@@ -17,14 +17,25 @@ class ChatTemplate {
   static ChatTemplate load(const std::filesystem::path& folder,
                            const std::optional<std::filesystem::path>& file = std::nullopt);
 
+  // A template that belongs to no checkpoint, and so has no special tokens to name.
+  static ChatTemplate of_source(const std::string& source, const std::string& name);
+
   // The exact prompt, generation prompt included, for an object with `messages` and perhaps `tools`
   // and `chat_template_kwargs`. If the template rejects them, throws an Error with its message.
   [[nodiscard]] std::string render(const Json& request) const;
+
+  // The text of the template that requests with or without tools get. Empty if there is none.
+  [[nodiscard]] const std::string& source(bool with_tools) const;
 
  private:
   struct Parts;
   explicit ChatTemplate(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
   std::shared_ptr<const Parts> parts_;
 };
+
+// The text of a token that the folder's tokenizer files name, such as "bos_token" or "eos_token".
+// An empty `folder` has none.
+std::optional<std::string> named_token(const std::filesystem::path& folder,
+                                       const std::string& name);
 
 }  // namespace moerun

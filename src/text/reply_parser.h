@@ -15,11 +15,10 @@ namespace moerun {
 // How a model marks up its replies. docs/chat-templates.md shows each.
 enum class Markup : std::uint8_t {
   none,
-  tagged_json,    // Qwen3 and Granite 4
-  tagged_xml,     // Qwen3.5
+  tagged,         // Qwen3, Qwen3.5 and Granite 4
   json_list,      // Granite 3
   tagged_python,  // LFM2
-  bare_python,    // Llama 4
+  bare,           // Llama 4
   harmony,        // gpt-oss
 };
 
@@ -56,7 +55,7 @@ struct ReplyEvent {
 class ReplyParser {
  public:
   // Empty stop strings are ignored.
-  ReplyParser(Tokenizer tokenizer, ReplyFormat format, std::vector<std::string> stops);
+  ReplyParser(Tokenizer tokenizer, const ReplyFormat& format, std::vector<std::string> stops);
   ReplyParser(ReplyParser&& other) noexcept;
   ReplyParser& operator=(ReplyParser&& other) noexcept;
   ~ReplyParser();

@@ -1,5 +1,7 @@
 #include "text/tokenizer.h"
 
+#include <algorithm>
+#include <map>
 #include <unordered_set>
 
 #include "base/files.h"
@@ -13,6 +15,30 @@
 #include "text/bpe/unicode.h"
 
 namespace moerun {
+namespace {
+
+// A noncharacter that breaks up a special token's text, and is dropped once tokens have been found.
+constexpr std::string_view kMark = "\uFDD0";
+// Follows that character where it is a part of the text.
+constexpr std::string_view kKeepMark = "\uFDD1";
+
+std::string without_marks(std::string_view text) {
+  std::string plain;
+  for (std::size_t mark = text.find(kMark); mark != text.npos; mark = text.find(kMark)) {
+    plain += text.substr(0, mark);
+    text.remove_prefix(mark + kMark.size());
+    if (text.starts_with(kKeepMark)) {
+      plain += kMark;
+      text.remove_prefix(kKeepMark.size());
+    }
+  }
+  return plain += text;
+}
+
+// For each stretch of text between added tokens, the number of tokens before it, by its offset.
+using Stretches = std::map<std::size_t, std::size_t>;
+
+}  // namespace
 
 struct Tokenizer::Parts {
   explicit Parts(bpe::File file)
@@ -33,6 +59,7 @@ struct Tokenizer::Parts {
       }
       if (token.special) {
         special_ids.insert(token.id);
+        special_tokens.add(content, token);
       }
     }
   }
@@ -44,6 +71,31 @@ struct Tokenizer::Parts {
     token_bytes[id] = std::move(bytes);
   }
 
+  // A text is escaped if `stretches` is there to be filled.
+  std::vector<TokenId> encode(bpe::Piece text, Stretches* stretches) const {
+    std::vector<TokenId> ids;
+    bpe::Merger::Scratch scratch;
+    const bpe::PieceSink encode_word = [&](bpe::Piece word) {
+      merger.encode(word.text, scratch, ids);
+    };
+    const bpe::PieceSink encode_normalized = [&](bpe::Piece piece) {
+      if (stretches != nullptr) {
+        pre_tokenizer.split({without_marks(piece.text), piece.starts_input}, encode_word);
+      } else {
+        pre_tokenizer.split(piece, encode_word);
+      }
+    };
+    const bpe::PieceSink encode_raw = [&](bpe::Piece piece) {
+      if (stretches != nullptr) {
+        stretches->emplace(piece.text.data() - text.text.data(), ids.size());
+      }
+      const std::string normalized = normalizer.apply(piece.text);
+      normalized_tokens.split({normalized, piece.starts_input}, ids, encode_normalized);
+    };
+    raw_tokens.split(text, ids, encode_raw);
+    return ids;
+  }
+
   bpe::Merger merger;
   bpe::AddedTokens added_tokens;
   bpe::Normalizer normalizer;
@@ -52,6 +104,7 @@ struct Tokenizer::Parts {
   bpe::Decoder decoder;
   bpe::TokenFinder raw_tokens;
   bpe::TokenFinder normalized_tokens;
+  bpe::TokenFinder special_tokens;
   std::vector<std::string> token_bytes;  // By id.
   std::unordered_set<TokenId> special_ids;
 };
@@ -76,24 +129,45 @@ Tokenizer Tokenizer::of_bytes() {
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special) const {
   bpe::require_utf8(text);
-  const Parts& parts = *parts_;
-  std::vector<TokenId> ids;
-  bpe::Merger::Scratch scratch;
-  const bpe::PieceSink encode_word = [&](bpe::Piece word) {
-    parts.merger.encode(word.text, scratch, ids);
-  };
-  const bpe::PieceSink encode_normalized = [&](bpe::Piece piece) {
-    parts.pre_tokenizer.split(piece, encode_word);
-  };
-  const bpe::PieceSink encode_raw = [&](bpe::Piece piece) {
-    const std::string normalized = parts.normalizer.apply(piece.text);
-    parts.normalized_tokens.split({normalized, piece.starts_input}, ids, encode_normalized);
-  };
-  parts.raw_tokens.split({.text = text, .starts_input = true}, ids, encode_raw);
+  std::vector<TokenId> ids = parts_->encode({.text = text, .starts_input = true}, nullptr);
   if (add_special) {
-    const auto& [before, after] = parts.post_processor;
+    const auto& [before, after] = parts_->post_processor;
     ids.insert(ids.begin(), before.begin(), before.end());
     ids.insert(ids.end(), after.begin(), after.end());
+  }
+  return ids;
+}
+
+std::string Tokenizer::escape(std::string_view text) const {
+  bpe::require_utf8(text);
+  std::string escaped;
+  std::size_t copied = 0;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const std::string_view rest = text.substr(at);
+    const bool is_mark = rest.starts_with(kMark);
+    if (is_mark || parts_->special_tokens.finds_start_of(rest)) {
+      const std::size_t end = at + bpe::first_character(rest).size();
+      escaped.append(text, copied, end - copied).append(is_mark ? kKeepMark : kMark);
+      copied = end;
+    }
+  }
+  return escaped.append(text, copied);
+}
+
+std::vector<TokenId> Tokenizer::encode_prompt(std::string_view text,
+                                              std::span<std::size_t> offsets) const {
+  bpe::require_utf8(text);
+  const bpe::Piece whole{.text = text, .starts_input = true};
+  Stretches stretches{{0, 0}};
+  std::vector<TokenId> ids = parts_->encode(whole, &stretches);
+  for (std::size_t& offset : offsets) {
+    // Only the stretch that the offset cuts is encoded again, to see which of its tokens stay.
+    const auto [start, before] = *std::prev(stretches.upper_bound(offset));
+    Stretches ignored;
+    const std::vector<TokenId> cut =
+        parts_->encode(whole.narrowed_to(text.substr(start, offset - start)), &ignored);
+    offset =
+        std::mismatch(ids.begin() + before, ids.end(), cut.begin(), cut.end()).first - ids.begin();
   }
   return ids;
 }

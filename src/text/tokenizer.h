@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,6 +24,15 @@ class Tokenizer {
   // Recognises added tokens in the text. With `add_special`, also adds those that the
   // post-processor asks for, such as a BOS. Throws an Error if the text is not UTF-8.
   [[nodiscard]] std::vector<TokenId> encode(std::string_view text, bool add_special = false) const;
+
+  // The text with marks in it that keep `encode_prompt` from seeing special tokens there, wherever
+  // a template puts it. A text that spells none is unchanged.
+  [[nodiscard]] std::string escape(std::string_view text) const;
+
+  // As `encode`, for a text of which parts are escaped. Replaces each of `offsets`, a byte offset
+  // at the start of a character, with the number of tokens that lie wholly before it.
+  [[nodiscard]] std::vector<TokenId> encode_prompt(std::string_view text,
+                                                   std::span<std::size_t> offsets) const;
 
   // The bytes that a token adds to a text, which may end inside a UTF-8 character. Empty for an id
   // outside the vocabulary, since models pad theirs.

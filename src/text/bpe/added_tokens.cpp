@@ -103,7 +103,7 @@ void TokenFinder::split(Piece piece, std::vector<TokenId>& ids, const PieceSink&
         (token->single_word && touches_word(text.substr(0, begin), text.substr(end)))) {
       continue;
     }
-    if (consumed < begin) {
+    if (consumed <= begin) {
       const std::string_view before = text.substr(consumed, begin - consumed);
       on_text(piece.narrowed_to(token->lstrip ? without_trailing_space(before) : before));
     }

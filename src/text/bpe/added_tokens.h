@@ -32,8 +32,13 @@ class TokenFinder {
  public:
   void add(std::string_view content, const AddedToken& token);
 
-  // Appends each token found to `ids`, and passes on the text around them, in order.
+  // Appends each token found to `ids`, and passes on the text around them, in order, even
+  // where it is empty.
   void split(Piece piece, std::vector<TokenId>& ids, const PieceSink& on_text) const;
+
+  [[nodiscard]] bool finds_start_of(std::string_view text) const {
+    return longest_prefix(text).token != nullptr;
+  }
 
  private:
   struct Node {

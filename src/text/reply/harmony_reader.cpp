@@ -1,0 +1,176 @@
+// gpt-oss writes messages as <|start|>assistant HEADER <|message|> TEXT <|end|>, and the prompt
+// ends inside the first header. Some headers come out garbled, so none is required to be well
+// formed.
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "text/reply/calls.h"
+#include "text/reply/output.h"
+
+namespace moerun::reply {
+namespace {
+
+// A real header is shorter even with a long tool name, so past this it is text.
+constexpr std::size_t kMaxHeaderBytes = 256;
+
+constexpr std::string_view kRecipient = "to=";
+constexpr std::array<std::string_view, 8> kHeaderWords{"<|start|>", "<|channel|>", "<|constrain|>",
+                                                       "assistant", "analysis",    "commentary",
+                                                       "final",     "json"};
+
+std::string_view first_word(std::string_view text) {
+  return text.substr(0, text.find_first_of(" \t\r\n<{"));
+}
+
+// The tool that a header addresses, if any. It may stand before or after the channel.
+std::string_view recipient_of(std::string_view header) {
+  const std::size_t start = header.find(kRecipient);
+  std::string_view name =
+      start == header.npos ? "" : first_word(header.substr(start + kRecipient.size()));
+  return take_prefix(name, "functions.") || name != "assistant" ? name : "";
+}
+
+bool names_channel(std::string_view header, std::string_view channel) {
+  return header.find("<|channel|>" + std::string(channel)) != header.npos;
+}
+
+// What follows the words of a header that never got its <|message|>.
+std::string_view stray_text(std::string_view header) {
+  std::string_view rest = trim_start(header);
+  if (!rest.starts_with("<|") && !rest.starts_with(kRecipient)) {
+    return header;
+  }
+  const auto take_word = [&](std::string_view word) {
+    // The reply may be cut off within the word.
+    return take_prefix(rest, word.starts_with(rest) ? rest : word);
+  };
+  while (!rest.empty()) {
+    if (rest.starts_with(kRecipient)) {
+      rest.remove_prefix(first_word(rest).size());
+    } else if (std::ranges::none_of(kHeaderWords, take_word)) {
+      break;
+    }
+    rest = trim_start(rest);
+  }
+  return rest;
+}
+
+class HarmonyReader final : public Reader {
+ public:
+  HarmonyReader(const ReplyFormat& format, Output& output)
+      : has_tools_(format.tools != nullptr), output_(output) {}
+
+  void read(char byte) override {
+    std::string text;
+    const std::optional<std::string_view> tag = tags_.add(byte, text);
+    read_text(text);
+    if (tag) {
+      read_tag(*tag);
+    }
+  }
+
+  void finish() override {
+    read_text(tags_.release());
+    end_message(/*is_last=*/true);
+  }
+
+ private:
+  void read_tag(std::string_view tag) {
+    if (tag == "<|message|>") {
+      if (in_header_) {
+        start_body(held_);
+      }
+    } else if (tag == "<|call|>" || tag == "<|return|>") {
+      end_message(/*is_last=*/true);
+      output_.stop();
+    } else if (tag == "<|end|>") {
+      end_message(/*is_last=*/false);
+    } else {
+      if (!in_header_ || tag == "<|start|>") {
+        end_message(/*is_last=*/false);
+      }
+      held_ += tag;
+    }
+  }
+
+  void read_text(std::string_view text) {
+    if (!in_header_ && recipient_.empty()) {
+      return write(text);
+    }
+    held_ += text;
+    if (in_header_ && held_.size() > kMaxHeaderBytes) {
+      start_stray_body(/*is_reasoning=*/false);
+    }
+  }
+
+  void start_body(std::string_view header) {
+    const bool is_reasoning = names_channel(header, "analysis") && !names_channel(header, "final");
+    kind_ = is_reasoning ? Kind::reasoning : Kind::content;
+    recipient_ = has_tools_ ? recipient_of(header) : "";
+    in_header_ = false;
+    starts_message_ = true;
+    held_.clear();
+  }
+
+  void start_stray_body(bool is_reasoning) {
+    const std::string all = held_;
+    const std::string_view text = stray_text(all);
+    start_body(std::string_view(all).substr(0, all.size() - text.size()));
+    kind_ = is_reasoning ? Kind::reasoning : kind_;
+    read_text(text);
+  }
+
+  void end_message(bool is_last) {
+    if (in_header_) {
+      // The answer is the last message, so the scraps of a header before it are not.
+      start_stray_body(!is_last && !names_channel(held_, "final"));
+    }
+    if (!recipient_.empty()) {
+      end_call();
+    }
+    in_header_ = true;
+    recipient_.clear();
+    held_.clear();
+  }
+
+  void end_call() {
+    std::optional<std::string> arguments = parse_arguments(held_);
+    if (!arguments) {
+      kind_ = Kind::content;
+      return write(held_);
+    }
+    output_.call({.kind = Kind::tool_call, .text = std::move(*arguments), .name = recipient_});
+    last_kind_ = Kind::tool_call;
+  }
+
+  // Messages of one kind in a row become paragraphs.
+  void write(std::string_view text) {
+    if (text.empty()) {
+      return;
+    }
+    if (std::exchange(starts_message_, false) && last_kind_ == kind_) {
+      output_.write(kind_, "\n\n");
+    }
+    last_kind_ = kind_;
+    output_.write(kind_, text);
+  }
+
+  bool has_tools_;
+  Output& output_;
+  TagFinder tags_{{"<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"}};
+  bool in_header_ = true;
+  std::string held_;  // The header, or a call's arguments.
+  std::string recipient_;
+  Kind kind_ = Kind::content;
+  std::optional<Kind> last_kind_;
+  bool starts_message_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Reader> make_harmony_reader(const ReplyFormat& format, Output& output) {
+  return std::make_unique<HarmonyReader>(format, output);
+}
+
+}  // namespace moerun::reply
