@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "engine/feed_forward.h"
+#include "engine/sequence_cache.h"
 
 namespace moerun {
 namespace {
@@ -14,6 +15,96 @@ int max_step_tokens(DeviceKind device) {
   return device == DeviceKind::cuda ? 4096 : 512;
 }
 
+// A cache that took the last free byte would leave none for the rest of the machine.
+std::int64_t budget_of(const Device& device) {
+  return device.free_bytes - device.free_bytes / 16;
+}
+
+// The largest number in the range that fits, or else `low`. If one fits, so do the smaller.
+template <class Fits>
+int largest_that(const Fits& fits, int low, int high) {
+  while (low < high) {
+    const int middle = high - (high - low) / 2;
+    if (fits(middle)) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return low;
+}
+
+// Sizes a pool that sequences and cached prefixes share: first the snapshots, then the context, and
+// then further pages.
+class PoolPlanner {
+ public:
+  PoolPlanner(const Device& device, const ModelDescription& model, int parallel)
+      : device_(device), model_(model), parallel_(parallel), slots_(parallel) {
+    const std::int64_t least = bytes(capacity(1, 1));
+    // Cached prefixes fill any pool in time, and a host has other programs to run.
+    room_ = std::max<std::int64_t>(budget_of(device) - least, 0) / (is_host() ? 2 : 1);
+    most_bytes_ = least + room_;
+  }
+
+  Capacity plan(int least_context, int most_context) {
+    slots_ += spare_slots(most_context);
+    const int context = largest_that(
+        [&](int tried) { return bytes(capacity(tried, pages_for(tried))) <= most_bytes_; },
+        least_context, most_context);
+    if (is_host()) {
+      most_bytes_ = std::min(most_bytes_, most_bytes_ - room_ + kHostPoolBytes);
+    }
+    const int pages =
+        largest_that([&](int tried) { return bytes(capacity(context, tried)) <= most_bytes_; },
+                     pages_for(context), useful_pages(context));
+    return capacity(context, pages);
+  }
+
+ private:
+  // On a host, a pool is larger than this only to hold one whole context.
+  static constexpr std::int64_t kHostPoolBytes = std::int64_t{2} << 30;
+
+  [[nodiscard]] bool is_host() const { return device_.kind != DeviceKind::cuda; }
+
+  [[nodiscard]] Capacity capacity(int context, int pages) const {
+    const int step_tokens = std::min(max_step_tokens(device_.kind), pages * kPageTokens);
+    return {context, slots_, pages, std::max(step_tokens, slots_)};
+  }
+
+  [[nodiscard]] std::int64_t bytes(const Capacity& capacity) const {
+    return memory_need(device_, model_, capacity).total();
+  }
+
+  // A whole context for each sequence, and one more that is cached.
+  [[nodiscard]] int useful_pages(int context) const {
+    return static_cast<int>(std::min<std::int64_t>(
+        (std::int64_t{parallel_} + 1) * pages_for(context), kMaxContext / kPageTokens));
+  }
+
+  // A turn of a conversation leaves up to three snapshots. They get an eighth of the room at most,
+  // and on a host no more than half of what the pool may take.
+  [[nodiscard]] int spare_slots(int context) const {
+    Capacity tried = capacity(context, useful_pages(context));
+    if (!needs_snapshots(model_, tried)) {
+      return 0;
+    }
+    const std::int64_t share = is_host() ? std::min(room_ / 8, kHostPoolBytes / 2) : room_ / 8;
+    const std::int64_t limit = bytes(tried) + share;
+    const auto fits = [&](int spare) {
+      tried.slots = slots_ + spare;
+      return bytes(tried) <= limit;
+    };
+    return largest_that(fits, 2, 4 * (parallel_ + 1));
+  }
+
+  const Device& device_;
+  const ModelDescription& model_;
+  int parallel_;
+  int slots_;
+  std::int64_t room_ = 0;  // For the cache, past the least that could run.
+  std::int64_t most_bytes_ = 0;
+};
+
 Capacity capacity_at(int context, DeviceKind device, const Demand& demand) {
   std::int64_t pages = 0;
   std::int64_t tokens = 0;
@@ -22,7 +113,7 @@ Capacity capacity_at(int context, DeviceKind device, const Demand& demand) {
     pages += ceil_div<std::int64_t>(held, kPageTokens);
     tokens += held;
   }
-  const int slots = std::max(static_cast<int>(demand.positions.size()), demand.parallel);
+  const int slots = static_cast<int>(demand.positions.size());
   if (pages > kMaxContext / kPageTokens) {
     fail("{} sequences with a context of {} tokens are more than a cache holds", slots, context);
   }
@@ -51,8 +142,7 @@ std::string what_to_try(const Device& device, const ModelDescription& model,
 }  // namespace
 
 Demand serving_demand(int parallel) {
-  return {
-      .positions = {1}, .growth = kMaxContext, .step_tokens = kMaxContext, .parallel = parallel};
+  return {.positions = {1}, .growth = kMaxContext, .parallel = parallel};
 }
 
 Capacity plan_capacity(const Device& device, const ModelDescription& model, const Demand& demand) {
@@ -62,19 +152,16 @@ Capacity plan_capacity(const Device& device, const ModelDescription& model, cons
     fail("the input takes {} tokens, more than {} context of {}", longest,
          demand.context ? "the" : "the model's", limit);
   }
-  int high = static_cast<int>(std::min<std::int64_t>(longest + demand.growth, limit));
-  int low = demand.context ? high : static_cast<int>(longest);
-  // A cache that took the last free byte would leave none for the rest of the machine.
-  const std::int64_t budget = device.free_bytes - device.free_bytes / 16;
-  while (low < high) {
-    const int middle = high - (high - low) / 2;
-    if (memory_need(device, model, capacity_at(middle, device.kind, demand)).total() <= budget) {
-      low = middle;
-    } else {
-      high = middle - 1;
-    }
+  const int high = static_cast<int>(std::min<std::int64_t>(longest + demand.growth, limit));
+  const int low = demand.context ? high : static_cast<int>(longest);
+  if (demand.parallel > 0) {
+    return PoolPlanner(device, model, demand.parallel).plan(low, high);
   }
-  return capacity_at(low, device.kind, demand);
+  const auto fits = [&](int context) {
+    const Capacity capacity = capacity_at(context, device.kind, demand);
+    return memory_need(device, model, capacity).total() <= budget_of(device);
+  };
+  return capacity_at(largest_that(fits, low, high), device.kind, demand);
 }
 
 void require_memory(const Device& device, const ModelDescription& model, const Capacity& capacity) {

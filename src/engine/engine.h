@@ -4,22 +4,20 @@
 #include <cstdint>
 #include <deque>
 #include <limits>
-#include <map>
 #include <vector>
 
 #include "backend/backend.h"
 #include "engine/request.h"
-#include "engine/sequence.h"
+#include "engine/scheduler.h"
+#include "engine/step_plan.h"
 
 namespace moerun {
-
-struct ModelDescription;
 
 // Throws an Error if the event says that the logits were not finite.
 void require_finite(const TokenEvent& event);
 
 // Runs any number of requests in shared steps. Each step has one token of every decoding sequence,
-// and then as much of the waiting prompts as fits. One thread at a time may use it.
+// and a chunk of the prompts. One thread at a time may use it.
 class Engine {
  public:
   // The backend was made for that device, capacity and model, and outlives the engine. At most
@@ -27,12 +25,14 @@ class Engine {
   Engine(Backend& backend, DeviceKind device, const Capacity& capacity,
          const ModelDescription& model, int parallel = std::numeric_limits<int>::max());
 
-  // Requests start in order, each once a slot and its pages are free. Throws an Error if this one
-  // could never run.
+  // Requests start in order, each once a slot and the pages of its prompt can be had. If the pages
+  // run out later, the youngest waits and then goes on as if it had not. Throws an Error if this
+  // one could never run.
   RequestId add(Request request);
 
-  // No event of the request follows. A request that has finished is ignored.
-  void cancel(RequestId id);
+  // No event of the request follows, and the cache keeps what it computed. A request that has
+  // finished is ignored.
+  void cancel(RequestId id) { scheduler_.end(id); }
 
   // Whether `advance` has something to do. If not, no step is queued.
   [[nodiscard]] bool busy() const;
@@ -51,31 +51,29 @@ class Engine {
   [[nodiscard]] std::int64_t steps() const { return steps_; }
 
  private:
-  struct Job {
-    Request request;
-    int positions = 0;  // The most that it feeds: the last token of a reply is never fed.
-    int delivered = 0;
-    Sequence sequence{};  // Once it runs.
+  // What a queued step will return for one request.
+  struct Output {
+    RequestId request = 0;
+    int position = 0;    // Of the first row.
+    int logit_rows = 0;  // 0 for a sampled token.
   };
 
-  void admit();
   [[nodiscard]] int tokens_ready(const Job& job) const;
+  bool find_pages();
   bool submit_step();
-  static Finish finish_after(const Job& job, TokenId token);
+  std::vector<TokenEvent> collect_step();
 
   Backend& backend_;
-  Capacity capacity_;
+  int context_;
   int vocab_size_;
-  int parallel_;
   int queue_depth_;
-  CachePool pool_;
-  std::map<RequestId, Job> waiting_;  // Ids rise, so these are in the order of arrival.
-  std::map<RequestId, Job> running_;
-  std::deque<std::vector<RequestId>> queued_;  // For each queued step, the requests that sample.
-  std::vector<StartEvent> started_;
+  StepLimits limits_;
+  Scheduler scheduler_;
+  std::deque<std::vector<Output>> queued_;
   RequestId next_id_ = 0;
   int pause_position_ = std::numeric_limits<int>::max();
   std::int64_t steps_ = 0;
+  std::int64_t generated_tokens_ = 0;
 };
 
 }  // namespace moerun

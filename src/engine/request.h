@@ -26,7 +26,7 @@ struct Request {
   // If set, each token comes with its log-probability and that many of the likeliest tokens.
   std::optional<int> top_logprobs{};
 
-  // So does each token of the prompt, which is then computed whole. Needs `top_logprobs`.
+  // So does each token of the prompt, which is then computed whole.
   bool prompt_logprobs = false;
 };
 

@@ -9,39 +9,17 @@
 
 namespace moerun {
 
-// A slot, the pages of every position that it may reach, and how far it has come.
-class Sequence {
- public:
-  // The tokens submitted so far.
-  [[nodiscard]] int position() const { return position_; }
-  [[nodiscard]] int slot() const { return slot_; }
+constexpr int pages_for(int positions) {
+  return ceil_div(positions, kPageTokens);
+}
 
-  // Its part of the next step, valid while the sequence and the tokens live.
+struct Sequence {
+  int slot = 0;
+  int position = 0;          // The tokens submitted so far, or taken from a cached prefix.
+  std::vector<int> pages{};  // They may reach past the position.
+
+  // Its part of the next step, valid while the pages and the tokens stay as they are.
   StepSequence feed(std::span<const TokenId> tokens, StepOutput output);
-
- private:
-  friend class CachePool;
-  int slot_ = 0;
-  int position_ = 0;
-  std::vector<int> pages_;
-};
-
-// The slots and pages that no sequence holds.
-class CachePool {
- public:
-  explicit CachePool(const Capacity& capacity);
-
-  [[nodiscard]] bool has_room(int positions) const;
-
-  // Takes all the pages at once, so that a running sequence never lacks one. There must be room.
-  Sequence acquire(int positions);
-
-  // Queued steps may still use the sequence: they run before any step of the next owner.
-  void release(const Sequence& sequence);
-
- private:
-  std::vector<int> free_slots_;  // Taken from the back.
-  std::vector<int> free_pages_;
 };
 
 // Throws an Error that names `source` if an id is outside the vocabulary.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/sequence.h"
+#include "engine/cache_pool.h"
 
 namespace moerun {
 namespace {
@@ -12,6 +12,16 @@ struct Running {
   int index = 0;
   Sequence sequence;
 };
+
+bool has_room(const CachePool& pool, int positions) {
+  return pool.free_slots() > 0 && pool.free_pages() >= pages_for(positions);
+}
+
+Sequence acquire(CachePool& pool, int positions) {
+  Sequence sequence{.slot = pool.take_slot(), .pages = std::vector<int>(pages_for(positions))};
+  std::ranges::generate(sequence.pages, [&] { return pool.take_page(); });
+  return sequence;
+}
 
 // The tokens from `position` to the next edge of the schedule.
 int next_share(const ForcingSchedule& schedule, int position, int length) {
@@ -60,15 +70,15 @@ void force_tokens(Backend& backend, const Capacity& capacity, int vocab_size, Se
   std::vector<Running> running;
   int next = 0;
   while (next < std::ssize(sequences) || !running.empty()) {
-    while (next < std::ssize(sequences) && (running.empty() || pool.has_room(length_of(next)))) {
-      running.push_back({next, pool.acquire(length_of(next))});
+    while (next < std::ssize(sequences) && (running.empty() || has_room(pool, length_of(next)))) {
+      running.push_back({next, acquire(pool, length_of(next))});
       ++next;
     }
     std::vector<StepSequence> step;
     std::vector<int> owners;
     int room = capacity.step_tokens;
     for (auto& [index, sequence] : running) {
-      const int position = sequence.position();
+      const int position = sequence.position;
       const int count =
           std::min(next_share(schedule, position, length_of(index)), capacity.step_tokens);
       if (count <= room) {
@@ -83,9 +93,10 @@ void force_tokens(Backend& backend, const Capacity& capacity, int vocab_size, Se
       return;
     }
     std::erase_if(running, [&](const Running& entry) {
-      const bool ended = entry.sequence.position() == length_of(entry.index);
+      const bool ended = entry.sequence.position == length_of(entry.index);
       if (ended) {
-        pool.release(entry.sequence);
+        pool.release_slot(entry.sequence.slot);
+        pool.release_pages(entry.sequence);
       }
       return ended;
     });

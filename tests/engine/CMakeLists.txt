@@ -1,6 +1,8 @@
 moerun_test(engine_test
-  SOURCES engine_test.cpp reply_test.cpp tuning_test.cpp
+  SOURCES engine_test.cpp reply_test.cpp reuse_test.cpp tuning_test.cpp
   LINKS moerun_engine)
+
+moerun_test(families_test SOURCES families_test.cpp LINKS moerun_engine)
 
 add_library(fake_driver MODULE fake_driver.cpp)
 add_dependencies(engine_test fake_driver)

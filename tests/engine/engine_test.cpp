@@ -3,8 +3,6 @@
 
 #include <gtest/gtest.h>
 
-#include <map>
-#include <numeric>
 #include <set>
 
 #include "base/error.h"
@@ -13,58 +11,14 @@
 #include "engine/teacher_forcing.h"
 #include "fake_backend.h"
 #include "model/load.h"
+#include "requests.h"
 
 namespace moerun {
 namespace {
 
-using Tokens = std::vector<TokenId>;
 using Steps = std::vector<std::vector<int>>;
 
 constexpr const char* kCheckpoint = "tests/oracle/cases/gpt_oss-mlx";
-
-Tokens counting(int length, TokenId first = 0) {
-  Tokens tokens(length);
-  std::iota(tokens.begin(), tokens.end(), first);
-  return tokens;
-}
-
-Request request_for(Tokens prompt, int max_tokens, Tokens stops = {}) {
-  return {std::move(prompt), {}, max_tokens, std::move(stops)};
-}
-
-Tokens fake_reply(Tokens prompt, int length) {
-  for (int count = 0; count < length; ++count) {
-    prompt.push_back(FakeBackend::next_token(prompt));
-  }
-  return {prompt.end() - length, prompt.end()};
-}
-
-ModelDescription fake_model() {
-  ModelDescription model;
-  model.vocab_size = FakeBackend::kVocabulary;
-  return model;
-}
-
-struct Reply {
-  Tokens tokens;
-  Finish finish = Finish::no;
-};
-
-void advance(Engine& engine, std::map<RequestId, Reply>& replies) {
-  for (const TokenEvent& event : engine.advance().tokens) {
-    Reply& reply = replies[event.request];
-    EXPECT_EQ(reply.finish, Finish::no) << "an event came after the last";
-    reply.tokens.push_back(event.token);
-    reply.finish = event.finish;
-  }
-}
-
-std::map<RequestId, Reply> run_all(Engine& engine, std::map<RequestId, Reply> replies = {}) {
-  while (engine.busy()) {
-    advance(engine, replies);
-  }
-  return replies;
-}
 
 template <class Work>
 void expect_error(const Work& work, std::string_view words) {
@@ -81,20 +35,15 @@ class Generation : public testing::TestWithParam<DeviceKind> {
  protected:
   static constexpr Capacity kCapacity{.context = 200, .slots = 3, .pages = 6, .step_tokens = 16};
 
-  Reply reply_to(Request request) {
-    const RequestId id = engine.add(std::move(request));
-    return run_all(engine)[id];
-  }
-
   FakeBackend backend{kCapacity};
-  Engine engine{backend, GetParam(), kCapacity, fake_model()};
+  Engine engine{backend, GetParam(), kCapacity, FakeBackend::model()};
 };
 
 INSTANTIATE_TEST_SUITE_P(Devices, Generation, testing::Values(DeviceKind::cpu, DeviceKind::cuda));
 
 TEST_P(Generation, ChunksThePromptAndNeverRunsPastMaxTokens) {
-  const Reply reply = reply_to(request_for(counting(37), 3));
-  EXPECT_EQ(reply.tokens, fake_reply(counting(37), 3));
+  const Reply reply = reply_to(engine, request_for(counting(37), 3));
+  EXPECT_EQ(reply.tokens, backend.reply(counting(37), 3));
   EXPECT_EQ(reply.finish, Finish::max_tokens);
   EXPECT_EQ(backend.steps, (Steps{{16}, {16}, {5}, {1}, {1}}));
 }
@@ -110,15 +59,15 @@ TEST_P(Generation, OnlyAGpuHasTheNextStepQueuedWhenATokenArrives) {
 
 TEST_P(Generation, EndsAtTheContext) {
   for (const int length : {197, 200}) {
-    const Reply reply = reply_to(request_for(counting(length), 1000));
-    EXPECT_EQ(reply.tokens, fake_reply(counting(length), 201 - length));
+    const Reply reply = reply_to(engine, request_for(counting(length), 1000));
+    EXPECT_EQ(reply.tokens, backend.reply(counting(length), 201 - length));
     EXPECT_EQ(reply.finish, Finish::context);
   }
 }
 
 TEST_P(Generation, EndsAtAStopTokenAndDropsTheStepAfterIt) {
-  const Tokens expected = fake_reply(counting(5), 4);
-  const Reply reply = reply_to(request_for(counting(5), 50, {7, expected.back()}));
+  const Tokens expected = backend.reply(counting(5), 4);
+  const Reply reply = reply_to(engine, request_for(counting(5), 50, {7, expected.back()}));
   EXPECT_EQ(reply.tokens, expected);
   EXPECT_EQ(reply.finish, Finish::stop_token);
   EXPECT_EQ(backend.queued(), 0);
@@ -126,7 +75,7 @@ TEST_P(Generation, EndsAtAStopTokenAndDropsTheStepAfterIt) {
 
 TEST_P(Generation, ReportsLogitsThatAreNotFinite) {
   backend.not_finite_at = 6;
-  const Reply reply = reply_to(request_for(counting(5), 50));
+  const Reply reply = reply_to(engine, request_for(counting(5), 50));
   EXPECT_EQ(reply.tokens.size(), 3U);
   expect_error([&] { require_finite({0, reply.tokens.back(), reply.finish}); }, "not finite");
 }
@@ -147,64 +96,48 @@ TEST_P(Generation, ALongPromptDoesNotStallADecodingSequence) {
   EXPECT_EQ(backend.steps, (Steps{{2, 14}, {1, 15}, {1, 15}, {1, 6}}));
 }
 
-TEST_P(Generation, RequestsThatComeAndGoGetTheRepliesTheyWouldAlone) {
-  std::map<RequestId, Reply> replies;
-  std::map<RequestId, Tokens> expected;
-  for (int round = 0; round < 300; ++round) {
-    const auto below = [&](int limit) {
-      return static_cast<int>(random_bits(round, limit) % limit);
-    };
-    const Tokens prompt = counting(1 + below(150), round);
-    const Tokens reply = fake_reply(prompt, 1 + below(40));
-    const RequestId id = engine.add(round % 2 == 0 ? request_for(prompt, std::ssize(reply))
-                                                   : request_for(prompt, 45, {reply.back()}));
-    expected[id] = reply;
-    for (int step = below(20); step > 0; --step) {
-      advance(engine, replies);
-    }
-    if (const RequestId victim = id - below(3); round % 5 == 4) {
-      engine.cancel(victim);
-      expected[victim].resize(replies[victim].tokens.size());
-    }
-  }
-  replies = run_all(engine, replies);
-  for (const auto& [id, tokens] : expected) {
-    ASSERT_EQ(replies[id].tokens, tokens) << "request " << id;
-  }
-  // Every slot and page came back.
-  backend.steps.clear();
-  for (int slot = 0; slot < 3; ++slot) {
-    engine.add(request_for({slot}, 128));
-  }
+TEST_P(Generation, AShortPromptPassesALongOneWhichKeepsAQuarter) {
+  engine.add(request_for(counting(60), 1));
+  engine.add(request_for(counting(20), 1));
   run_all(engine);
-  EXPECT_EQ(backend.steps, Steps(128, {1, 1, 1}));
+  EXPECT_EQ(backend.steps, (Steps{{4, 12}, {8, 8}, {16}, {16}, {16}}));
+}
+
+TEST_P(Generation, APromptTakesWholeStepsOnlyWhileNothingDecodes) {
+  const Capacity capacity{.context = 9000, .slots = 2, .pages = 200, .step_tokens = 4000};
+  FakeBackend wide(capacity);
+  Engine shared(wide, GetParam(), capacity, FakeBackend::model());
+  shared.add(request_for({1}, 2));
+  shared.add(request_for(counting(9000), 1));
+  run_all(shared);
+  const int chunk = GetParam() == DeviceKind::cuda ? 1024 : 64;
+  EXPECT_EQ(wide.steps[1], (std::vector{1, chunk}));
+  EXPECT_EQ(wide.steps[2], std::vector{std::min(4000, 5001 - chunk)});
+}
+
+TEST_P(Generation, TakesPagesAsRepliesGrowAndPreemptsTheYoungest) {
+  for (int first = 0; first < 3; ++first) {
+    engine.add(request_for({first}, 200));
+  }
+  Replies replies;
+  advance(engine, replies);
+  EXPECT_EQ(engine.statistics().running, 3);
+  EXPECT_EQ(engine.statistics().pages_used, 3);
+  while (engine.statistics().preemptions == 0) {
+    advance(engine, replies);
+  }
+  EXPECT_EQ(engine.statistics().waiting, 1);
+  EXPECT_EQ(replies[2].tokens.size(), 128U);
+  for (const auto& [id, reply] : run_all(engine, replies)) {
+    EXPECT_EQ(reply.tokens, backend.reply(Tokens{static_cast<TokenId>(id)}, 200));
+  }
+  EXPECT_EQ(engine.statistics().generated_tokens, 600);
 }
 
 Device reference_device(std::int64_t free_bytes = std::int64_t{1} << 40) {
   Device device;
   device.free_bytes = free_bytes;
   return device;
-}
-
-TEST(GenerationOnTheReference, BatchingAndQueueingDoNotChangeADraw) {
-  const ModelDescription model = load_checkpoint(kCheckpoint);
-  const auto replies_with = [&](DeviceKind queueing, const Capacity& capacity) {
-    const auto backend = make_backend(reference_device(), model, capacity, {});
-    Engine engine(*backend, queueing, capacity, model);
-    for (int index = 0; index < 4; ++index) {
-      Request request = request_for(counting(9 + 20 * index, index), 12);
-      request.sampling = {.temperature = 0.8F, .top_k = 20, .repetition_penalty = 1.3F, .seed = 5};
-      engine.add(std::move(request));
-    }
-    std::vector<Tokens> tokens;
-    for (const auto& [id, reply] : run_all(engine)) {
-      tokens.push_back(reply.tokens);
-    }
-    return tokens;
-  };
-  const std::vector<Tokens> alone = replies_with(DeviceKind::reference, {128, 1, 2, 128});
-  ASSERT_EQ(alone.size(), 4U);
-  EXPECT_EQ(replies_with(DeviceKind::cuda, {128, 3, 5, 7}), alone);
 }
 
 // Checks every row, and returns the steps.
@@ -216,15 +149,16 @@ Steps force(const std::vector<int>& lengths, const ForcingSchedule& schedule) {
   }
   ModelDescription model;
   model.max_context = 2000;
+  constexpr int kVocabulary = 50;
   const Capacity capacity =
       plan_capacity(reference_device(), model, forcing_demand(sequences, schedule));
-  FakeBackend backend(capacity);
+  FakeBackend backend(capacity, FakeBackend::model(kVocabulary));
   std::vector<int> seen(lengths.size());
-  force_tokens(backend, capacity, 1, sequences, schedule,
+  force_tokens(backend, capacity, kVocabulary, sequences, schedule,
                [&](int sequence, int position, std::span<const float> logits) {
                  EXPECT_EQ(position, seen[sequence]++);
                  const auto history = std::span(sequences[sequence]).first(position + 1);
-                 EXPECT_EQ(logits[0], FakeBackend::next_token(history));
+                 EXPECT_EQ(logits[backend.reply(history, 1)[0]], 1);
                  return true;
                });
   EXPECT_EQ(seen, lengths);
@@ -304,6 +238,30 @@ TEST(CapacityPlan, TheContextIsTheUsersOrTheModelsOrWhatFits) {
                size_text(small.free_bytes) + " free");
   demand.context = 9;
   expect_error([&] { plan_capacity(small, model, demand); }, "context of 9");
+}
+
+TEST(CapacityPlan, AServerGetsOnePoolAndSlotsForSnapshotsIfItsModelNeedsThem) {
+  const ModelDescription windowed = load_checkpoint(kCheckpoint);
+  Demand demand = serving_demand(4);
+  demand.context = 6400;
+  const Capacity roomy = plan_capacity(reference_device(), windowed, demand);
+  EXPECT_EQ(roomy.context, 6400);
+  EXPECT_EQ(roomy.pages, 500);
+  EXPECT_EQ(roomy.slots, 24);
+  const ModelDescription plain = load_checkpoint("tests/oracle/cases/qwen3_moe-mlx");
+  EXPECT_EQ(plan_capacity(reference_device(), plain, demand).slots, 4);
+}
+
+TEST(CapacityPlan, AServerOnAHostLeavesMemoryToOtherPrograms) {
+  const ModelDescription model = load_checkpoint("tests/oracle/cases/qwen3_5_moe-mlx");
+  for (const std::int64_t free_bytes : {std::int64_t{100} << 20, std::int64_t{1} << 40}) {
+    const Device device = reference_device(free_bytes);
+    const Capacity capacity = plan_capacity(device, model, serving_demand(8));
+    EXPECT_GE(capacity.pages * kPageTokens, capacity.context);
+    EXPECT_GE(capacity.slots, 10);
+    EXPECT_EQ(capacity.context == model.max_context, free_bytes > 1e9);
+    EXPECT_LE(memory_need(device, model, capacity).total(), std::min(0.55 * free_bytes, 2.2e9));
+  }
 }
 
 }  // namespace

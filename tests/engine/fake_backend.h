@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <deque>
 #include <map>
 #include <set>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "model/description.h"
 
 namespace moerun {
 
@@ -19,16 +21,35 @@ class FakeBackend : public Backend {
  public:
   static constexpr int kVocabulary = 1'000'000;
 
-  static TokenId next_token(std::span<const TokenId> tokens) {
-    std::uint64_t hash = 0;
-    for (const TokenId token : tokens) {
-      hash = random_bits(hash, token);
-    }
-    return static_cast<TokenId>(hash % kVocabulary);
+  static ModelDescription model(int vocab_size = kVocabulary, const Mixer& mixer = Attention{}) {
+    ModelDescription model;
+    model.vocab_size = vocab_size;
+    model.layers.emplace_back().mixer = mixer;
+    return model;
   }
 
-  explicit FakeBackend(const Capacity& capacity)
-      : capacity_(capacity), cache_(static_cast<std::size_t>(capacity.pages) * kPageTokens) {}
+  // With a recurrent model, it also checks that a slot has the state of its sequence's tokens.
+  explicit FakeBackend(const Capacity& capacity,
+                       const ModelDescription& model = FakeBackend::model())
+      : capacity_(capacity),
+        vocab_size_(model.vocab_size),
+        is_recurrent_(!std::holds_alternative<Attention>(model.layers.at(0).mixer)),
+        cache_(static_cast<std::size_t>(capacity.pages) * kPageTokens),
+        states_(capacity.slots) {}
+
+  // What it draws after the prompt, if nothing stops it.
+  [[nodiscard]] std::vector<TokenId> reply(std::span<const TokenId> prompt, int length) const {
+    std::uint64_t hash = 0;
+    for (const TokenId token : prompt) {
+      hash = random_bits(hash, token);
+    }
+    std::vector<TokenId> tokens(length);
+    for (TokenId& token : tokens) {
+      token = token_after(hash);
+      hash = random_bits(hash, token);
+    }
+    return tokens;
+  }
 
   void begin_sampling(int slot, const SamplingRule& /*rule*/, const TokensSoFar& tokens) override {
     last_sampled_.erase(slot);
@@ -58,11 +79,7 @@ class FakeBackend : public Backend {
     return result;
   }
 
-  // All that it keeps of a sequence is in pages.
-  void copy_slot(int from, int to) override {
-    EXPECT_TRUE(std::min(from, to) >= 0 && std::max(from, to) < capacity_.slots);
-    copies.emplace_back(from, to);
-  }
+  void copy_slot(int from, int to) override { states_.at(to) = states_.at(from); }
 
   void copy_page(int from, int to) override {
     ASSERT_TRUE(from != to && std::min(from, to) >= 0 && std::max(from, to) < capacity_.pages);
@@ -85,37 +102,55 @@ class FakeBackend : public Backend {
 
   std::vector<std::vector<int>> steps;  // The tokens of each sequence of each step.
   std::vector<std::vector<TokenId>> prompts;
-  std::vector<std::pair<int, int>> copies;  // From and to.
-  std::vector<MoePath> paths;               // Of each policy.
-  int not_finite_at = -1;                   // A position.
+  std::vector<MoePath> paths;  // Of each policy.
+  int not_finite_at = -1;      // A position.
 
  private:
-  // A row's one logit is the next token.
+  [[nodiscard]] TokenId token_after(std::uint64_t hash) const {
+    return static_cast<TokenId>(hash % vocab_size_);
+  }
+
+  // The next token's logit is 1, and the others are 0.
+  void add_logits(int position, TokenId token, std::vector<float>& logits) const {
+    logits.resize(logits.size() + vocab_size_);
+    logits[logits.size() - vocab_size_ + token] = position == not_finite_at ? NAN : 1;
+  }
+
   void run(const StepSequence& sequence, StepResult& result) {
     const int end = sequence.position + static_cast<int>(sequence.tokens.size());
     ASSERT_LE(end, capacity_.context);
     ASSERT_EQ(std::ssize(sequence.pages), ceil_div(end, kPageTokens));
-    std::vector<TokenId> history;
-    for (int position = 0; position < end; ++position) {
-      TokenId& cached =
-          cache_.at(sequence.pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
-      if (position >= sequence.position) {
-        const TokenId token = sequence.tokens[position - sequence.position];
-        cached = token == kLastSampled ? last_sampled_.at(sequence.slot) : token;
-      }
-      history.push_back(cached);
-      if (position >= sequence.position && sequence.output == StepOutput::logits) {
-        result.logits.push_back(static_cast<float>(next_token(history)));
+    const auto cached = [&](int position) -> TokenId& {
+      return cache_.at(sequence.pages[position / kPageTokens] * kPageTokens +
+                       position % kPageTokens);
+    };
+    std::uint64_t hash = 0;
+    for (int position = 0; position < sequence.position; ++position) {
+      hash = random_bits(hash, cached(position));
+    }
+    if (is_recurrent_ && sequence.position > 0) {
+      ASSERT_EQ(states_.at(sequence.slot), hash) << "at position " << sequence.position;
+    }
+    for (int position = sequence.position; position < end; ++position) {
+      const TokenId token = sequence.tokens[position - sequence.position];
+      cached(position) = token == kLastSampled ? last_sampled_.at(sequence.slot) : token;
+      hash = random_bits(hash, cached(position));
+      if (sequence.output == StepOutput::logits) {
+        add_logits(position, token_after(hash), result.logits);
       }
     }
+    states_.at(sequence.slot) = hash;
     if (sequence.output == StepOutput::sample) {
-      const TokenId token = last_sampled_[sequence.slot] = next_token(history);
+      const TokenId token = last_sampled_[sequence.slot] = token_after(hash);
       result.sampled.push_back(end - 1 == not_finite_at ? kNotFinite : token);
     }
   }
 
   Capacity capacity_;
+  int vocab_size_;
+  bool is_recurrent_;
   std::vector<TokenId> cache_;
+  std::vector<std::uint64_t> states_;  // [slots]
   std::map<int, TokenId> last_sampled_;
   std::deque<StepResult> results_;
   BackendReport report_;

@@ -1,0 +1,140 @@
+#include "engine/job.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "backend/host_sampling.h"
+#include "base/fail.h"
+#include "engine/logprobs.h"
+
+namespace moerun {
+namespace {
+
+void check(const Request& request, int context, int vocab_size) {
+  if (request.prompt.empty()) {
+    fail("the prompt is empty");
+  }
+  if (std::ssize(request.prompt) > context) {
+    fail("the prompt has {} tokens, more than the context of {}", request.prompt.size(), context);
+  }
+  if (request.max_tokens < 1) {
+    fail("a reply must be allowed at least one token, not {}", request.max_tokens);
+  }
+  if (request.top_logprobs.value_or(0) < 0) {
+    fail("the number of likeliest tokens cannot be negative");
+  }
+  check_token_ids(request.prompt, vocab_size, "the prompt");
+}
+
+}  // namespace
+
+Job::Job(RequestId id, Request request, int context, int vocab_size)
+    : id_(id), request_(std::move(request)), vocab_size_(vocab_size), tokens_(request_.prompt) {
+  check(request_, context, vocab_size);
+  positions_ = length() + std::min(request_.max_tokens - 1, context - length());
+  if (request_.prompt_logprobs && !request_.top_logprobs) {
+    request_.top_logprobs = 0;
+  }
+}
+
+TokensSoFar Job::so_far() const {
+  return {request_.prompt, tokens().subspan(request_.prompt.size())};
+}
+
+std::span<const TokenId> Job::skippable() const {
+  const bool scores_prompt = request_.prompt_logprobs && so_far().reply.empty();
+  return tokens().first(scores_prompt ? prompt_logprobs_.size() : tokens_.size() - 1);
+}
+
+bool Job::may_grow() const {
+  return std::ssize(sequence_.pages) < pages_for(positions_);
+}
+
+void Job::start(Sequence sequence) {
+  sequence_ = std::move(sequence);
+  has_started_ = true;
+  decodes_ = false;
+}
+
+int Job::ready() const {
+  if (decodes_) {
+    // Log-probabilities are drawn on the host, so such a job cannot queue a step ahead.
+    return may_feed() && (!request_.top_logprobs || position() < length()) ? 1 : 0;
+  }
+  int end = length();
+  if (request_.top_logprobs && !wants_logits()) {
+    end = static_cast<int>(skippable().size());
+  }
+  if (const auto cut = cuts_.upper_bound(position()); cut != cuts_.end()) {
+    end = std::min(end, *cut);
+  }
+  return end - position();
+}
+
+bool Job::wants_logits() const {
+  return request_.top_logprobs && position() >= std::ssize(skippable());
+}
+
+StepSequence Job::feed(int count) {
+  const bool unseen = decodes_ && !request_.top_logprobs;
+  const std::span<const TokenId> fed =
+      unseen ? std::span(&kLastSampled, 1) : tokens().subspan(position(), count);
+  decodes_ = position() + count >= length();
+  if (wants_logits()) {
+    return sequence_.feed(fed, StepOutput::logits);
+  }
+  return sequence_.feed(fed, decodes_ ? StepOutput::sample : StepOutput::none);
+}
+
+TokenEvent Job::deliver(TokenId token) {
+  if (token == kNotFinite) {
+    return {id_, token, Finish::not_finite};
+  }
+  tokens_.push_back(token);
+  return {id_, token, finish_after(token)};
+}
+
+std::optional<TokenEvent> Job::read_logits(std::span<const float> logits, int position) {
+  for (; !logits.empty(); logits = logits.subspan(vocab_size_)) {
+    if (++position == length()) {
+      return draw(logits);
+    }
+    std::optional<Logprobs> scored = score(logits.first(vocab_size_), tokens_[position]);
+    if (!scored) {
+      return deliver(kNotFinite);
+    }
+    prompt_logprobs_.push_back(std::move(*scored));
+  }
+  return std::nullopt;
+}
+
+std::optional<Logprobs> Job::score(std::span<const float> logits, TokenId token) const {
+  return logprobs_of(logits, token, request_.top_logprobs.value_or(0));
+}
+
+TokenEvent Job::draw(std::span<const float> logits) {
+  const SamplingRule& rule = request_.sampling;
+  std::vector<float> penalized(logits.begin(), logits.end());
+  const TokenId token =
+      sample_token(penalized, token_uses(rule, so_far(), vocab_size_), rule, length() - 1);
+  std::optional<Logprobs> scored = token == kNotFinite ? std::nullopt : score(logits, token);
+  if (!scored) {
+    return deliver(kNotFinite);
+  }
+  TokenEvent event = deliver(token);
+  event.logprobs = std::move(*scored);
+  event.prompt_logprobs = std::exchange(prompt_logprobs_, {});
+  return event;
+}
+
+Finish Job::finish_after(TokenId token) const {
+  if (std::ranges::find(request_.stop_tokens, token) != request_.stop_tokens.end()) {
+    return Finish::stop_token;
+  }
+  if (std::ssize(so_far().reply) == request_.max_tokens) {
+    return Finish::max_tokens;
+  }
+  return length() > positions_ ? Finish::context : Finish::no;
+}
+
+}  // namespace moerun

@@ -1,0 +1,75 @@
+// One request on its way through the engine: what it feeds next, and what its results mean.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "engine/request.h"
+#include "engine/sequence.h"
+
+namespace moerun {
+
+class Job {
+ public:
+  // Throws an Error if the request could never run.
+  Job(RequestId id, Request request, int context, int vocab_size);
+
+  [[nodiscard]] RequestId id() const { return id_; }
+  [[nodiscard]] const Request& request() const { return request_; }
+
+  // The prompt, and then the reply as far as it has been delivered.
+  [[nodiscard]] std::span<const TokenId> tokens() const { return tokens_; }
+  [[nodiscard]] int length() const { return static_cast<int>(tokens_.size()); }
+  [[nodiscard]] TokensSoFar so_far() const;
+
+  // The first tokens, whose logits it does not need, so that a cached prefix can stand for them.
+  [[nodiscard]] std::span<const TokenId> skippable() const;
+
+  // Whether it may yet feed another token, and need another page.
+  [[nodiscard]] bool may_feed() const { return position() < positions_; }
+  [[nodiscard]] bool may_grow() const;
+
+  // Runs in this sequence from now on. After a preemption, its reply is fed like its prompt.
+  void start(Sequence sequence);
+  [[nodiscard]] bool has_started() const { return has_started_; }
+  [[nodiscard]] Sequence& sequence() { return sequence_; }
+  [[nodiscard]] int position() const { return sequence_.position; }
+
+  // Whether it has fed its prompt, and feeds one token a step.
+  [[nodiscard]] bool decodes() const { return decodes_; }
+
+  // A step of its prefill ends at each cut that it has not passed.
+  void add_cut(int position) { cuts_.insert(position); }
+  [[nodiscard]] bool is_at_cut() const { return cuts_.contains(position()); }
+
+  // The most tokens that it can feed in the next step, and whether it needs their logits.
+  [[nodiscard]] int ready() const;
+  [[nodiscard]] bool wants_logits() const;
+
+  // Its part of the next step: that many of the tokens that are ready.
+  StepSequence feed(int count);
+
+  // Take what a step returned for it: a token, or [rows, vocab_size] logits from a position on.
+  TokenEvent deliver(TokenId token);
+  std::optional<TokenEvent> read_logits(std::span<const float> logits, int position);
+
+ private:
+  [[nodiscard]] std::optional<Logprobs> score(std::span<const float> logits, TokenId token) const;
+  TokenEvent draw(std::span<const float> logits);
+  [[nodiscard]] Finish finish_after(TokenId token) const;
+
+  RequestId id_;
+  Request request_;
+  int vocab_size_;
+  int positions_ = 0;  // The most that it feeds: the last token of a reply is never fed.
+  std::vector<TokenId> tokens_;
+  std::vector<Logprobs> prompt_logprobs_;  // Until the first event.
+  Sequence sequence_;
+  std::set<int> cuts_;
+  bool has_started_ = false;
+  bool decodes_ = false;
+};
+
+}  // namespace moerun

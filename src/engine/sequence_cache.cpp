@@ -1,0 +1,104 @@
+#include "engine/sequence_cache.h"
+
+#include <algorithm>
+
+#include "model/description.h"
+
+namespace moerun {
+namespace {
+
+// The pages of a prefix that a new sequence never writes, and so can share.
+std::span<const int> full_pages(const Prefix& prefix) {
+  return std::span(prefix.pages).first(prefix.usable / kPageTokens);
+}
+
+}  // namespace
+
+bool needs_snapshots(const ModelDescription& model, const Capacity& capacity) {
+  return std::ranges::any_of(model.layers, [&](const Layer& layer) {
+    const auto* attention = std::get_if<Attention>(&layer.mixer);
+    return attention == nullptr || layer_cache(attention->reach(), capacity).ring_pages > 0;
+  });
+}
+
+SequenceCache::SequenceCache(Backend& backend, const Capacity& capacity,
+                             const ModelDescription& model)
+    : backend_(backend),
+      takes_snapshots_(needs_snapshots(model, capacity)),
+      pool_(capacity),
+      tree_(pool_) {}
+
+Prefix SequenceCache::find(std::span<const TokenId> tokens) {
+  Prefix prefix = tree_.find(tokens);
+  if (!takes_snapshots_) {
+    prefix.usable = prefix.known;
+  }
+  return prefix;
+}
+
+int SequenceCache::pages_left_after(const Prefix& prefix, int positions) const {
+  const auto already_used = static_cast<int>(
+      std::ranges::count_if(full_pages(prefix), [this](int page) { return pool_.is_used(page); }));
+  return pool_.free_pages() + pool_.cached_pages() - (pages_for(positions) - already_used);
+}
+
+// Making room may evict the very snapshot or page that is copied here. Nothing has written to it
+// since, so the copy is still right.
+Sequence SequenceCache::start(const Prefix& prefix, int positions) {
+  make_room_for_slot();
+  Sequence sequence{.slot = pool_.take_slot(), .position = prefix.usable};
+  if (prefix.snapshot && *prefix.snapshot != sequence.slot) {
+    backend_.copy_slot(*prefix.snapshot, sequence.slot);
+  }
+  for (const int page : full_pages(prefix)) {
+    pool_.share_page(page, CachePool::Holder::sequence);
+    sequence.pages.push_back(page);
+  }
+  grow(sequence, positions);
+  const int index = prefix.usable / kPageTokens;
+  if (prefix.usable % kPageTokens != 0 && prefix.pages[index] != sequence.pages.at(index)) {
+    backend_.copy_page(prefix.pages[index], sequence.pages[index]);
+  }
+  return sequence;
+}
+
+bool SequenceCache::grow(Sequence& sequence, int positions) {
+  while (std::ssize(sequence.pages) < pages_for(positions)) {
+    if (pool_.free_pages() == 0 && !tree_.evict_page()) {
+      return false;
+    }
+    sequence.pages.push_back(pool_.take_page());
+  }
+  return true;
+}
+
+void SequenceCache::publish(Sequence& sequence, std::span<const TokenId> tokens) {
+  tree_.insert(tokens.first(sequence.position), sequence.pages);
+}
+
+void SequenceCache::snapshot(Sequence& sequence, std::span<const TokenId> tokens) {
+  if (!takes_snapshots_ || !make_room_for_slot()) {
+    publish(sequence, tokens);
+    return;
+  }
+  const int spare = pool_.take_slot();
+  backend_.copy_slot(sequence.slot, spare);
+  tree_.insert_snapshot(tokens.first(sequence.position), sequence.pages, spare);
+}
+
+void SequenceCache::retire(Sequence& sequence, std::span<const TokenId> tokens) {
+  if (takes_snapshots_) {
+    tree_.insert_snapshot(tokens.first(sequence.position), sequence.pages, sequence.slot);
+    pool_.release_pages(sequence);
+  } else {
+    publish(sequence, tokens);
+    discard(sequence);
+  }
+}
+
+void SequenceCache::discard(const Sequence& sequence) {
+  pool_.release_slot(sequence.slot);
+  pool_.release_pages(sequence);
+}
+
+}  // namespace moerun

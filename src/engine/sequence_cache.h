@@ -1,0 +1,54 @@
+// Gives sequences their slots and pages: from cached prefixes where it can, and by evicting those
+// where it must.
+#pragma once
+
+#include <span>
+
+#include "engine/prefix_tree.h"
+
+namespace moerun {
+
+struct ModelDescription;
+
+// Whether a sequence has state in its slot, which cannot be cut back as pages can.
+bool needs_snapshots(const ModelDescription& model, const Capacity& capacity);
+
+class SequenceCache {
+ public:
+  SequenceCache(Backend& backend, const Capacity& capacity, const ModelDescription& model);
+
+  [[nodiscard]] bool takes_snapshots() const { return takes_snapshots_; }
+  [[nodiscard]] const CachePool& pool() const { return pool_; }
+
+  // Counts as a use of what it finds, and is valid until the cache changes.
+  Prefix find(std::span<const TokenId> tokens);
+
+  // The pages that could still be had after `start`; negative if they are too few for it.
+  [[nodiscard]] int pages_left_after(const Prefix& prefix, int positions) const;
+
+  // A sequence that stands after the prefix, with pages for more positions than it has. Sequences
+  // must leave it a slot and those pages.
+  Sequence start(const Prefix& prefix, int positions);
+
+  // Returns false if sequences use so many pages that it cannot reach that many positions.
+  bool grow(Sequence& sequence, int positions);
+
+  // Each caches the sequence as far as it has come, which is one of `tokens` at least. `snapshot`
+  // adds its state, if that is needed and a slot can be had; `retire` does too, and ends it.
+  void publish(Sequence& sequence, std::span<const TokenId> tokens);
+  void snapshot(Sequence& sequence, std::span<const TokenId> tokens);
+  void retire(Sequence& sequence, std::span<const TokenId> tokens);
+
+  // Ends the sequence, and caches no more of it.
+  void discard(const Sequence& sequence);
+
+ private:
+  bool make_room_for_slot() { return pool_.free_slots() > 0 || tree_.evict_snapshot(); }
+
+  Backend& backend_;
+  bool takes_snapshots_;
+  CachePool pool_;
+  PrefixTree tree_;
+};
+
+}  // namespace moerun

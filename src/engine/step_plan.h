@@ -1,0 +1,30 @@
+// Shares the tokens of a step among the jobs that run.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "engine/job.h"
+
+namespace moerun {
+
+struct StepLimits {
+  int tokens = 0;        // In all.
+  int prompt_chunk = 0;  // Of prompts, while a job decodes and so waits for each step.
+  int logit_rows = 0;    // Of prompts whose every token is scored on the host.
+};
+
+StepLimits step_limits(DeviceKind device, const Capacity& capacity, int vocab_size);
+
+// A job, and tokens that it can feed or is to feed.
+struct Share {
+  Job* job = nullptr;
+  int tokens = 0;
+};
+
+// `offers` has the oldest job first, and 0 tokens for a job that decodes and waits for its last
+// step. Each job that decodes gets its token. The prompts with the least left get the rest, so that
+// a short one passes a long one; but the oldest gets a quarter at least, so that it always ends.
+std::vector<Share> plan_step(std::span<const Share> offers, const StepLimits& limits);
+
+}  // namespace moerun

@@ -1,0 +1,219 @@
+// In every family and on every device, a request's reply does not depend on its company, on a
+// preemption or on a cached prefix: not at all on `reference`, and only by rounding elsewhere.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <fstream>
+#include <iterator>
+#include <string>
+#include <tuple>
+
+#include "backend/device.h"
+#include "base/error.h"
+#include "checkpoint/config.h"
+#include "engine/prefix_tree.h"
+#include "model/load.h"
+#include "requests.h"
+
+namespace moerun {
+namespace {
+
+constexpr int kReplyTokens = 10;
+
+// Both give a windowed layer its rings.
+constexpr Capacity kRoomy{.context = 256, .slots = 18, .pages = 64, .step_tokens = 32};
+constexpr Capacity kTight{.context = 256, .slots = 2, .pages = 5, .step_tokens = 32};
+
+// The distance between two sets of all log-probabilities, over their spread: the oracle's error.
+double relative_error(const Logprobs& got, const Logprobs& expected) {
+  const auto centred = [](const Logprobs& logprobs) {
+    double sum = 0;
+    for (const Candidate& candidate : logprobs.top) {
+      sum += candidate.logprob;
+    }
+    std::vector<double> values(logprobs.top.size());
+    for (const Candidate& candidate : logprobs.top) {
+      values.at(candidate.token) = candidate.logprob - sum / static_cast<double>(values.size());
+    }
+    return values;
+  };
+  const std::vector<double> left = centred(got);
+  const std::vector<double> right = centred(expected);
+  double distance = 0;
+  double spread = 0;
+  for (std::size_t token = 0; token < right.size(); ++token) {
+    distance += std::pow(left.at(token) - right[token], 2);
+    spread += std::pow(right[token], 2);
+  }
+  return std::sqrt(distance / spread);
+}
+
+class Families : public testing::TestWithParam<std::tuple<std::string, std::string>> {
+ protected:
+  void SetUp() override {
+    const auto& [family, device_name] = GetParam();
+    try {
+      device_ = find_device(device_name, 1);
+    } catch (const Error& error) {
+      GTEST_SKIP() << error.what();
+    }
+    const std::filesystem::path folder = "tests/oracle/cases/" + family + "-mlx";
+    model_ = load_checkpoint(folder, std::nullopt, kRoomy.context);
+    std::ifstream ids(folder / "ids.txt");
+    ids_.assign(std::istream_iterator<TokenId>(ids), {});
+    const Config limits = Config(folder / "limits.json").section("short");
+    limit_ =
+        is_exact() ? 0 : limits.section(device_name == "cpu" ? "cpu" : "gpu").positive("worst");
+    const KernelPolicy policy = make_policy(device_.kind, device_.best_tier, {});
+    roomy_ = make_backend(device_, model_, kRoomy, policy);
+    tight_ = make_backend(device_, model_, kTight, policy);
+  }
+
+  [[nodiscard]] bool is_exact() const { return device_.kind == DeviceKind::reference; }
+
+  // Each starts with an empty cache, and queues steps ahead as on a GPU.
+  Engine roomy() { return {*roomy_, DeviceKind::cuda, kRoomy, model_, 16}; }
+  Engine tight() { return {*tight_, DeviceKind::cuda, kTight, model_}; }
+
+  [[nodiscard]] Tokens ids(int length) const { return {ids_.begin(), ids_.begin() + length}; }
+
+  // The oracle's ids keep every router far from a tie. Only scored requests sample on the host.
+  [[nodiscard]] Request probe(Tokens prompt, bool scored = true) const {
+    Request request = reusing(request_for(std::move(prompt), kReplyTokens));
+    request.sampling = {.temperature = 0.9F,
+                        .top_k = 50,
+                        .repetition_penalty = 1.2F,
+                        .frequency_penalty = -1.5F,
+                        .seed = 7};
+    request.top_logprobs = scored ? std::optional(model_.vocab_size) : std::nullopt;
+    return request;
+  }
+
+  Reply alone(Request request) {
+    Engine engine = roomy();
+    request.reuse_prefix = false;
+    return reply_to(engine, std::move(request));
+  }
+
+  // An older request takes the last page just before this one, of 62 tokens, needs its second.
+  Reply preempted(const Request& request) {
+    Engine engine = tight();
+    Replies replies;
+    const RequestId older = engine.add(request_for(counting(190), 20));
+    while (replies[older].tokens.empty()) {
+      advance(engine, replies);
+    }
+    const RequestId id = engine.add(request);
+    replies = run_all(engine, replies);
+    EXPECT_EQ(engine.statistics().preemptions, 1);
+    return replies[id];
+  }
+
+  // Rounding may send a drawn token to another expert, or draw another token. So a fast device's
+  // replies are compared while they are the same, and after the first token by their median.
+  void expect_same(const Reply& got, const Reply& expected, const char* what) const {
+    SCOPED_TRACE(what);
+    ASSERT_EQ(std::ssize(got.tokens), kReplyTokens);
+    if (is_exact()) {
+      ASSERT_EQ(got.tokens, expected.tokens);
+    }
+    if (got.logprobs[0].top.empty()) {
+      return;
+    }
+    std::vector<double> errors(
+        std::min(common_length(got.tokens, expected.tokens) + 1, kReplyTokens));
+    for (std::size_t index = 0; index < errors.size(); ++index) {
+      errors[index] = relative_error(got.logprobs[index], expected.logprobs[index]);
+    }
+    EXPECT_LE(errors[0], limit_);
+    std::ranges::sort(errors);
+    EXPECT_LE(is_exact() ? errors.back() : errors[(errors.size() - 1) / 2], limit_);
+  }
+
+  void check_company(const Reply& expected) {
+    Engine engine = roomy();
+    std::vector<RequestId> probes;
+    for (int index = 0; index < 16; ++index) {
+      if (index % 8 == 3) {
+        Request request = probe(ids(62), probes.empty());
+        request.reuse_prefix = false;
+        probes.push_back(engine.add(request));
+      } else {
+        engine.add(reusing(request_for(counting(1 + index, 9 * index), 3 + index % 5)));
+      }
+    }
+    Replies replies = run_all(engine);
+    for (const RequestId id : probes) {
+      expect_same(replies[id], expected, "among 15 others");
+    }
+  }
+
+  void check_preemption(const Reply& expected) {
+    expect_same(preempted(probe(ids(62))), expected, "resumed from the cache");
+    // The penalty repeats the first token, unless the backend's sampler has forgotten it.
+    Request request = request_for(ids(62), kReplyTokens);
+    request.sampling.presence_penalty = -1000;
+    const Tokens repeated = preempted(request).tokens;
+    EXPECT_EQ(repeated, Tokens(kReplyTokens, repeated.at(0)));
+    if (is_exact()) {
+      request = probe(ids(62), false);
+      request.reuse_prefix = false;
+      expect_same(preempted(request), expected, "computed again");
+    }
+  }
+
+  // The second request repeats the last steps of the first, on copies of its page and state. So
+  // every device gives the same bits.
+  Reply check_repetition() {
+    Engine engine = roomy();
+    Reply first = reply_to(engine, probe(ids(80)));
+    const Reply second = reply_to(engine, probe(ids(80)));
+    EXPECT_EQ(second.cached, 79);
+    EXPECT_EQ(second.tokens, first.tokens);
+    EXPECT_EQ(relative_error(second.logprobs.back(), first.logprobs.back()), 0);
+    return first;
+  }
+
+  void check_branches(const Reply& expected) {
+    Engine engine = roomy();
+    reply_to(engine, reusing(request_for(joined(ids(70), counting(9, ids_[70] ^ 1)), 3), {70}));
+    const Reply branch = reply_to(engine, probe(ids(80)));
+    EXPECT_EQ(branch.cached, 70);
+    expect_same(branch, expected, "from a cached prefix");
+    if (is_exact()) {
+      Request request = probe(ids(80), false);
+      request.stop_tokens = {expected.tokens[4]};
+      const Tokens next = joined(joined(ids(80), reply_to(engine, request).tokens), {1, 2});
+      const Reply reply = reply_to(engine, probe(next));
+      EXPECT_GE(reply.cached, std::ssize(next) - 2);
+      expect_same(reply, alone(probe(next)), "from the end of a reply");
+    }
+  }
+
+ private:
+  Device device_;
+  ModelDescription model_;
+  Tokens ids_;
+  double limit_ = 0;
+  std::unique_ptr<Backend> roomy_;
+  std::unique_ptr<Backend> tight_;
+};
+
+INSTANTIATE_TEST_SUITE_P(
+    , Families,
+    testing::Combine(testing::Values("gpt_oss", "granitemoe", "granitemoehybrid", "lfm2_moe",
+                                     "llama", "llama4", "mixtral", "phimoe", "qwen3_5_moe",
+                                     "qwen3_moe"),
+                     testing::Values("reference", "cpu", "cuda")),
+    [](const auto& test) { return std::get<0>(test.param) + "_" + std::get<1>(test.param); });
+
+TEST_P(Families, AReplyIsTheSameInCompanyAfterPreemptionAndFromACachedPrefix) {
+  const Reply expected = alone(probe(ids(62)));
+  check_company(expected);
+  check_preemption(expected);
+  check_branches(check_repetition());
+}
+
+}  // namespace
+}  // namespace moerun
