@@ -44,6 +44,10 @@ Capacity Setup::plan(Demand demand) const {
     tell(fmt::format("warning: {} was made for a context of {} tokens, not {}", model.name,
                      model.max_context, capacity.context));
   }
+  if (capacity.slots < demand.parallel) {
+    tell(fmt::format("warning: the free memory holds {} at once, not {}",
+                     count_text(capacity.slots, "sequence"), demand.parallel));
+  }
   return capacity;
 }
 

@@ -34,12 +34,12 @@ int largest_that(const Fits& fits, int low, int high) {
   return low;
 }
 
-// Sizes a pool that sequences and cached prefixes share: first the snapshots, then the context, and
+// Sizes a pool that sequences and cached prefixes share: first the slots, then the context, and
 // then further pages.
 class PoolPlanner {
  public:
   PoolPlanner(const Device& device, const ModelDescription& model, int parallel)
-      : device_(device), model_(model), parallel_(parallel), slots_(parallel) {
+      : device_(device), model_(model), parallel_(parallel) {
     const std::int64_t least = bytes(capacity(1, 1));
     // Cached prefixes fill any pool in time, and a host has other programs to run.
     room_ = std::max<std::int64_t>(budget_of(device) - least, 0) / (is_host() ? 2 : 1);
@@ -47,6 +47,7 @@ class PoolPlanner {
   }
 
   Capacity plan(int least_context, int most_context) {
+    slots_ = running_slots();
     slots_ += spare_slots(most_context);
     const int context = largest_that(
         [&](int tried) { return bytes(capacity(tried, pages_for(tried))) <= most_bytes_; },
@@ -81,6 +82,13 @@ class PoolPlanner {
         (std::int64_t{parallel_} + 1) * pages_for(context), kMaxContext / kPageTokens));
   }
 
+  // The states of a recurrent model could leave no room for a context: they get a third at most.
+  [[nodiscard]] int running_slots() const {
+    const std::int64_t limit = most_bytes_ - room_ + room_ / 3;
+    return largest_that([&](int slots) { return bytes({1, slots, 1, slots}) <= limit; }, 1,
+                        parallel_);
+  }
+
   // A turn of a conversation leaves up to three snapshots. They get an eighth of the room at most,
   // and on a host no more than half of what the pool may take.
   [[nodiscard]] int spare_slots(int context) const {
@@ -94,13 +102,13 @@ class PoolPlanner {
       tried.slots = slots_ + spare;
       return bytes(tried) <= limit;
     };
-    return largest_that(fits, 2, 4 * (parallel_ + 1));
+    return largest_that(fits, 2, 4 * (slots_ + 1));
   }
 
   const Device& device_;
   const ModelDescription& model_;
   int parallel_;
-  int slots_;
+  int slots_ = 1;
   std::int64_t room_ = 0;  // For the cache, past the least that could run.
   std::int64_t most_bytes_ = 0;
 };

@@ -22,7 +22,8 @@ struct Demand {
 };
 
 // For a server or a chat: `parallel` sequences of any length over one pool of pages, with room for
-// cached prefixes and their snapshots. Give the Engine the same number.
+// cached prefixes and their snapshots. Give the Engine the same number. Where memory is short, the
+// capacity may have fewer slots than that.
 Demand serving_demand(int parallel);
 
 // The smallest capacity that meets the demand. Growth shrinks to what the device has free, unless

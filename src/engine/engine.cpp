@@ -22,7 +22,7 @@ Engine::Engine(Backend& backend, DeviceKind device, const Capacity& capacity,
       // A host backend computes inside `submit`, where a step ahead would only delay each token.
       queue_depth_(device == DeviceKind::cuda ? kMaxQueuedSteps : 1),
       limits_(step_limits(device, capacity, model.vocab_size)),
-      scheduler_(backend, capacity, model, parallel) {}
+      scheduler_(backend, device, capacity, model, parallel) {}
 
 RequestId Engine::add(Request request) {
   scheduler_.add(Job(next_id_, std::move(request), context_, vocab_size_));

@@ -12,11 +12,11 @@ constexpr int kWorthSharing = 64;
 
 }  // namespace
 
-Scheduler::Scheduler(Backend& backend, const Capacity& capacity, const ModelDescription& model,
-                     int parallel)
+Scheduler::Scheduler(Backend& backend, DeviceKind device, const Capacity& capacity,
+                     const ModelDescription& model, int parallel)
     : backend_(backend),
       parallel_(std::min(parallel, capacity.slots)),
-      cache_(backend, capacity, model) {}
+      cache_(backend, device, capacity, model) {}
 
 void Scheduler::add(Job job) {
   const RequestId id = job.id();

@@ -14,8 +14,8 @@ class Scheduler {
   // Ids rise, so these are in the order of arrival.
   using Jobs = std::map<RequestId, Job>;
 
-  Scheduler(Backend& backend, const Capacity& capacity, const ModelDescription& model,
-            int parallel);
+  Scheduler(Backend& backend, DeviceKind device, const Capacity& capacity,
+            const ModelDescription& model, int parallel);
 
   [[nodiscard]] Jobs& running() { return running_; }
   [[nodiscard]] const Jobs& running() const { return running_; }

@@ -7,6 +7,11 @@
 namespace moerun {
 namespace {
 
+// A host commits a page's memory when it is first written, so there the cache stops short of the
+// pool: at 32,768 tokens, or at a few times the most that sequences have used at once.
+constexpr int kHostCachedPages = 512;
+constexpr int kCachedForEachUsed = 4;
+
 // The pages of a prefix that a new sequence never writes, and so can share.
 std::span<const int> full_pages(const Prefix& prefix) {
   return std::span(prefix.pages).first(prefix.usable / kPageTokens);
@@ -21,10 +26,11 @@ bool needs_snapshots(const ModelDescription& model, const Capacity& capacity) {
   });
 }
 
-SequenceCache::SequenceCache(Backend& backend, const Capacity& capacity,
+SequenceCache::SequenceCache(Backend& backend, DeviceKind device, const Capacity& capacity,
                              const ModelDescription& model)
     : backend_(backend),
       takes_snapshots_(needs_snapshots(model, capacity)),
+      most_cached_pages_(device == DeviceKind::cuda ? capacity.pages : kHostCachedPages),
       pool_(capacity),
       tree_(pool_) {}
 
@@ -64,12 +70,18 @@ Sequence SequenceCache::start(const Prefix& prefix, int positions) {
 
 bool SequenceCache::grow(Sequence& sequence, int positions) {
   while (std::ssize(sequence.pages) < pages_for(positions)) {
-    if (pool_.free_pages() == 0 && !tree_.evict_page()) {
+    if (!make_room_for_page()) {
       return false;
     }
     sequence.pages.push_back(pool_.take_page());
   }
   return true;
+}
+
+bool SequenceCache::make_room_for_page() {
+  most_cached_pages_ = std::max(most_cached_pages_, kCachedForEachUsed * pool_.used_pages());
+  const bool has_room = pool_.free_pages() > 0 && pool_.cached_pages() < most_cached_pages_;
+  return has_room || tree_.evict_page();
 }
 
 void SequenceCache::publish(Sequence& sequence, std::span<const TokenId> tokens) {

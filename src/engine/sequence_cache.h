@@ -15,7 +15,8 @@ bool needs_snapshots(const ModelDescription& model, const Capacity& capacity);
 
 class SequenceCache {
  public:
-  SequenceCache(Backend& backend, const Capacity& capacity, const ModelDescription& model);
+  SequenceCache(Backend& backend, DeviceKind device, const Capacity& capacity,
+                const ModelDescription& model);
 
   [[nodiscard]] bool takes_snapshots() const { return takes_snapshots_; }
   [[nodiscard]] const CachePool& pool() const { return pool_; }
@@ -44,9 +45,11 @@ class SequenceCache {
 
  private:
   bool make_room_for_slot() { return pool_.free_slots() > 0 || tree_.evict_snapshot(); }
+  bool make_room_for_page();
 
   Backend& backend_;
   bool takes_snapshots_;
+  int most_cached_pages_;
   CachePool pool_;
   PrefixTree tree_;
 };

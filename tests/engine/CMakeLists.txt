@@ -1,6 +1,6 @@
 moerun_test(engine_test
-  SOURCES engine_test.cpp reply_test.cpp reuse_test.cpp tuning_test.cpp
-  LINKS moerun_engine)
+  SOURCES conversation_test.cpp engine_test.cpp reply_test.cpp reuse_test.cpp tuning_test.cpp
+  LINKS moerun_chat moerun_engine)
 
 moerun_test(families_test SOURCES families_test.cpp LINKS moerun_engine)
 

@@ -264,5 +264,14 @@ TEST(CapacityPlan, AServerOnAHostLeavesMemoryToOtherPrograms) {
   }
 }
 
+TEST(CapacityPlan, RecurrentStatesLeaveRoomForAContext) {
+  const ModelDescription model = load_checkpoint("tests/oracle/cases/qwen3_5_moe-mlx");
+  const Device device = reference_device(100 << 20);
+  const Capacity capacity = plan_capacity(device, model, serving_demand(100'000));
+  EXPECT_GT(capacity.context, 1000);
+  EXPECT_GT(capacity.slots, 8);
+  EXPECT_NO_THROW(require_memory(device, model, capacity));
+}
+
 }  // namespace
 }  // namespace moerun

@@ -111,6 +111,19 @@ TEST_P(Reuse, ThePrefixThatWentUnusedLongestIsEvicted) {
   EXPECT_LT(rig.cached_of(counting(500, 1)), 300);
 }
 
+TEST_P(Reuse, AHostCachesNoMoreThanItsRequestsCallFor) {
+  Rig large(device, recurrent, {.context = 20000, .slots = 9, .pages = 2000, .step_tokens = 4096},
+            1);
+  for (int first = 0; first < 700; ++first) {
+    reply_to(large.engine, reusing(request_for({first}, 1)));
+  }
+  EXPECT_EQ(large.engine.statistics().pages_cached, device == DeviceKind::cuda ? 700 : 512);
+  for (const TokenId token : {1, 2, 3, 4}) {
+    large.cached_of(Tokens(16000, token));
+  }
+  EXPECT_EQ(large.cached_of(Tokens(16000, 2)), 15999);
+}
+
 TEST_P(Reuse, TheSnapshotAfterTheUsersMessageOutlivesManyToolCalls) {
   for (int length = 50; length < 400; length += 20) {
     rig.cached_of(counting(length), {40, length - 5}, 3);
