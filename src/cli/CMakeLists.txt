@@ -1,9 +1,16 @@
 find_package(CLI11 REQUIRED)
 
+# libedit and what it calls, as archives, so that the program needs only libc.
+foreach(name edit tinfo bsd md)
+  find_library(MOERUN_${name}_LIBRARY lib${name}.a REQUIRED)
+  list(APPEND line_editing ${MOERUN_${name}_LIBRARY})
+endforeach()
+
 moerun_program(moerun
-  SOURCES bench.cpp compare.cpp console.cpp fields.cpp generate.cpp inspect.cpp main.cpp
-          npy_writer.cpp quantize.cpp setup.cpp tokenize.cpp trace.cpp tune.cpp
-  LINKS moerun_engine moerun_hub moerun_chat CLI11::CLI11)
+  SOURCES bench.cpp chat.cpp compare.cpp console.cpp fields.cpp generate.cpp inspect.cpp
+          line_reader.cpp main.cpp npy_writer.cpp quantize.cpp reply_view.cpp setup.cpp speaker.cpp
+          tokenize.cpp trace.cpp tune.cpp
+  LINKS moerun_engine moerun_hub moerun_chat CLI11::CLI11 ${line_editing})
 # CLI11 is slow to optimize, and runs once.
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -Og
   COMPILE_DEFINITIONS MOERUN_VERSION="${PROJECT_VERSION}")

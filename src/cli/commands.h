@@ -32,16 +32,19 @@ struct SamplingOptions {
   [[nodiscard]] SamplingRule applied_to(SamplingRule rule) const;
 };
 
-struct GenerateOptions {
+struct ChatOptions {
   ModelOptions model;
   SamplingOptions sampling;
-  std::string prompt;
   std::optional<int> max_tokens;
-  bool raw = false;
   std::vector<std::string> stops;
   std::optional<std::string> system;
   std::optional<bool> think;
   std::optional<std::string> chat_template;
+};
+
+struct GenerateOptions : ChatOptions {
+  std::string prompt;
+  bool raw = false;
 };
 
 struct TokenizeOptions {
@@ -91,6 +94,7 @@ struct TuneOptions {
 };
 
 int generate(const GenerateOptions& options);
+int chat(const ChatOptions& options);
 int tokenize(const TokenizeOptions& options);
 int inspect(const ModelOptions& options);
 int quantize(const QuantizeOptions& options);

@@ -18,13 +18,14 @@ namespace {
 constexpr std::int64_t kSameInterruptMs = 250;
 
 std::atomic<std::int64_t> interrupt_ms = -1;
+std::atomic<SecondInterrupt> second_interrupt;
 
 void on_interrupt(int signal_number) {
   timespec now{};
   clock_gettime(CLOCK_MONOTONIC, &now);
   const std::int64_t now_ms = now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
   const std::int64_t last_ms = interrupt_ms.exchange(now_ms);
-  if (last_ms >= 0 && now_ms - last_ms > kSameInterruptMs) {
+  if (second_interrupt == SecondInterrupt::ends_program && last_ms >= 0 && now_ms - last_ms > kSameInterruptMs) {
     std::signal(signal_number, SIG_DFL);
     std::raise(signal_number);
   }
@@ -51,7 +52,25 @@ std::string count_text(std::int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
-void catch_interrupt() {
+std::string without_controls(std::string_view text) {
+  std::string shown;
+  for (const unsigned char byte : text) {
+    if (byte >= 0x80 && byte < 0xA0 && shown.ends_with('\xC2')) {  // U+0080 to U+009F
+      shown.pop_back();
+      shown += "\uFFFD";
+    } else if ((byte >= ' ' && byte != 0x7F) || byte == '\t' || byte == '\n') {
+      shown += static_cast<char>(byte);
+    } else if (byte != '\r') {
+      shown += "\xE2\x90";  // The Control Pictures, from U+2400.
+      shown += static_cast<char>(byte == 0x7F ? 0xA1 : 0x80 + byte);
+    }
+  }
+  return shown;
+}
+
+void catch_interrupt(SecondInterrupt second) {
+  second_interrupt = second;
+  interrupt_ms = -1;
   struct sigaction action{};
   action.sa_handler = on_interrupt;
   action.sa_flags = SA_RESTART;

@@ -17,8 +17,14 @@ void tell(std::string_view line);
 // As "1 token" or "2 tokens".
 std::string count_text(std::int64_t count, std::string_view noun);
 
-// From now on Ctrl-C only sets `interrupted`. Pressed again, it ends the program.
-void catch_interrupt();
+// The text, which is valid UTF-8, with a visible sign for each control character that a terminal
+// would obey, other than tab and line feed. Carriage returns are dropped.
+std::string without_controls(std::string_view text);
+
+// Clears `interrupted`, which from now on is all that Ctrl-C sets. Pressed again, it may end the
+// program.
+enum class SecondInterrupt : std::uint8_t { ends_program, is_ignored };
+void catch_interrupt(SecondInterrupt second = SecondInterrupt::ends_program);
 bool interrupted();
 
 }  // namespace moerun::cli

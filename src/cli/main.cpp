@@ -136,6 +136,31 @@ void add_sampling_flags(CLI::App& command, SamplingOptions& options, const std::
   add_value(command, "--seed", "N", "The same seed draws the same tokens", read_seed)->group(group);
 }
 
+void add_reply_flags(CLI::App& command, ChatOptions& options) {
+  add_value(command, "-n,--max-tokens", "N", "The longest reply (default: until it stops)",
+            count_into(options.max_tokens, 1));
+  add_value(command, "--system", "TEXT", "A system message", text_into(options.system));
+  const auto read_think = [&](const std::string& value) {
+    if (value != "on" && value != "off") {
+      fail("'{}' is neither on nor off", value);
+    }
+    options.think = value == "on";
+  };
+  add_value(command, "--think", "on|off", "Reason before answering, if the template can switch",
+            read_think);
+  add_value(command, "--chat-template", "FILE", kTemplateHelp, text_into(options.chat_template));
+  const auto read_stop = [&](const std::string& value) {
+    if (value.empty()) {
+      fail("a stop string cannot be empty");
+    }
+    options.stops.push_back(value);
+  };
+  add_value(command, "--stop", "TEXT", "End the reply before this text; may repeat", read_stop)
+      ->take_all();
+  add_device_flags(command, options.model);
+  add_sampling_flags(command, options.sampling, "Sampling (default: generation_config.json)");
+}
+
 // Leaves out which flags need or exclude others: an error says so when it matters.
 class HelpFormatter : public CLI::Formatter {
   std::string make_option_opts(const CLI::Option* option) const override {
@@ -153,6 +178,7 @@ class Program {
     app_.get_formatter()->column_width(27);
     app_.footer("Run 'moerun COMMAND --help' for a command's flags.");
     add_generate();
+    add_chat();
     add_tokenize();
     add_inspect();
     add_quantize();
@@ -190,34 +216,21 @@ class Program {
     add_value(command, "-p,--prompt", "TEXT", "The user's message (required)",
               text_into(options.prompt))
         ->required();
-    add_value(command, "-n,--max-tokens", "N", "The longest reply (default: until it stops)",
-              count_into(options.max_tokens, 1));
     CLI::Option* raw =
         command.add_flag("--raw", options.raw, "Continue the text, with no template");
-    add_value(command, "--system", "TEXT", "A system message", text_into(options.system))
-        ->excludes(raw);
-    const auto read_think = [&](const std::string& value) {
-      if (value != "on" && value != "off") {
-        fail("'{}' is neither on nor off", value);
-      }
-      options.think = value == "on";
-    };
-    add_value(command, "--think", "on|off", "Reason before answering, if the template can switch",
-              read_think)
-        ->excludes(raw);
-    add_value(command, "--chat-template", "FILE", kTemplateHelp, text_into(options.chat_template))
-        ->excludes(raw);
-    const auto read_stop = [&](const std::string& value) {
-      if (value.empty()) {
-        fail("a stop string cannot be empty");
-      }
-      options.stops.push_back(value);
-    };
-    add_value(command, "--stop", "TEXT", "End the reply before this text; may repeat", read_stop)
-        ->take_all();
-    add_device_flags(command, options.model);
-    add_sampling_flags(command, options.sampling, "Sampling (default: generation_config.json)");
+    add_reply_flags(command, options);
+    raw->excludes("--system", "--think", "--chat-template");
     command.final_callback([this] { status_ = generate(generate_); });
+  }
+
+  void add_chat() {
+    CLI::App& command = add_command(
+        "chat", "Talk to a model in the terminal",
+        "Ctrl-C ends a reply, and Ctrl-D the chat. Each line of piped input is a message.\n\n"
+        "  moerun chat ibm-granite/granite-3.1-1b-a400m-instruct --quantize q4");
+    add_value(command, "MODEL", "", kModelHelp, text_into(chat_.model.model))->required();
+    add_reply_flags(command, chat_);
+    command.final_callback([this] { status_ = chat(chat_); });
   }
 
   void add_tokenize() {
@@ -356,6 +369,7 @@ class Program {
 
   CLI::App app_{"Runs quantized mixture-of-experts models on a GPU or a CPU.", "moerun"};
   GenerateOptions generate_;
+  ChatOptions chat_;
   TokenizeOptions tokenize_;
   ModelOptions inspect_;
   QuantizeOptions quantize_;

@@ -1,7 +1,5 @@
-find_library(MOERUN_UTF8PROC_LIBRARY libutf8proc.a REQUIRED)
-
 moerun_library(moerun_engine
   SOURCES benchmark.cpp block_timer.cpp cache_pool.cpp capacity.cpp engine.cpp generation_config.cpp
-          job.cpp logprobs.cpp prefix_tree.cpp reply_text.cpp scheduler.cpp sequence.cpp
+          job.cpp logprobs.cpp prefix_tree.cpp scheduler.cpp sequence.cpp
           sequence_cache.cpp step_plan.cpp teacher_forcing.cpp tuner.cpp
-  LINKS moerun_backend ${MOERUN_UTF8PROC_LIBRARY})
+  LINKS moerun_backend)

@@ -16,7 +16,7 @@ CASE = ROOT / "tests/oracle/cases/qwen3_moe-mlx"
 FLOAT_CASE = ROOT / "tests/oracle/cases/qwen3_moe-hf"
 REFERENCE = ("--device", "reference")
 CPU = ("--device", "cpu", "--threads", "1")
-COMMANDS = ["generate", "tokenize", "inspect", "trace", "compare", "bench", "tune"]
+COMMANDS = ["generate", "chat", "tokenize", "inspect", "trace", "compare", "bench", "tune"]
 RATES = re.compile(r"prefill: (\d+) tokens?, [\d.]+ tok/s; decode: (\d+) tokens?, [\d.]+ tok/s\n$")
 CLEAN_ENV = {name: value for name, value in os.environ.items() if not name.startswith("MOERUN_")}
 CLEAN_ENV["HF_HUB_OFFLINE"] = "1"
@@ -94,6 +94,8 @@ class TestUsage:
             ("generate M -p x --raw --system y", "--system"),
             ("generate M -p x --device tpu", "--device"),
             ("generate M -p x --quantize q99", "--quantize"),
+            ("chat", "MODEL"),
+            ("chat M --raw", "--raw"),
             ("tokenize M", "--text or --request"),
             ("tokenize M --text a --render", "--render"),
             ("inspect", "MODEL or --synthetic"),

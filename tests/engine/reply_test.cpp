@@ -1,4 +1,4 @@
-// What shapes a reply: the checkpoint's generation settings, stop strings and UTF-8.
+// What shapes a reply: the checkpoint's generation settings.
 #include <gtest/gtest.h>
 #include <unistd.h>
 
@@ -9,53 +9,9 @@
 
 #include "base/error.h"
 #include "engine/generation_config.h"
-#include "engine/reply_text.h"
 
 namespace moerun {
 namespace {
-
-using Strings = std::vector<std::string>;
-
-// What each piece releases, and then what the end does.
-Strings released(const Strings& pieces, Strings stops = {}) {
-  ReplyText text(std::move(stops));
-  Strings out;
-  for (const std::string& piece : pieces) {
-    out.push_back(text.add(piece));
-  }
-  out.push_back(text.finish());
-  return out;
-}
-
-TEST(ReplyText, HoldsBackAPartOfACharacter) {
-  EXPECT_EQ(released({"a\xf0\x9f", "\x98", "\x80\xc3", "\xa9"}), (Strings{"a", "", "😀", "é", ""}));
-  EXPECT_EQ(released({"\xe0", "\xa4\x85", "\xf4", "\x8f\xbf\xbf"}),
-            (Strings{"", "अ", "", "\U0010FFFF", ""}));
-}
-
-TEST(ReplyText, ReplacesWhatIsNotUtf8) {
-  EXPECT_EQ(released({"\x80", "\xff", "\xc0\xaf"}), (Strings{"�", "�", "��", ""}));
-  EXPECT_EQ(released({"\xe2\x82", "x"}), (Strings{"", "�x", ""}));
-  EXPECT_EQ(released({"\xed\xa0\x80"}), (Strings{"���", ""}));  // A surrogate.
-  EXPECT_EQ(released({"a\xf0\x9f\x98"}), (Strings{"a", "�"}));
-  EXPECT_EQ(released({std::string("a\0b", 3)}), (Strings{std::string("a\0b", 3), ""}));
-}
-
-TEST(ReplyText, HoldsBackOnlyWhatMayBecomeAStopString) {
-  EXPECT_EQ(released({"a E", "N", "x EN"}, {"END"}), (Strings{"a ", "", "ENx ", "EN"}));
-  EXPECT_EQ(released({"aa", "a", "b", "c"}, {"aab"}), (Strings{"", "a", "", "", ""}));
-}
-
-TEST(ReplyText, EndsBeforeTheFirstStopStringWhereverTokensCutIt) {
-  const std::string reply = "é 1 →停止 2 END 3";
-  for (std::size_t cut = 0; cut <= reply.size(); ++cut) {
-    ReplyText text({"END", "→停止"});
-    std::string shown = text.add(reply.substr(0, cut));
-    shown += text.add(reply.substr(cut));
-    EXPECT_TRUE(text.stopped());
-    EXPECT_EQ(shown + text.finish(), "é 1 ") << cut;
-  }
-}
 
 class Settings : public testing::Test {
  protected:
