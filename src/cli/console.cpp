@@ -25,7 +25,8 @@ void on_interrupt(int signal_number) {
   clock_gettime(CLOCK_MONOTONIC, &now);
   const std::int64_t now_ms = now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
   const std::int64_t last_ms = interrupt_ms.exchange(now_ms);
-  if (second_interrupt == SecondInterrupt::ends_program && last_ms >= 0 && now_ms - last_ms > kSameInterruptMs) {
+  if (second_interrupt == SecondInterrupt::ends_program && last_ms >= 0 &&
+      now_ms - last_ms > kSameInterruptMs) {
     std::signal(signal_number, SIG_DFL);
     std::raise(signal_number);
   }

@@ -6,8 +6,8 @@ namespace moerun::cli {
 
 int generate(const GenerateOptions& options) {
   Speaker speaker(options, options.raw);
-  const ChatPrompt prompt = options.raw ? speaker.raw_prompt(options.prompt)
-                                        : speaker.prompt_for({Turn{options.prompt}});
+  const ChatPrompt prompt =
+      options.raw ? speaker.raw_prompt(options.prompt) : speaker.prompt_for({Turn{options.prompt}});
   const std::int64_t prompt_tokens = std::ssize(prompt.tokens);
   speaker.load({.positions = {prompt_tokens},
                 .growth = options.max_tokens.value_or(kMaxContext) - 1,

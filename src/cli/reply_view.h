@@ -8,8 +8,8 @@
 
 namespace moerun::cli {
 
-// Shows a reply as it comes: content on standard output, and reasoning on standard error. A terminal
-// gets the reasoning dimmed, and no control character from the model.
+// Shows a reply as it comes: content on standard output, and reasoning on standard error. A
+// terminal gets the reasoning dimmed, and no control character from the model.
 class ReplyView {
  public:
   void show(const std::vector<ReplyEvent>& events);

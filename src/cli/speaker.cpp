@@ -73,7 +73,8 @@ ChatPrompt Speaker::prompt_for(const std::vector<Turn>& turns) const {
     add_message(request, "system", *options_.system);
   }
   for (std::size_t index = 0; index < turns.size(); ++index) {
-    Json& message = add_message(request, index % 2 == 0 ? "user" : "assistant", turns[index].content);
+    Json& message =
+        add_message(request, index % 2 == 0 ? "user" : "assistant", turns[index].content);
     message["reasoning_content"] = turns[index].reasoning;
   }
   return checked(format_->prompt(request));
