@@ -76,9 +76,10 @@ void run(const ChatFormat& format, const Json& request) {
     tokens = format.prompt(request).tokens.size();
     times.emplace_back(std::chrono::steady_clock::now() - start);
   }
+  const auto first = times.front();
   std::ranges::sort(times);
-  fmt::print("{} messages, {} tokens: median {:.1f} ms, least {:.1f} ms\n",
-             request["messages"].size(), tokens, times[kRuns / 2].count(), times[0].count());
+  fmt::print("{} messages, {} tokens: {:.1f} ms at first, then a median of {:.1f} ms\n",
+             request["messages"].size(), tokens, first.count(), times[kRuns / 2].count());
 }
 
 }  // namespace
@@ -91,9 +92,12 @@ int main(int argc, char** argv) {
     return 2;
   }
   try {
-    const ChatFormat format = ChatFormat::load(argv[1], Tokenizer::load(argv[1]),
-                                               argc == 4 ? std::optional(argv[3]) : std::nullopt);
-    run(format, make_request(format, Lines(read_file(argv[2]))));
+    const auto load = [&] {
+      return ChatFormat::load(argv[1], Tokenizer::load(argv[1]),
+                              argc == 4 ? std::optional(argv[3]) : std::nullopt);
+    };
+    const Json request = make_request(load(), Lines(read_file(argv[2])));
+    run(load(), request);  // With a tokenizer that has seen none of the text.
   } catch (const std::exception& error) {
     std::fprintf(stderr, "chat_prompt: %s\n", error.what());
     return 1;

@@ -5,7 +5,7 @@ moerun_library(moerun_tokenizer
   SOURCES
     tokenizer.cpp bpe/added_tokens.cpp bpe/decoder.cpp bpe/file.cpp bpe/merger.cpp
     bpe/normalizer.cpp bpe/pattern.cpp bpe/post_processor.cpp bpe/pre_tokenizer.cpp
-    bpe/regex_syntax.cpp bpe/unicode.cpp
+    bpe/regex_syntax.cpp bpe/stretch_cache.cpp bpe/unicode.cpp
   LINKS moerun_base ${MOERUN_PCRE2_LIBRARY} ${MOERUN_UTF8PROC_LIBRARY})
 
 add_subdirectory(jinja)

@@ -12,6 +12,7 @@
 #include "text/bpe/normalizer.h"
 #include "text/bpe/post_processor.h"
 #include "text/bpe/pre_tokenizer.h"
+#include "text/bpe/stretch_cache.h"
 #include "text/bpe/unicode.h"
 
 namespace moerun {
@@ -71,28 +72,35 @@ struct Tokenizer::Parts {
     token_bytes[id] = std::move(bytes);
   }
 
-  // A text is escaped if `stretches` is there to be filled.
-  std::vector<TokenId> encode(bpe::Piece text, Stretches* stretches) const {
-    std::vector<TokenId> ids;
+  // Appends the tokens of a text that lies between raw added tokens.
+  void encode_stretch(bpe::Piece stretch, bool is_escaped, std::vector<TokenId>& ids) const {
     bpe::Merger::Scratch scratch;
     const bpe::PieceSink encode_word = [&](bpe::Piece word) {
       merger.encode(word.text, scratch, ids);
     };
     const bpe::PieceSink encode_normalized = [&](bpe::Piece piece) {
-      if (stretches != nullptr) {
+      if (is_escaped) {
         pre_tokenizer.split({without_marks(piece.text), piece.starts_input}, encode_word);
       } else {
         pre_tokenizer.split(piece, encode_word);
       }
     };
-    const bpe::PieceSink encode_raw = [&](bpe::Piece piece) {
-      if (stretches != nullptr) {
-        stretches->emplace(piece.text.data() - text.text.data(), ids.size());
+    const std::string normalized = normalizer.apply(stretch.text);
+    normalized_tokens.split({normalized, stretch.starts_input}, ids, encode_normalized);
+  }
+
+  std::vector<TokenId> encode_escaped(bpe::Piece text, Stretches& stretches) const {
+    std::vector<TokenId> ids;
+    raw_tokens.split(text, ids, [&](bpe::Piece stretch) {
+      const std::size_t before = ids.size();
+      stretches.emplace(stretch.text.data() - text.text.data(), before);
+      std::string key = stretch.starts_input ? "^" : " ";
+      key += stretch.text;
+      if (!cache.find(key, ids)) {
+        encode_stretch(stretch, /*is_escaped=*/true, ids);
+        cache.add(std::move(key), std::span(ids).subspan(before));
       }
-      const std::string normalized = normalizer.apply(piece.text);
-      normalized_tokens.split({normalized, piece.starts_input}, ids, encode_normalized);
-    };
-    raw_tokens.split(text, ids, encode_raw);
+    });
     return ids;
   }
 
@@ -107,6 +115,7 @@ struct Tokenizer::Parts {
   bpe::TokenFinder special_tokens;
   std::vector<std::string> token_bytes;  // By id.
   std::unordered_set<TokenId> special_ids;
+  mutable bpe::StretchCache cache;
 };
 
 Tokenizer Tokenizer::load(const std::filesystem::path& folder) {
@@ -129,7 +138,10 @@ Tokenizer Tokenizer::of_bytes() {
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special) const {
   bpe::require_utf8(text);
-  std::vector<TokenId> ids = parts_->encode({.text = text, .starts_input = true}, nullptr);
+  std::vector<TokenId> ids;
+  parts_->raw_tokens.split({.text = text, .starts_input = true}, ids, [&](bpe::Piece stretch) {
+    parts_->encode_stretch(stretch, /*is_escaped=*/false, ids);
+  });
   if (add_special) {
     const auto& [before, after] = parts_->post_processor;
     ids.insert(ids.begin(), before.begin(), before.end());
@@ -159,13 +171,13 @@ std::vector<TokenId> Tokenizer::encode_prompt(std::string_view text,
   bpe::require_utf8(text);
   const bpe::Piece whole{.text = text, .starts_input = true};
   Stretches stretches{{0, 0}};
-  std::vector<TokenId> ids = parts_->encode(whole, &stretches);
+  std::vector<TokenId> ids = parts_->encode_escaped(whole, stretches);
   for (std::size_t& offset : offsets) {
     // Only the stretch that the offset cuts is encoded again, to see which of its tokens stay.
     const auto [start, before] = *std::prev(stretches.upper_bound(offset));
     Stretches ignored;
     const std::vector<TokenId> cut =
-        parts_->encode(whole.narrowed_to(text.substr(start, offset - start)), &ignored);
+        parts_->encode_escaped(whole.narrowed_to(text.substr(start, offset - start)), ignored);
     offset =
         std::mismatch(ids.begin() + before, ids.end(), cut.begin(), cut.end()).first - ids.begin();
   }

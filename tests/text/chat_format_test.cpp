@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <nlohmann/json.hpp>
+#include <thread>
 
 #include "base/error.h"
 #include "text/scratch_tokenizer.h"
@@ -138,6 +139,33 @@ TEST(ChatFormat, KeepsUsersTextFromBecomingSpecialTokens) {
                                   [&](TokenId id) { return model.tokenizer.is_special(id); }),
             3);
   EXPECT_EQ(model.decode(prompt.stop_tokens), "<|im_end|>");
+}
+
+// Together they write more text than the tokenizer remembers.
+TEST(ChatFormat, GivesThreadsTheSameTokensForNewAndRepeatedMessages) {
+  const Model model(kChatMl);
+  const auto talk = [&](char letter) {
+    for (int turn = 0; turn < 10; ++turn) {
+      const Strings messages{message("system", "Shared"),
+                             message("user", std::string(50'000 + turn, letter))};
+      const std::vector<TokenId> expected = model.exact_ids(messages);
+      EXPECT_TRUE(model.prompt(messages).tokens == expected);
+      EXPECT_TRUE(model.prompt(messages).tokens == expected);
+    }
+  };
+  const std::array threads{std::jthread(talk, 'a'), std::jthread(talk, 'b'),
+                           std::jthread(talk, 'c')};
+}
+
+TEST(ChatFormat, PutsASnapshotBeforeATokenThatCrossesTheBoundary) {
+  const ScratchFolder folder;
+  folder.write("tokenizer.json",
+               R"({"model": {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]},
+      "added_tokens": [{"content": "<s>", "special": true}], "decoder": {"type": "ByteLevel"}})");
+  std::vector<std::size_t> offsets{0, 1, 2, 5, 8, 9, 10, 11};
+  EXPECT_THAT(Tokenizer::load(folder.path).encode_prompt("ab<s><s>aab", offsets),
+              ElementsAre(2, 3, 3, 0, 2));
+  EXPECT_THAT(offsets, ElementsAre(0, 0, 1, 2, 3, 4, 4, 5));
 }
 
 TEST(ChatFormat, SetsThinkingFromTheEffort) {

@@ -68,6 +68,9 @@ AddedTokens read_added_tokens(const Field& list, const Merger& merger) {
 void TokenFinder::add(std::string_view content, const AddedToken& token) {
   std::size_t node = 0;
   for (const char byte : content) {
+    if (node == 0) {
+      first_bytes_.set(static_cast<unsigned char>(byte));
+    }
     node = trie_[node].children.try_emplace(byte, trie_.size()).first->second;
     if (node == trie_.size()) {
       trie_.emplace_back();
@@ -97,7 +100,8 @@ void TokenFinder::split(Piece piece, std::vector<TokenId>& ids, const PieceSink&
   std::size_t consumed = 0;  // After an rstrip, this is ahead of the search.
   for (std::size_t end = 0; end < text.size();) {
     const std::size_t begin = end;
-    const auto [token, length] = longest_prefix(text.substr(begin));
+    const std::string_view rest = text.substr(begin);
+    const auto [token, length] = may_start(rest) ? longest_prefix(rest) : Match();
     end += std::max<std::size_t>(length, 1);
     if (token == nullptr ||
         (token->single_word && touches_word(text.substr(0, begin), text.substr(end)))) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bitset>
 #include <map>
 #include <optional>
 #include <string>
@@ -37,7 +38,7 @@ class TokenFinder {
   void split(Piece piece, std::vector<TokenId>& ids, const PieceSink& on_text) const;
 
   [[nodiscard]] bool finds_start_of(std::string_view text) const {
-    return longest_prefix(text).token != nullptr;
+    return may_start(text) && longest_prefix(text).token != nullptr;
   }
 
  private:
@@ -50,9 +51,15 @@ class TokenFinder {
     std::size_t length = 0;
   };
 
+  // Rules out most places without a look-up in the trie. The text is not empty.
+  [[nodiscard]] bool may_start(std::string_view text) const {
+    return first_bytes_[static_cast<unsigned char>(text.front())];
+  }
+
   [[nodiscard]] Match longest_prefix(std::string_view text) const;
 
   std::vector<Node> trie_{1};
+  std::bitset<256> first_bytes_;
 };
 
 }  // namespace moerun::bpe
