@@ -30,7 +30,7 @@ constexpr std::array<Defaults, 3> kDefaults{{
       .gather_max_tokens = 1,
       .vector_max_tokens = 1},
      Tier::portable,
-     Tier::avx2},
+     Tier::neon},
     {"cuda",
      {.fused_max_width = 16384,
       .fused_max_tokens = 3,
@@ -40,7 +40,8 @@ constexpr std::array<Defaults, 3> kDefaults{{
      Tier::sm90},
 }};
 
-constexpr std::array<std::string_view, 4> kTierNames{"portable", "avx2", "sm80", "sm90"};
+constexpr std::array<std::string_view, 6> kTierNames{"portable", "avx2", "avx512",
+                                                     "neon",     "sm80", "sm90"};
 constexpr std::array<std::string_view, 4> kPathNames{"none", "fused", "grouped", "gather"};
 
 constexpr const char* kFusedVariable = "MOERUN_FUSED_MOE";
@@ -71,10 +72,19 @@ int parse_width(std::string_view value) {
 Tier parse_tier(std::string_view value) {
   const auto* const found = std::ranges::find(kTierNames, value);
   if (found == kTierNames.end()) {
-    fail("{} must be portable or avx2 on a CPU, or sm80 or sm90 on a GPU, not '{}'", kTierVariable,
-         value);
+    fail("{} must be portable, avx2, avx512 or neon on a CPU, or sm80 or sm90 on a GPU, not '{}'",
+         kTierVariable, value);
   }
   return static_cast<Tier>(found - kTierNames.begin());
+}
+
+Tier tier_under(Tier ceiling, Tier best, const Defaults& defaults) {
+  const bool same_architecture = has_tier(best, ceiling) || has_tier(ceiling, best);
+  if (ceiling < defaults.lowest_tier || ceiling > defaults.highest_tier || !same_architecture) {
+    fail("{}={} is not a tier of this {} device, whose highest is {}", kTierVariable,
+         tier_name(ceiling), defaults.device_name, tier_name(best));
+  }
+  return std::min(best, ceiling);
 }
 
 // Empty if the step is fused.
@@ -96,6 +106,10 @@ std::string_view why_not_fused(const KernelPolicy& policy, int expert_width, int
 
 std::string_view device_kind_name(DeviceKind device) {
   return defaults_of(device).device_name;
+}
+
+bool has_tier(Tier best, Tier tier) {
+  return best == Tier::neon ? tier == best || tier == Tier::portable : tier <= best;
 }
 
 std::string_view tier_name(Tier tier) {
@@ -142,15 +156,9 @@ KernelPolicy make_policy(DeviceKind device, Tier best_tier, const KernelOverride
   if (device == DeviceKind::reference) {
     return {defaults.crossovers};
   }
-  const Tier ceiling = overrides.tier.value_or(defaults.highest_tier);
-  if (ceiling < defaults.lowest_tier || ceiling > defaults.highest_tier) {
-    fail("{}={} is not a tier of the {} backend, whose tiers run from {} to {}", kTierVariable,
-         tier_name(ceiling), defaults.device_name, tier_name(defaults.lowest_tier),
-         tier_name(defaults.highest_tier));
-  }
   KernelPolicy policy{tuned.value_or(defaults.crossovers)};
   policy.device = device;
-  policy.tier = std::min(best_tier, ceiling);
+  policy.tier = overrides.tier ? tier_under(*overrides.tier, best_tier, defaults) : best_tier;
   policy.fused = overrides.fused.value_or(true);
   policy.grouped = overrides.grouped.value_or(true);
   policy.tuned = tuned.has_value();

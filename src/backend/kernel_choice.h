@@ -11,8 +11,11 @@ namespace moerun {
 
 enum class DeviceKind : std::uint8_t { reference, cpu, cuda };
 
-// Sets of instructions. Within a device kind, a later tier includes the earlier ones.
-enum class Tier : std::uint8_t { portable, avx2, sm80, sm90 };
+// Sets of instructions. Within an architecture, a later tier includes the earlier ones.
+enum class Tier : std::uint8_t { portable, avx2, avx512, neon, sm80, sm90 };
+
+// Whether a device whose highest tier is `best` runs `tier`, which is one of its kind.
+bool has_tier(Tier best, Tier tier);
 
 enum class MoePath : std::uint8_t { none, fused, grouped, gather };
 
@@ -66,7 +69,7 @@ struct KernelPolicy : Crossovers {
 };
 
 // An override beats a tuned value, which beats the backend's default. `best_tier` is the highest
-// that the device has. Throws an Error if the overrides ask for a tier of another kind of device.
+// that the device has. Throws an Error if the overrides ask for a tier of another architecture.
 // The reference has nothing to choose, and ignores both.
 KernelPolicy make_policy(DeviceKind device, Tier best_tier, const KernelOverrides& overrides,
                          const std::optional<Crossovers>& tuned = std::nullopt);

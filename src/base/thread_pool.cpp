@@ -12,6 +12,7 @@
 #include <fstream>
 #include <limits>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <system_error>
@@ -82,14 +83,14 @@ void relax() {
 #endif
 }
 
-// A condition on atomics that threads wait for. They poll it for a moment, giving way to any other
-// thread that wants the core, and then sleep.
+// A condition on atomics that threads wait for. They poll it through the gaps within a step and
+// between two, giving way to any other thread that wants the core, and then sleep.
 class Signal {
  public:
   template <class Condition>
   void wait(Condition condition) {
-    constexpr auto kPatience = std::chrono::microseconds(200);
-    constexpr int kPollsBetweenYields = 64;
+    constexpr auto kPatience = std::chrono::milliseconds(1);
+    constexpr int kPollsBetweenYields = 512;
     const auto start = std::chrono::steady_clock::now();
     do {
       for (int poll = 0; poll < kPollsBetweenYields; ++poll) {
@@ -121,6 +122,37 @@ class Signal {
   std::condition_variable wake_;
 };
 
+// The indices of a job that are left to one thread. Each share has a cache line of its own, which
+// no other thread writes until it has run out of work.
+class alignas(64) Share {
+ public:
+  enum class End : std::uint8_t { front, back };
+
+  void assign(std::int64_t first, std::int64_t last) {
+    range_.store({static_cast<std::uint32_t>(first), static_cast<std::uint32_t>(last)},
+                 std::memory_order_release);
+  }
+
+  std::optional<std::int64_t> take(End end) {
+    for (Range range = range_; range.first < range.last;) {
+      Range rest = range;
+      const std::int64_t index = end == End::front ? rest.first++ : --rest.last;
+      if (range_.compare_exchange_weak(range, rest)) {
+        return index;
+      }
+    }
+    return std::nullopt;
+  }
+
+ private:
+  struct alignas(8) Range {
+    std::uint32_t first;
+    std::uint32_t last;
+  };
+
+  std::atomic<Range> range_{};
+};
+
 }  // namespace
 
 int default_thread_count() {
@@ -128,16 +160,18 @@ int default_thread_count() {
 }
 
 // A job ends when its tasks have run, whichever threads ran them, so a worker that is asleep or
-// descheduled delays nothing. Only a thread that holds a task reads `task` and `count`.
+// descheduled delays nothing. Only a thread that holds an index reads `task`.
 struct ThreadPool::State {
-  alignas(64) std::atomic<std::int64_t> unclaimed = 0;
-  const Task* task = nullptr;
-  std::int64_t count = 0;
+  explicit State(int threads) : shares(threads) {}
+
+  std::vector<Share> shares;
   std::atomic<bool> stopping = false;
   std::atomic<bool> failed = false;
-  alignas(64) std::atomic<std::int64_t> unfinished = 0;
   std::exception_ptr error;
-  Signal work_ready;
+  alignas(64) const Task* task = nullptr;
+  alignas(64) std::atomic<std::uint64_t> jobs = 0;  // That have started.
+  alignas(64) std::atomic<std::int64_t> unfinished = 0;
+  alignas(64) Signal work_ready;
   Signal work_done;
   std::vector<std::jthread> workers;
 
@@ -146,48 +180,62 @@ struct ThreadPool::State {
     work_ready.notify();
   }
 
-  void run_tasks(int thread) {
-    std::int64_t finished = 0;
-    for (std::int64_t ticket = unclaimed--; ticket > 0; ticket = unclaimed--) {
-      try {
-        if (!failed) {
-          (*task)(count - ticket, thread);
-        }
-      } catch (...) {
-        if (!failed.exchange(true)) {
-          error = std::current_exception();
-        }
+  void run_task(std::int64_t index, int thread) {
+    try {
+      if (!failed) {
+        (*task)(index, thread);
       }
-      ++finished;
+    } catch (...) {
+      if (!failed.exchange(true)) {
+        error = std::current_exception();
+      }
+    }
+  }
+
+  void drain(Share& share, Share::End end, int thread) {
+    std::int64_t finished = 0;
+    for (; const std::optional<std::int64_t> index = share.take(end); ++finished) {
+      run_task(*index, thread);
     }
     if (finished > 0 && unfinished.fetch_sub(finished) == finished) {
       work_done.notify();
     }
   }
 
+  void run_tasks(int thread) {
+    drain(shares[thread], Share::End::front, thread);
+    for (const Share& share : shares) {
+      __builtin_prefetch(&share);  // So that the waits for other cores' lines overlap.
+    }
+    for (std::size_t step = 1; step < shares.size(); ++step) {
+      drain(shares[(thread + step) % shares.size()], Share::End::back, thread);
+    }
+  }
+
   void serve(int thread) {
-    while (!stopping) {
-      work_ready.wait([this] { return unclaimed > 0 || stopping; });
+    for (std::uint64_t seen = 0; !stopping;) {
+      work_ready.wait([&] { return jobs != seen || stopping; });
+      seen = jobs;
       run_tasks(thread);
     }
   }
 };
 
-ThreadPool::ThreadPool(int threads) : state_(std::make_unique<State>()) {
-  const int total = threads > 0 ? threads : default_thread_count();
+ThreadPool::ThreadPool(int threads)
+    : state_(std::make_unique<State>(threads > 0 ? threads : default_thread_count())) {
   try {
-    for (int thread = 1; thread < total; ++thread) {
+    for (int thread = 1; thread < size(); ++thread) {
       state_->workers.emplace_back(&State::serve, state_.get(), thread);
     }
   } catch (const std::system_error& error) {
-    fail("cannot start {} threads: {}", total, error.what());
+    fail("cannot start {} threads: {}", size(), error.what());
   }
 }
 
 ThreadPool::~ThreadPool() = default;
 
 int ThreadPool::size() const {
-  return static_cast<int>(state_->workers.size()) + 1;
+  return static_cast<int>(state_->shares.size());
 }
 
 void ThreadPool::parallel_for(std::int64_t count, const Task& task) {
@@ -199,9 +247,12 @@ void ThreadPool::parallel_for(std::int64_t count, const Task& task) {
     return;
   }
   state.task = &task;
-  state.count = count;
   state.unfinished = count;
-  state.unclaimed = count;
+  const std::int64_t threads = std::min<std::int64_t>(size(), count);
+  for (std::int64_t thread = 0; thread < threads; ++thread) {
+    state.shares[thread].assign(count * thread / threads, count * (thread + 1) / threads);
+  }
+  ++state.jobs;
   state.work_ready.notify();
   state.run_tasks(0);
   state.work_done.wait([&state] { return state.unfinished == 0; });

@@ -23,7 +23,8 @@ class ThreadPool {
 
   [[nodiscard]] int size() const;
 
-  // Runs the task for each index in [0, count) and waits. Idle threads take the next index.
+  // Runs the task for each index in [0, count), below 2^32, and waits. Each thread takes an even
+  // share of consecutive indices in rising order, and then helps the others from their ends.
   // Rethrows the first exception of a task. A task must not call this itself.
   void parallel_for(std::int64_t count, const Task& task);
 

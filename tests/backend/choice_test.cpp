@@ -84,6 +84,18 @@ TEST(KernelChoice, TheTierVariableIsACeiling) {
   KernelOverrides overrides;
   overrides.tier = Tier::sm90;
   EXPECT_EQ(make_policy(DeviceKind::cuda, Tier::sm80, overrides).tier, Tier::sm80);
+  EXPECT_EQ(policy_with(DeviceKind::cpu, "MOERUN_KERNEL_TIER", "avx512").tier, Tier::avx2);
+}
+
+TEST(KernelChoice, ArmSharesOnlyThePortableTier) {
+  const auto tier_under = [](std::optional<Tier> ceiling) {
+    KernelOverrides overrides;
+    overrides.tier = ceiling;
+    return make_policy(DeviceKind::cpu, Tier::neon, overrides).tier;
+  };
+  EXPECT_EQ(tier_under(std::nullopt), Tier::neon);
+  EXPECT_EQ(tier_under(Tier::portable), Tier::portable);
+  EXPECT_THROW(tier_under(Tier::avx2), Error);
 }
 
 TEST(KernelChoice, AnErrorNamesTheVariable) {
@@ -96,6 +108,7 @@ TEST(KernelChoice, AnErrorNamesTheVariable) {
            Case{DeviceKind::cpu, "MOERUN_FUSED_MOE_MAX_DFF", "99999999999"},
            Case{DeviceKind::cpu, "MOERUN_KERNEL_TIER", "fast"},
            Case{DeviceKind::cpu, "MOERUN_KERNEL_TIER", "sm80"},
+           Case{DeviceKind::cpu, "MOERUN_KERNEL_TIER", "neon"},
            Case{DeviceKind::cuda, "MOERUN_KERNEL_TIER", "avx2"},
            Case{DeviceKind::cpu, "MOERUN_TURBO", "1"},
        }) {

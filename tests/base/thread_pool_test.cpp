@@ -6,6 +6,7 @@
 #include <atomic>
 #include <chrono>
 #include <latch>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -37,6 +38,22 @@ TEST(ThreadPool, WakesSleepersAndGivesEachItsOwnNumber) {
     });
     EXPECT_EQ(numbers, 0b1111);
   }
+}
+
+// The first index ends last, so the rest of its thread's share must go to the others.
+TEST(ThreadPool, HelpsAThreadThatIsHeldUp) {
+  ThreadPool pool(3);
+  std::latch others(29);
+  std::vector<int> threads(30);
+  pool.parallel_for(30, [&](std::int64_t index, int thread) {
+    threads[index] = thread;
+    if (index == 0) {
+      others.wait();
+    } else {
+      others.count_down();
+    }
+  });
+  EXPECT_GT(std::set(threads.begin(), threads.end()).size(), 1);
 }
 
 TEST(ThreadPool, RethrowsAndStaysUsable) {

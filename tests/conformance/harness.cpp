@@ -156,7 +156,7 @@ void Conformance::SetUp() {
   } catch (const Error& error) {
     GTEST_SKIP() << error.what();
   }
-  if (device_.best_tier < GetParam().tier) {
+  if (!has_tier(device_.best_tier, GetParam().tier)) {
     GTEST_SKIP() << device_.name << " lacks " << tier_name(GetParam().tier);
   }
 }
@@ -199,6 +199,7 @@ std::ostream& operator<<(std::ostream& out, const Target& target) {
 
 INSTANTIATE_TEST_SUITE_P(, Conformance,
                          ::testing::Values(Target{"cpu", Tier::portable}, Target{"cpu", Tier::avx2},
+                                           Target{"cpu", Tier::avx512}, Target{"cpu", Tier::neon},
                                            Target{"cuda", Tier::sm80}, Target{"cuda", Tier::sm90}),
                          ::testing::PrintToStringParamName());
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "backend/routing.h"
@@ -12,7 +13,8 @@ namespace {
 
 constexpr int kTaskQueries = 48;  // Their scores and sums stay in the first-level cache.
 constexpr int kMostSplits = 16;
-constexpr int kFewestSplitPages = 4;
+constexpr int kFewestSplitPages = 2;
+constexpr int kFewestMergedValues = 8 * kBlockColumns;
 
 int projected_width(const Attention& source) {
   return ((source.gate ? 2 : 1) * source.heads + 2 * source.kv_heads) * source.head_size;
@@ -71,9 +73,11 @@ void AttentionBlock::run(const Machine& machine, std::span<const TokenPlace> pla
   const std::int64_t stride = projected_width_;
   float* const queries = scratch.floats;
   residual.project_normalized(machine, norm_, scratch.normalized, inputs_, {queries, stride});
-  machine.for_ranges(residual.rows, [&](std::int64_t first, std::int64_t last) {
-    for (std::int64_t token = first; token < last; ++token) {
-      prepare(places[token], queries + token * stride);
+  // Head by head, since neighbouring positions share the lines of the cache.
+  machine.for_ranges(residual.rows * kv_heads_, [&](std::int64_t first, std::int64_t last) {
+    for (std::int64_t index = first; index < last; ++index) {
+      const std::int64_t token = index % residual.rows;
+      prepare(places[token], static_cast<int>(index / residual.rows), queries + token * stride);
     }
   });
 
@@ -88,20 +92,34 @@ void AttentionBlock::run(const Machine& machine, std::span<const TokenPlace> pla
            queries + task.first_token * stride, parts);
   });
 
-  scratch.inner.prepare_for({&output_});
-  machine.for_ranges(residual.rows, [&](std::int64_t first, std::int64_t last) {
-    std::vector<float> merged(std::int64_t{heads_} * head_size_);
-    for (std::int64_t token = first; token < last; ++token) {
-      merge(parts, work.first_parts[token], work.first_parts[token + 1], merged);
+  finish(machine, work, parts, queries, scratch.inner);
+  project(machine, {{output_, residual.destination()}}, scratch.inner, batches);
+}
+
+void AttentionBlock::finish(const Machine& machine, const Plan& work, const Parts& parts,
+                            const float* projected, Inputs& inner) const {
+  // A piece is a few heads of a token that fill whole blocks.
+  const int width = heads_ * head_size_;
+  const int piece_size = std::lcm(head_size_, kFewestMergedValues);
+  const int pieces = ceil_div(width, piece_size);
+  const std::int64_t tokens = std::ssize(work.first_parts) - 1;
+  inner.prepare_for({&output_});
+  machine.for_ranges(tokens * pieces, [&](std::int64_t first, std::int64_t last) {
+    std::vector<float> values(std::min(piece_size, width));
+    for (std::int64_t index = first; index < last; ++index) {
+      const std::int64_t token = index / pieces;
+      const int column = static_cast<int>(index % pieces) * piece_size;
+      const std::span merged(values.data(), std::min(piece_size, width - column));
+      merge(parts, work.first_parts[token], work.first_parts[token + 1], column / head_size_,
+            merged);
       if (gated_) {
-        const float* const gates = queries + (token + 1) * stride - merged.size();
+        const float* const gates = projected + (token + 1) * projected_width_ - width + column;
         std::transform(merged.begin(), merged.end(), gates, merged.begin(),
                        [](float value, float gate) { return value * logistic(gate); });
       }
-      scratch.inner.store(machine.kernels, token, 0, merged);
+      inner.store(machine.kernels, token, column, merged);
     }
   });
-  project(machine, {{output_, residual.destination()}}, scratch.inner, batches);
 }
 
 int AttentionBlock::first_visible(int position) const {
@@ -144,26 +162,26 @@ AttentionBlock::Plan AttentionBlock::plan(std::span<const TokenPlace> places) co
   return work;
 }
 
-void AttentionBlock::prepare(const TokenPlace& place, float* projected) {
-  const int periods = (place.position + 1) / temperature_period_;
-  const float query_scale = scale_ * (1 + temperature_ * std::log1p(static_cast<float>(periods)));
-  for (int head = 0; head < heads_ + kv_heads_; ++head) {
-    const bool is_query = head < heads_;
-    float* const elements = projected + head * head_size_;
-    if (const std::optional<Norm>& norm = is_query ? query_norm_ : key_norm_) {
-      normalize(*norm, elements, elements);
+void AttentionBlock::prepare(const TokenPlace& place, int kv_head, float* projected) {
+  const auto adjust = [&](const std::optional<Norm>& norm, float scale, float* head) {
+    if (norm) {
+      normalize(*norm, head, head);
     }
     if (rotary_) {
-      turn(place.turns, head_size_, is_query ? query_scale : 1, elements);
-    } else if (is_query) {
-      std::transform(elements, elements + head_size_, elements,
-                     [query_scale](float value) { return value * query_scale; });
+      turn(place.turns, head_size_, scale, head);
+    } else {
+      std::transform(head, head + head_size_, head, [scale](float value) { return value * scale; });
     }
-    if (!is_query) {
-      cache_.store(place.view, place.position, head - heads_, elements,
-                   elements + kv_heads_ * head_size_);
-    }
+  };
+  const int periods = (place.position + 1) / temperature_period_;
+  const float query_scale = scale_ * (1 + temperature_ * std::log1p(static_cast<float>(periods)));
+  const int group = heads_ / kv_heads_;
+  for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+    adjust(query_norm_, query_scale, projected + head * head_size_);
   }
+  float* const key = projected + (heads_ + kv_head) * head_size_;
+  adjust(key_norm_, 1, key);
+  cache_.store(place.view, place.position, kv_head, key, key + kv_heads_ * head_size_);
 }
 
 void AttentionBlock::attend(const Kernels& kernels, const Task& task, int kv_head,
@@ -222,11 +240,11 @@ void AttentionBlock::attend(const Kernels& kernels, const Task& task, int kv_hea
   }
 }
 
-void AttentionBlock::merge(const Parts& parts, int first_part, int last_part,
+void AttentionBlock::merge(const Parts& parts, int first_part, int last_part, int first_head,
                            std::span<float> out) const {
   std::ranges::fill(out, 0.0F);
   const std::int64_t end = std::int64_t{last_part} * heads_;
-  for (int head = 0; head < heads_; ++head) {
+  for (int head = first_head; head < first_head + std::ssize(out) / head_size_; ++head) {
     const std::int64_t begin = std::int64_t{first_part} * heads_ + head;
     RunningSoftmax all = sinks_.empty() ? RunningSoftmax{} : RunningSoftmax{sinks_[head], 1};
     for (std::int64_t index = begin; index < end; index += heads_) {
@@ -238,7 +256,7 @@ void AttentionBlock::merge(const Parts& parts, int first_part, int last_part,
     for (std::int64_t index = begin; index < end; index += heads_) {
       const float share = std::exp(parts.softmaxes[index].largest - all.largest) / all.total;
       const std::span sums(parts.sums + index * head_size_, head_size_);
-      Destination{out.data(), head_size_, share, true}.write(head, 0, sums);
+      Destination{out.data(), head_size_, share, true}.write(head - first_head, 0, sums);
     }
   }
 }

@@ -44,12 +44,19 @@ class AttentionBlock final : public MixerBlock {
   [[nodiscard]] int first_visible(int position) const;
   [[nodiscard]] Plan plan(std::span<const TokenPlace> places) const;
 
-  // Norms and turns one token's queries and keys, and caches its keys and values.
-  void prepare(const TokenPlace& place, float* projected);
+  // Norms and turns one token's key and the queries that share it, and caches the key and value.
+  void prepare(const TokenPlace& place, int kv_head, float* projected);
 
   void attend(const Kernels& kernels, const Task& task, int kv_head, const TokenPlace& first_place,
               const float* projected, Parts& parts) const;
-  void merge(const Parts& parts, int first_part, int last_part, std::span<float> out) const;
+
+  // Fills `out` with the results of one token's heads, from this one on.
+  void merge(const Parts& parts, int first_part, int last_part, int first_head,
+             std::span<float> out) const;
+
+  // Merges every token's parts, through any gate, into what the output matrix reads.
+  void finish(const Machine& machine, const Plan& work, const Parts& parts, const float* projected,
+              Inputs& inner) const;
 
   Norm norm_;
   int heads_;

@@ -1,133 +1,44 @@
-// The kernels on quantized weights and int8 activations; float_kernels.h says how a tier uses them.
+// The kernels on quantized weights and int8 activations; vectors.h says how a tier uses them.
 #pragma once
 
 #include <algorithm>
 
+#include "backend/cpu/code_formats.h"
 #include "backend/cpu/float_kernels.h"
 
 namespace moerun::cpu {
 
 template <class Simd>
 struct CodeKernels {
-  using Base = FloatKernels<Simd>;
+  using Base = Vectors<Simd>;
+  using Formats = CodeFormats<Simd>;
+  using GroupFactors = typename Formats::GroupFactors;
+  template <int kBits>
+  using Affine = typename Formats::template Affine<kBits>;
   using Floats = typename Simd::Floats;
   using Words = typename Simd::Words;
-  using Shorts = typename Simd::Shorts;
+  using Dots = typename Simd::Dots;
   static constexpr int kLanes = Base::kLanes;
   static constexpr int kVectors = Base::kVectors;
-  static constexpr int kQuads = kBlockColumns / 4;
-  static constexpr int kWordStride = kPanelRows * 4;  // Bytes from a row's word to its next.
 
-  // The index-th four columns of a block's fields of kBits, one to a byte.
-  template <int kBits>
-  MOERUN_TIER static Words fields(const std::uint8_t* words, int index) {
-    constexpr int kPerByte = 8 / kBits;
-    const auto word = Base::template load<Words>(words + index / kPerByte * kWordStride);
-    return (word >> (index % kPerByte * kBits)) & (0x01010101U * ((1U << kBits) - 1));
-  }
+  // One plane of one block of a panel, as it is stored.
+  template <class Policy>
+  struct PackedPlane {
+    BlockWords words;
+    int index;
+    const GroupFactors& factors;
 
-  struct GroupFactors {
-    Floats scales[kVectors];
-    Floats biases[kVectors];
-  };
-
-  // How the planes of a block are summed. Formats that agree in this share their prefill kernel.
-  template <int kCount>
-  struct BiasedPlanes {
-    static constexpr int kPlanes = kCount;
-    static constexpr bool kBiased = true;
-
-    MOERUN_TIER static Shorts start(const InputBlock&) { return Shorts{}; }
-  };
-
-  template <int kCount>
-  struct RaisedPlanes {
-    static constexpr int kPlanes = kCount;
-    static constexpr bool kBiased = false;
-
-    // The raised values can overflow a sum on the way, but with this start it wraps back.
-    MOERUN_TIER static Shorts start(const InputBlock& input) {
-      return reinterpret_cast<Shorts>(Simd::repeat_word(input.mxfp4_correction.data()));
+    [[nodiscard]] MOERUN_TIER Words quad(int q, int vector) const {
+      return Policy::quad({words.first + vector * sizeof(Words), words.stride}, q, index);
     }
   };
 
-  // A format is a policy, which makes a block a sum of planes. `read_factors` reads those of each
-  // plane from the start of a group, and returns its codes. `quad` gives four columns of each row
-  // of a plane, as bytes so small that sixteen products fit 16 bits.
-  template <int kCodeBits>
-  struct Affine {
-    static constexpr int kBits = kCodeBits;
-    using Sum = BiasedPlanes<(kBits > 4 ? 2 : 1)>;  // The second has the bits above the fourth.
-
-    MOERUN_TIER static const std::uint8_t* read_factors(FloatType type, const std::uint8_t* bytes,
-                                                        GroupFactors* factors) {
-      const int size = kPanelRows * bytes_of(type);
-      Base::load_rows(type, bytes, factors[0].scales);
-      Base::load_rows(type, bytes + size, factors[0].biases);
-      if constexpr (kBits > 4) {
-        for (int v = 0; v < kVectors; ++v) {
-          factors[1].scales[v] = factors[0].scales[v] * 16;
-        }
-      }
-      return bytes + 2 * size;
-    }
-
-    MOERUN_TIER static Words quad(const std::uint8_t* words, int index, int plane) {
-      if constexpr (kBits == 8) {
-        return fields<4>(words, 2 * index + plane);
-      } else if constexpr (kBits > 4) {
-        return plane == 0 ? fields<4>(words, index)
-                          : fields<kBits - 4>(words + 4 * kWordStride, index);
-      } else if constexpr (kBits == 3) {
-        return fields<2>(words, index) | fields<1>(words + 2 * kWordStride, index) << 2;
-      } else {
-        return fields<kBits>(words, index);
-      }
-    }
-  };
-
-  // In both 4-bit float formats, a half in the scale undoes the doubling of the values.
-  struct Mxfp4 {
-    static constexpr int kBits = 4;
-    using Sum = RaisedPlanes<1>;
-
-    MOERUN_TIER static const std::uint8_t* read_factors(FloatType, const std::uint8_t* bytes,
-                                                        GroupFactors* factors) {
-      for (int v = 0; v < kVectors; ++v) {
-        factors[0].scales[v] = Base::load_e8m0(bytes + v * kLanes) * 0.5F;
-      }
-      return bytes + kPanelRows;
-    }
-
-    MOERUN_TIER static Words quad(const std::uint8_t* words, int index, int /*plane*/) {
-      return Simd::mxfp4_values(fields<4>(words, index));
-    }
-  };
-
-  // Each of a block's two groups is a plane, which is zero in the other's columns.
-  struct Nvfp4 {
-    static constexpr int kBits = 4;
-    using Sum = RaisedPlanes<2>;
-
-    MOERUN_TIER static const std::uint8_t* read_factors(FloatType, const std::uint8_t* bytes,
-                                                        GroupFactors* factors) {
-      for (int v = 0; v < 2 * kVectors; ++v) {
-        factors[v / kVectors].scales[v % kVectors] =
-            Base::from_e4m3(Simd::load_bytes(bytes + v * kLanes)) * 0.5F;
-      }
-      return bytes + 2 * kPanelRows;
-    }
-
-    MOERUN_TIER static Words quad(const std::uint8_t* words, int index, int plane) {
-      return index / (kQuads / 2) == plane ? Mxfp4::quad(words, index, 0)
-                                           : Words{} + 0x01010101U * kMxfp4Offset;
-    }
-  };
-
-  // One plane of one block of a panel, ready to multiply.
+  // The same, ready to multiply.
   struct Plane {
     Words quads[kQuads][kVectors];
     GroupFactors factors;
+
+    [[nodiscard]] MOERUN_TIER Words quad(int q, int vector) const { return quads[q][vector]; }
   };
 
   // Walks through a panel's blocks.
@@ -135,64 +46,58 @@ struct CodeKernels {
   class Reader {
    public:
     explicit Reader(const PanelProduct<InputBlock>& product)
-        : end_(product.panel),
+        : next_{product.panel.start, product.panel.stride},
+          scales_(product.panel.scales),
           type_(product.format.type),
           group_blocks_(ceil_div(product.format.group, kBlockColumns)) {}
 
     MOERUN_TIER void next_block() {
       if (blocks_left_-- == 0) {
-        __builtin_prefetch(end_ + kPrefetchBytes);
-        end_ = Policy::read_factors(type_, end_, factors_);
+        scales_ = Policy::read_factors(type_, scales_, factors_);
         blocks_left_ = group_blocks_ - 1;
       }
-      for (int line = 0; line < kBlockBytes; line += 64) {
-        __builtin_prefetch(end_ + kPrefetchBytes + line);
-      }
-      end_ += kBlockBytes;
+      next_.first += kCodeStep;
     }
 
-    MOERUN_TIER void unpack(int index, Plane& plane) const {
-      for (int v = 0; v < kVectors; ++v) {
-        plane.factors.scales[v] = factors_[index].scales[v];
-        if constexpr (Policy::Sum::kBiased) {
-          plane.factors.biases[v] = factors_[0].biases[v];
-        }
+    [[nodiscard]] PackedPlane<Policy> plane(int index) const {
+      return {{next_.first - kCodeStep, next_.stride}, index, factors_[index]};
+    }
+
+    // Requests the block that is this many after the next.
+    [[gnu::always_inline]] void request(int ahead) const {
+      for (int word = 0; word < Policy::kBits; ++word) {
+        prefetch<kCodeStep>(next_.from(word).first + ahead * kCodeStep);
       }
-#pragma GCC unroll 8
-      for (int q = 0; q < kQuads; ++q) {
-        for (int v = 0; v < kVectors; ++v) {
-          plane.quads[q][v] = Policy::quad(end_ - kBlockBytes + v * sizeof(Words), q, index);
-        }
-      }
+      prefetch<kCacheLine>(scales_ + ahead * kCacheLine);  // Most formats have no more a block.
     }
 
    private:
-    static constexpr int kBlockBytes = kPanelRows * kBlockColumns * Policy::kBits / 8;
-
-    const std::uint8_t* end_;  // Of the current block.
+    BlockWords next_;
+    const std::uint8_t* scales_;  // Of the next group.
     FloatType type_;
     int group_blocks_;
-    int blocks_left_ = 0;  // In its group.
+    int blocks_left_ = 0;  // In the current group.
     GroupFactors factors_[Policy::Sum::kPlanes]{};
   };
 
-  // Adds the products of a block's index-th plane and kCount inputs to their sums.
-  template <class Sum, int kCount>
-  MOERUN_TIER static void multiply_plane(const Plane& plane, int index,
+  // Multiplies kWidth vectors of a block's index-th plane, from the `first` on, by kCount inputs,
+  // and adds the products to their rows of `sums`.
+  template <class Sum, int kWidth, int kCount>
+  MOERUN_TIER static void multiply_plane(const auto& plane, int index, int first,
                                          const InputBlock* const* inputs, std::int64_t block,
-                                         float* sums, std::int64_t stride) {
-    Shorts pairs[kCount][kVectors];
+                                         float* sums) {
+    Dots dots[kCount][kWidth];
     for (int i = 0; i < kCount; ++i) {
-      for (int v = 0; v < kVectors; ++v) {
-        pairs[i][v] = Sum::start(inputs[i][block]);
+      for (int v = 0; v < kWidth; ++v) {
+        dots[i][v] = Sum::start(inputs[i][block]);
       }
     }
 #pragma GCC unroll 8
     for (int q = 0; q < kQuads; ++q) {
       for (int i = 0; i < kCount; ++i) {
         const Words codes = Simd::repeat_word(&inputs[i][block].codes[4 * q]);
-        for (int v = 0; v < kVectors; ++v) {
-          pairs[i][v] = Simd::add_products(pairs[i][v], plane.quads[q][v], codes);
+        for (int v = 0; v < kWidth; ++v) {
+          dots[i][v] = Simd::add_products(dots[i][v], plane.quad(q, first + v), codes);
         }
       }
     }
@@ -200,12 +105,12 @@ struct CodeKernels {
     for (int i = 0; i < kCount; ++i) {
       const float input_scale = inputs[i][block].scale;
       const float input_sum = inputs[i][block].sum;
-      for (int v = 0; v < kVectors; ++v) {
-        float* const out = sums + i * stride + v * kLanes;
-        const Floats scale = plane.factors.scales[v] * input_scale;
-        Floats sum = Base::load(out) + Simd::add_pairs(pairs[i][v]) * scale;
+      for (int v = 0; v < kWidth; ++v) {
+        float* const out = sums + i * kPanelRows + (first + v) * kLanes;
+        const Floats scale = plane.factors.scales[first + v] * input_scale;
+        Floats sum = Base::load(out) + Simd::to_floats(dots[i][v]) * scale;
         if (Sum::kBiased && index == 0) {
-          sum += plane.factors.biases[v] * input_sum;
+          sum += plane.factors.biases[first + v] * input_sum;
         }
         Base::store(out, sum);
       }
@@ -215,60 +120,90 @@ struct CodeKernels {
   // For so few inputs that the weights go from memory through registers alone.
   template <class Policy, int kCount>
   [[gnu::flatten]] MOERUN_TIER static void stream(const PanelProduct<InputBlock>& product) {
+    using Sum = typename Policy::Sum;
+    constexpr int kWidth = std::min(kVectors, 4);
     Reader<Policy> reader(product);
     const InputBlock* inputs[kCount];
-    float sums[kCount][kPanelRows];
-    for (int i = 0; i < kCount; ++i) {
-      inputs[i] = product.inputs[i];
-      std::memcpy(sums[i], product.sums + i * product.sums_stride, sizeof sums[i]);
-    }
+    std::copy_n(product.inputs.begin(), kCount, inputs);
+    float* const sums = product.sums;
     const int blocks = ceil_div(product.last_column, kBlockColumns);
     for (int block = 0; block < blocks; ++block) {
+      reader.request(kPrefetchSteps);
       reader.next_block();
+#pragma GCC unroll 1
+      for (int first = 0; first < kVectors; first += kWidth) {
 #pragma GCC unroll 2
-      for (int index = 0; index < Policy::Sum::kPlanes; ++index) {
-        Plane plane;
-        reader.unpack(index, plane);
-        multiply_plane<typename Policy::Sum, kCount>(plane, index, inputs, block, sums[0],
-                                                     kPanelRows);
+        for (int index = 0; index < Sum::kPlanes; ++index) {
+          multiply_plane<Sum, kWidth, kCount>(reader.plane(index), index, first, inputs, block,
+                                              sums);
+        }
       }
-    }
-    for (int i = 0; i < kCount; ++i) {
-      std::memcpy(product.sums + i * product.sums_stride, sums[i], sizeof sums[i]);
     }
   }
 
   // A few blocks, unpacked once for all the inputs.
   template <class Sum>
   struct Chunk {
-    static constexpr int kMostBlocks = 4;
+    static constexpr int kMostBlocks = 8 / Sum::kPlanes;
     Plane planes[kMostBlocks][Sum::kPlanes];
     int first_block;
     int blocks;
   };
 
-  // Takes kCount inputs at a time, and fewer at the end.
+  // Takes the first kCount inputs, or all if they are fewer.
   template <class Sum, int kCount>
   [[gnu::flatten, gnu::noinline]] MOERUN_TIER static void multiply_chunk(
-      const Chunk<Sum>& chunk, std::span<const InputBlock* const> inputs, float* sums,
-      std::int64_t stride) {
-    for (; inputs.size() >= kCount; inputs = inputs.subspan(kCount), sums += kCount * stride) {
-      const InputBlock* starts[kCount];
-      for (int i = 0; i < kCount; ++i) {
-        starts[i] = inputs[i] + chunk.first_block;
+      const Chunk<Sum>& chunk, std::span<const InputBlock* const> inputs, float* sums) {
+    if constexpr (kCount > 1) {
+      if (inputs.size() < kCount) {
+        return multiply_chunk<Sum, kCount - 1>(chunk, inputs, sums);
       }
-      for (int block = 0; block < chunk.blocks; ++block) {
+    }
+    const InputBlock* starts[kCount];
+    for (int i = 0; i < kCount; ++i) {
+      starts[i] = inputs[i] + chunk.first_block;
+    }
+    const int blocks = chunk.blocks;
+#pragma GCC unroll 1
+    for (int first = 0; first < kVectors; first += Simd::kTileVectors) {
+      for (int block = 0; block < blocks; ++block) {
 #pragma GCC unroll 2
         for (int index = 0; index < Sum::kPlanes; ++index) {
-          multiply_plane<Sum, kCount>(chunk.planes[block][index], index, starts, block, sums,
-                                      stride);
+          multiply_plane<Sum, Simd::kTileVectors, kCount>(chunk.planes[block][index], index, first,
+                                                          starts, block, sums);
         }
       }
     }
-    if constexpr (kCount > 1) {
-      if (!inputs.empty()) {
-        multiply_chunk<Sum, kCount - 1>(chunk, inputs, sums, stride);
+  }
+
+  template <class Policy>
+  MOERUN_TIER static void unpack(const PackedPlane<Policy>& packed, Plane& plane) {
+#pragma GCC unroll 1
+    for (int v = 0; v < kVectors; ++v) {
+      plane.factors.scales[v] = packed.factors.scales[v];
+      if (Policy::Sum::kBiased && packed.index == 0) {
+        plane.factors.biases[v] = packed.factors.biases[v];
       }
+#pragma GCC unroll 8
+      for (int q = 0; q < kQuads; ++q) {
+        plane.quads[q][v] = packed.quad(q, v);
+      }
+    }
+  }
+
+  // Requests the next chunk a little at a time: all at once, it would stall the arithmetic.
+  template <class Sum>
+  MOERUN_TIER static void multiply_tiles(const Chunk<Sum>& chunk,
+                                         const PanelProduct<InputBlock>& product,
+                                         const auto& reader) {
+    const int count = static_cast<int>(product.inputs.size());
+    for (int first = 0, requested = 0; first < count; first += Simd::kTileInputs) {
+      const int end = std::min(first + Simd::kTileInputs, count);
+      for (; requested * count < Chunk<Sum>::kMostBlocks * end; ++requested) {
+        reader.request(requested);
+      }
+      multiply_chunk<Sum, Simd::kTileInputs>(chunk, product.inputs.subspan(first),
+                                             product.sums + first * kPanelRows);
     }
   }
 
@@ -290,20 +225,19 @@ struct CodeKernels {
         reader.next_block();
 #pragma GCC unroll 2
         for (int index = 0; index < Sum::kPlanes; ++index) {
-          reader.unpack(index, chunk.planes[block][index]);
+          unpack(reader.plane(index), chunk.planes[block][index]);
         }
       }
-      // Half of the sixteen registers hold sums.
-      multiply_chunk<Sum, 8 / kVectors>(chunk, product.inputs, product.sums, product.sums_stride);
+      multiply_tiles(chunk, product, reader);
     }
   }
 
   MOERUN_TIER static void multiply(const PanelProduct<InputBlock>& product) {
     if (product.format.encoding == Encoding::mxfp4) {
-      return multiply_as<Mxfp4>(product);
+      return multiply_as<typename Formats::Mxfp4>(product);
     }
     if (product.format.encoding == Encoding::nvfp4) {
-      return multiply_as<Nvfp4>(product);
+      return multiply_as<typename Formats::Nvfp4>(product);
     }
     switch (product.format.bits) {
       case 2:
@@ -336,17 +270,14 @@ struct CodeKernels {
       for (int i = 0; i < kBlockColumns; ++i) {
         block.codes[i] = static_cast<std::int8_t>(bits_of(values[i] * factor + kRounder));
       }
-      Shorts pairs{};
+      Dots sums{};
       for (int q = 0; q < kQuads; ++q) {
-        pairs =
-            Simd::add_products(pairs, Words{} + 0x01010101, Simd::repeat_word(&block.codes[4 * q]));
+        sums = Simd::add_products(sums, Words{} + Formats::kEachByte,
+                                  Simd::repeat_word(&block.codes[4 * q]));
       }
-      const auto first = static_cast<std::int16_t>(pairs[0]);
-      const auto last = static_cast<std::int16_t>(pairs[1]);
       block.scale = float_from_bits(largest) * (1.0F / 127);
-      block.sum = block.scale * static_cast<float>(first + last);
-      block.mxfp4_correction = {static_cast<std::int16_t>(-kMxfp4Offset * first),
-                                static_cast<std::int16_t>(-kMxfp4Offset * last)};
+      block.sum = block.scale * Simd::to_floats(sums)[0];
+      block.mxfp4_correction = reinterpret_cast<Words>(-sums * kMxfp4Offset)[0];
       values += kBlockColumns;
     }
   }

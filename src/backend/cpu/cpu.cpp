@@ -1,5 +1,7 @@
 #include "backend/cpu/cpu.h"
 
+#include <sys/auxv.h>
+
 #include <algorithm>
 #include <cmath>
 #include <type_traits>
@@ -14,9 +16,16 @@ namespace moerun::cpu {
 namespace {
 
 const Kernels& kernels_of([[maybe_unused]] Tier tier) {
-#ifdef __x86_64__
+#if defined(__x86_64__)
+  if (tier == Tier::avx512) {
+    return avx512_kernels();
+  }
   if (tier == Tier::avx2) {
     return avx2_kernels();
+  }
+#elif defined(__aarch64__)
+  if (tier == Tier::neon) {
+    return neon_kernels();
   }
 #endif
   return portable_kernels();
@@ -168,10 +177,18 @@ class CpuBackend final : public HostBackend {
 }  // namespace
 
 Tier best_tier() {
-#ifdef __x86_64__
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    return Tier::avx512;
+  }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
       __builtin_cpu_supports("f16c")) {
     return Tier::avx2;
+  }
+#elif defined(__aarch64__)
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) {
+    return Tier::neon;
   }
 #endif
   return Tier::portable;

@@ -23,41 +23,41 @@ struct ExpertInputs {
   std::vector<float> factors{};  // On the input, for each place; or empty.
 };
 
-// A stack of experts at work in a step. A piece is a strip of a matrix times a batch.
+// A stack of experts at work in a step. A piece is a panel of a matrix times a batch.
 struct MlpWork {
   const PackedMlp& mlp;
   const ExpertInputs& inputs;
   Inputs& inner;
 
   [[nodiscard]] std::int64_t pieces(const PackedLinear& linear) const {
-    return std::ssize(inputs.batches) * strip_count(linear);
+    return std::ssize(inputs.batches) * panel_count(linear);
   }
 
   // One piece of gate, up and the activation.
   void widen(const Kernels& kernels, std::int64_t piece, const Inputs& normalized) const {
-    const Batch& batch = inputs.batches[piece / strip_count(mlp.gate)];
-    const int strip = static_cast<int>(piece % strip_count(mlp.gate));
-    StripProduct gate(kernels, mlp.gate, strip, batch, normalized, inputs.tokens);
-    StripProduct up(kernels, mlp.up, strip, batch, normalized, inputs.tokens);
+    const Batch& batch = inputs.batches[piece / panel_count(mlp.gate)];
+    const int panel = static_cast<int>(piece % panel_count(mlp.gate));
+    PanelResults gate(kernels, mlp.gate, panel, batch, normalized, inputs.tokens);
+    PanelResults up(kernels, mlp.up, panel, batch, normalized, inputs.tokens);
     if (!inputs.factors.empty()) {
       gate.scale_inputs(&inputs.factors[batch.first]);
       up.scale_inputs(&inputs.factors[batch.first]);
     }
     kernels.activate(mlp.activation, gate.padded(), up.padded().data());
     for (int index = 0; index < batch.count; ++index) {
-      inner.store(kernels, batch.first + index, strip * kStripRows, gate.of(index));
+      inner.store(kernels, batch.first + index, panel * kPanelRows, gate.of(index));
     }
   }
 
-  // Adds some strips of down, with a weight for each place, to the residual stream.
-  void narrow(const Kernels& kernels, std::int64_t first_strip, std::int64_t last_strip,
+  // Adds some panels of down, with a weight for each place, to the residual stream.
+  void narrow(const Kernels& kernels, std::int64_t first_panel, std::int64_t last_panel,
               std::span<const float> weights, const Residual& residual) const {
     for (const Batch& batch : inputs.batches) {
-      for (int strip = static_cast<int>(first_strip); strip < last_strip; ++strip) {
-        const StripProduct product(kernels, mlp.down, strip, batch, inner);
+      for (int panel = static_cast<int>(first_panel); panel < last_panel; ++panel) {
+        const PanelResults product(kernels, mlp.down, panel, batch, inner);
         for (int place = batch.first; place < batch.first + batch.count; ++place) {
           residual.destination(weights[place])
-              .write(inputs.tokens.empty() ? place : inputs.tokens[place], strip,
+              .write(inputs.tokens.empty() ? place : inputs.tokens[place], panel,
                      product.of(place - batch.first));
         }
       }
@@ -72,15 +72,12 @@ void widen(const Machine& machine, std::span<const MlpWork> stacks, const Inputs
     stack.inner.prepare_for({&stack.mlp.down});
     pieces += stack.pieces(stack.mlp.gate);
   }
-  machine.for_ranges(pieces, [&](std::int64_t first, std::int64_t last) {
-    for (const MlpWork& stack : stacks) {
-      const std::int64_t count = stack.pieces(stack.mlp.gate);
-      for (auto piece = std::max<std::int64_t>(first, 0); piece < std::min(last, count); ++piece) {
-        stack.widen(machine.kernels, piece, normalized);
-      }
-      first -= count;
-      last -= count;
+  machine.pool.parallel_for(pieces, [&](std::int64_t piece, int) {
+    const MlpWork* stack = stacks.data();
+    for (; piece >= stack->pieces(stack->mlp.gate); ++stack) {
+      piece -= stack->pieces(stack->mlp.gate);
     }
+    stack->widen(machine.kernels, piece, normalized);
   });
 }
 
@@ -198,7 +195,7 @@ Routing FeedForwardBlock::run(const Machine& machine, const Residual& residual,
   }
   if (fused || shared_) {
     // Down, the weighted sum and the residual in one job: a thread takes its rows of every expert.
-    machine.for_ranges(strip_count(mlp_.down), [&](std::int64_t first, std::int64_t last) {
+    machine.for_ranges(panel_count(mlp_.down), [&](std::int64_t first, std::int64_t last) {
       if (fused) {
         stacks.front().narrow(machine.kernels, first, last, routing.weights, residual);
       }

@@ -17,8 +17,8 @@ struct Routing {
 
 struct PackedMlp {
   PackedMlp(const GatedMlp& source, Arena& arena, ThreadPool& pool)
-      : gate(source.gate, arena, pool),
-        up(source.up, arena, pool),
+      : gate(source.gate, arena, pool, /*paired=*/true),
+        up(source.up, *gate.weight, pool),
         down(source.down, arena, pool),
         activation(source.activation) {}
 

@@ -1,162 +1,138 @@
-// The kernels on floats, written once in the compiler's vector types. A tier's source file defines
-// MOERUN_TIER, the attributes that let a function use its instructions, and supplies `Simd`.
-// Compiler flags would not do: they also reach inline functions that other files share.
+// The kernels on floats; vectors.h says how a tier uses them.
 #pragma once
 
-#include <cstring>
+#include <algorithm>
 
-#include "backend/cpu/kernels.h"
+#include "backend/cpu/vectors.h"
 #include "model/description.h"
 
 namespace moerun::cpu {
 
-// How far ahead of a panel's reader its bytes are requested. The processor's own prefetcher stops
-// at every 4 KiB, and keeps too few lines in flight to fill a core's share of the bandwidth.
-constexpr int kPrefetchBytes = 2048;
-
 template <class Simd>
 struct FloatKernels {
+  using Base = Vectors<Simd>;
   using Floats = typename Simd::Floats;
   using Words = typename Simd::Words;
-  static constexpr int kLanes = sizeof(Floats) / sizeof(float);
-  static constexpr int kVectors = kPanelRows / kLanes;  // Across a panel.
+  static constexpr int kLanes = Base::kLanes;
+  static constexpr int kPairs = Base::kPairs;
 
-  template <class Vector = Floats>
-  MOERUN_TIER static Vector load(const void* address) {
-    Vector vector;
-    std::memcpy(&vector, address, sizeof vector);
-    return vector;
-  }
+  // A format is a policy. `scales` and `column` give a pair of vectors of a group and of a column.
+  template <FloatType kType>
+  struct Plain {
+    static constexpr int kGroup = 0;  // All the columns.
+    static constexpr int kColumnBytes = kPanelRows * bytes_of(kType);
 
-  MOERUN_TIER static void store(float* address, Floats vector) {
-    std::memcpy(address, &vector, sizeof vector);
-  }
+    MOERUN_TIER static void column(const std::uint8_t* bytes, int pair, const Floats*,
+                                   Floats* out) {
+      Base::load_pair(kType, bytes, pair, out);
+    }
+  };
 
-  // One float for each row of a panel.
-  MOERUN_TIER static void load_rows(FloatType type, const std::uint8_t* bytes,
-                                    Floats (&rows)[kVectors]) {
-    if (type == FloatType::bf16) {
-      for (int v = 0; v < kVectors / 2; ++v) {
-        const auto pairs = load<Words>(bytes + v * sizeof(Words));
-        rows[v] = reinterpret_cast<Floats>(pairs << 16);
-        rows[v + kVectors / 2] = reinterpret_cast<Floats>(pairs & 0xffff0000);
+  struct Mxfp8 {
+    static constexpr int kGroup = Format::mxfp8().group;
+    static constexpr int kColumnBytes = kPanelRows;
+
+    MOERUN_TIER static void scales(const std::uint8_t* bytes, int pair, Floats* out) {
+      for (int half = 0; half < 2; ++half) {
+        out[half] = Base::load_e8m0(bytes + Base::first_row(pair, half)) * kE4m3Divisor;
       }
-      return;
     }
-    for (int v = 0; v < kVectors; ++v) {
-      rows[v] = type == FloatType::f16 ? Simd::load_f16(bytes + v * kLanes * 2)
-                                       : load(bytes + v * kLanes * 4);
-    }
-  }
 
-  // Keeps the sums of `count` inputs, at most kCount, in registers.
-  template <FloatType kType, int kCount>
-  MOERUN_TIER static void multiply_few(const PanelProduct<float>& product, int first, int count) {
+    MOERUN_TIER static void column(const std::uint8_t* bytes, int pair, const Floats* scales,
+                                   Floats* out) {
+      for (int half = 0; half < 2; ++half) {
+        out[half] = Simd::load_e4m3(bytes + Base::first_row(pair, half)) * scales[half];
+      }
+    }
+  };
+
+  // Keeps in registers the sums of kWidth pairs of vectors and `count` inputs, at most kCount.
+  template <class Policy, int kWidth, int kCount>
+  MOERUN_TIER static void multiply_tile(const PanelProduct<float>& product, int first_pair,
+                                        int first, int count) {
     if constexpr (kCount > 1) {
       if (count < kCount) {
-        return multiply_few<kType, kCount - 1>(product, first, count);
+        return multiply_tile<Policy, kWidth, kCount - 1>(product, first_pair, first, count);
       }
     }
-    constexpr int kColumnBytes = kPanelRows * bytes_of(kType);
     const std::int64_t stride = product.sums_stride;
-    float* const out = product.sums + first * stride;
+    float* const out = product.sums + first * stride + first_pair * kLanes;
     const float* inputs[kCount];
-    Floats sums[kCount][kVectors];
+    Floats sums[kCount][2 * kWidth];
     for (int i = 0; i < kCount; ++i) {
       inputs[i] = product.inputs[first + i];
-      for (int v = 0; v < kVectors; ++v) {
-        sums[i][v] = load(out + i * stride + v * kLanes);
+      for (int v = 0; v < 2 * kWidth; ++v) {
+        sums[i][v] = Base::load(out + i * stride + Base::first_row(v / 2, v % 2));
       }
     }
-    for (std::int64_t column = product.first_column; column < product.last_column; ++column) {
-      const std::uint8_t* const bytes = product.panel + column * kColumnBytes;
-      __builtin_prefetch(bytes + kPrefetchBytes);
-      Floats weights[kVectors];
-      load_rows(kType, bytes, weights);
-      for (int i = 0; i < kCount; ++i) {
-        for (int v = 0; v < kVectors; ++v) {
-          sums[i][v] += weights[v] * inputs[i][column];
+    const Panel& panel = product.panel;
+    std::int64_t hops[kFloatStrands];  // From a column to the next.
+    for (int strand = 0; strand < kFloatStrands; ++strand) {
+      hops[strand] = panel.column(strand + 1) - panel.column(strand);
+    }
+    const int ahead = 2 * kPrefetchSteps * panel.step;  // Its steps are half as long as codes'.
+    std::uint64_t column = product.first_column;
+    const std::uint64_t last_column = product.last_column;
+    const std::uint8_t* bytes = panel.column(product.first_column);
+    const std::uint8_t* group = panel.scales;
+    do {
+      Floats scales[2 * kWidth];
+      if constexpr (Policy::kGroup > 0) {
+        prefetch<kPanelRows>(group + ahead);
+        for (int pair = 0; pair < kWidth; ++pair) {
+          Policy::scales(group, first_pair + pair, &scales[2 * pair]);
+        }
+        group += kPanelRows;
+      }
+      const std::uint64_t end = Policy::kGroup > 0 ? column + Policy::kGroup : last_column;
+#pragma GCC unroll 1
+      for (; column < end; bytes += hops[column++ % kFloatStrands]) {
+        prefetch<Policy::kColumnBytes>(bytes + ahead);
+        Floats weights[2 * kWidth];
+        for (int pair = 0; pair < kWidth; ++pair) {
+          Policy::column(bytes, first_pair + pair, &scales[2 * pair], &weights[2 * pair]);
+        }
+        for (int i = 0; i < kCount; ++i) {
+          for (int v = 0; v < 2 * kWidth; ++v) {
+            sums[i][v] += weights[v] * inputs[i][column];
+          }
         }
       }
-    }
+    } while (Policy::kGroup > 0 && column < last_column);
     for (int i = 0; i < kCount; ++i) {
-      for (int v = 0; v < kVectors; ++v) {
-        store(out + i * stride + v * kLanes, sums[i][v]);
+      for (int v = 0; v < 2 * kWidth; ++v) {
+        Base::store(out + i * stride + Base::first_row(v / 2, v % 2), sums[i][v]);
       }
     }
   }
 
-  template <FloatType kType>
-  MOERUN_TIER static void multiply_all(const PanelProduct<float>& product) {
-    constexpr int kMost = 12 / kVectors;  // Of sixteen registers.
+  template <class Policy>
+  MOERUN_TIER static void multiply_as(const PanelProduct<float>& product) {
+    constexpr int kMost = Simd::kFloatTileInputs;
     const int inputs = static_cast<int>(product.inputs.size());
+    if (inputs <= kMost / kPairs) {
+      return multiply_tile<Policy, kPairs, kMost / kPairs>(product, 0, 0, inputs);
+    }
     for (int first = 0, passes = ceil_div(inputs, kMost); passes > 0; --passes) {
       const int count = ceil_div(inputs - first, passes);
-      multiply_few<kType, kMost>(product, first, count);
+      for (int pair = 0; pair < kPairs; ++pair) {
+        multiply_tile<Policy, 1, kMost>(product, pair, first, count);
+      }
       first += count;
-    }
-  }
-
-  // Of each word's low byte.
-  MOERUN_TIER static Floats from_e4m3(Words bytes) {
-    const Words code = bytes & 0x7f;
-    const auto normal = reinterpret_cast<Floats>((code << 20) + (120 << 23));
-    const Floats subnormal = normal * 2 - 0x1p-6F;  // The smaller one just where it applies.
-    const auto magnitude = reinterpret_cast<Words>(subnormal < normal ? subnormal : normal);
-    return reinterpret_cast<Floats>(magnitude | (bytes >> 7 << 31) |
-                                    reinterpret_cast<Words>(code == 0x7f));
-  }
-
-  // A byte for each lane, which is a float's exponent.
-  MOERUN_TIER static Floats load_e8m0(const std::uint8_t* bytes) {
-    return reinterpret_cast<Floats>(Simd::load_bytes(bytes) << 23);
-  }
-
-  // Decodes one group at a time into a small panel of floats, for all the inputs.
-  MOERUN_TIER static void multiply_mxfp8(const PanelProduct<float>& product) {
-    alignas(64) float weights[kBlockColumns][kPanelRows];
-    const float* inputs[kBatchInputs];
-    PanelProduct<float> part = product;
-    part.panel = reinterpret_cast<const std::uint8_t*>(weights);
-    part.last_column = kBlockColumns;
-    part.inputs = {inputs, product.inputs.size()};
-    const std::uint8_t* group = product.panel;
-    for (int start = 0; start < product.last_column; start += kBlockColumns) {
-      decode_mxfp8(group, weights);
-      group += kPanelRows * (1 + kBlockColumns);
-      for (std::size_t i = 0; i < product.inputs.size(); ++i) {
-        inputs[i] = product.inputs[i] + start;
-      }
-      multiply_all<FloatType::f32>(part);
-    }
-  }
-
-  MOERUN_TIER static void decode_mxfp8(const std::uint8_t* group,
-                                       float (&weights)[kBlockColumns][kPanelRows]) {
-    for (int column = 0; column < kBlockColumns; column += 4) {
-      const std::uint8_t* const words = group + (1 + column) * kPanelRows;
-      __builtin_prefetch(words + kPrefetchBytes);
-      for (int v = 0; v < kVectors; ++v) {
-        const Floats scales = load_e8m0(group + v * kLanes);
-        const auto codes = load<Words>(words + v * sizeof(Words));
-        for (int byte = 0; byte < 4; ++byte) {
-          store(&weights[column + byte][v * kLanes], from_e4m3(codes >> (8 * byte)) * scales);
-        }
-      }
     }
   }
 
   MOERUN_TIER static void multiply(const PanelProduct<float>& product) {
     if (product.format.encoding == Encoding::mxfp8) {
-      return multiply_mxfp8(product);
+      return multiply_as<Mxfp8>(product);
     }
     switch (product.format.type) {
       case FloatType::f32:
-        return multiply_all<FloatType::f32>(product);
+        return multiply_as<Plain<FloatType::f32>>(product);
       case FloatType::f16:
-        return multiply_all<FloatType::f16>(product);
+        return multiply_as<Plain<FloatType::f16>>(product);
       case FloatType::bf16:
-        return multiply_all<FloatType::bf16>(product);
+        return multiply_as<Plain<FloatType::bf16>>(product);
     }
   }
 
@@ -187,16 +163,16 @@ struct FloatKernels {
                                    const float* ups) {
     const auto [sharpness, limit, up_offset] = activation;
     for (std::size_t i = 0; i < gates.size(); i += kLanes) {
-      const Floats gate = at_most(load(&gates[i]), limit);
-      const Floats up = at_least(at_most(load(&ups[i]), limit), -limit);
-      store(&gates[i], gate * (up + up_offset) / (1 + exp(gate * -sharpness)));
+      const Floats gate = at_most(Base::load(&gates[i]), limit);
+      const Floats up = at_least(at_most(Base::load(&ups[i]), limit), -limit);
+      Base::store(&gates[i], gate * (up + up_offset) / (1 + exp(gate * -sharpness)));
     }
   }
 
   MOERUN_TIER static void silu(std::span<float> values) {
     for (std::size_t i = 0; i < values.size(); i += kLanes) {
-      const Floats value = load(&values[i]);
-      store(&values[i], value / (1 + exp(-value)));
+      const Floats value = Base::load(&values[i]);
+      Base::store(&values[i], value / (1 + exp(-value)));
     }
   }
 
@@ -208,63 +184,60 @@ struct FloatKernels {
   }
 
   MOERUN_TIER static void advance_state(const StateUpdate& update) {
-    constexpr int kCount = 4;  // Vectors of columns at a time.
+    constexpr int kCount = std::min(4, kStateColumns / kLanes);  // Vectors of columns at a time.
+    constexpr int kRowsAhead = 16;
     const auto [state, key_size, key, query, values, kept, strength, corrects, results] = update;
     for (int column = 0; column < kStateColumns; column += kCount * kLanes) {
       Floats recalled[kCount] = {};
       for (int row = 0; corrects && row < key_size; ++row) {
         for (int v = 0; v < kCount; ++v) {
-          recalled[v] += load(state + row * kStateColumns + column + v * kLanes) * key[row];
+          recalled[v] += Base::load(state + row * kStateColumns + column + v * kLanes) * key[row];
         }
       }
       Floats added[kCount];
       for (int v = 0; v < kCount; ++v) {
-        added[v] = (load(values + column + v * kLanes) - recalled[v] * kept) * strength;
+        added[v] = (Base::load(values + column + v * kLanes) - recalled[v] * kept) * strength;
       }
       Floats sums[kCount] = {};
       for (int row = 0; row < key_size; ++row) {
+        prefetch<kCount * sizeof(Floats)>(state + (row + kRowsAhead) * kStateColumns + column);
         const float key_element = key[row];
         const float query_element = query[row];
         for (int v = 0; v < kCount; ++v) {
           float* const place = state + row * kStateColumns + column + v * kLanes;
-          const Floats next = load(place) * kept + added[v] * key_element;
-          store(place, next);
+          const Floats next = Base::load(place) * kept + added[v] * key_element;
+          Base::store(place, next);
           sums[v] += next * query_element;
         }
       }
       for (int v = 0; v < kCount; ++v) {
-        store(results + column + v * kLanes, sums[v]);
+        Base::store(results + column + v * kLanes, sums[v]);
       }
     }
   }
 
   MOERUN_TIER static void absorb_scores(std::span<float, kPageTokens> scores,
                                         RunningSoftmax& softmax, std::span<float> sums) {
-    Floats peaks = load(scores.data());
+    Floats peaks = Base::load(scores.data());
     for (int i = kLanes; i < kPageTokens; i += kLanes) {
-      const Floats next = load(&scores[i]);
+      const Floats next = Base::load(&scores[i]);
       peaks = next > peaks ? next : peaks;
     }
-    float largest = softmax.largest;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      largest = peaks[lane] > largest ? peaks[lane] : largest;
-    }
+    const float largest = std::max(softmax.largest, Base::largest_lane(peaks));
     if (largest > softmax.largest) {
       const Floats decay = exp(Floats{} + (softmax.largest - largest));
       for (std::size_t i = 0; i < sums.size(); i += kLanes) {
-        store(&sums[i], load(&sums[i]) * decay);
+        Base::store(&sums[i], Base::load(&sums[i]) * decay);
       }
       softmax = {largest, softmax.total * decay[0]};
     }
     Floats totals{};
     for (int i = 0; i < kPageTokens; i += kLanes) {
-      const Floats weights = exp(load(&scores[i]) - largest);
-      store(&scores[i], weights);
+      const Floats weights = exp(Base::load(&scores[i]) - largest);
+      Base::store(&scores[i], weights);
       totals += weights;
     }
-    for (int lane = 0; lane < kLanes; ++lane) {
-      softmax.total += totals[lane];
-    }
+    softmax.total += Base::sum_of_lanes(totals);
   }
 };
 

@@ -1,14 +1,17 @@
 // The inner loops that each tier provides, and the layouts that they read.
 //
 // A matrix is cut into panels of kPanelRows rows, interleaved so that a vector's lanes are rows and
-// no product needs a sum across lanes. A panel is one run of memory, read from start to end:
+// no product needs a sum across lanes. A panel is dealt out to a few strands of memory, which are
+// read side by side and go on with the next panel: a core's prefetcher keeps more lines in flight
+// for several long runs than for one. Scales have a strand of their own, which holds for each group
+// the rows' scales, and then their biases if affine. Floats lie in the order of panel_slot.
 //
-// - Floats: for each column, the rows' values in the order of panel_slot.
-// - Codes: for each group, the rows' scales, their biases if affine, and then words of four bytes,
-//   one for each row in turn. A word holds four 8-bit columns, or eight 4-bit ones: the first four
-//   in its bytes' low halves, and the next four in the high halves. Fields of two bits and of one
-//   fill a word in the same way. A code of 3, 5 or 6 bits is two fields, and a block's words of low
-//   fields come first. Two nvfp4 groups make a block, with both rows of scales before its words.
+// - Floats and MXFP8: the columns go to kFloatStrands strands in turn.
+// - Codes: a row's block of kBlockColumns is as many words of four bytes as a code has bits. Strand
+//   w holds, for each block, word w of each row. A word holds four 8-bit columns, or eight 4-bit
+//   ones: the first four in its bytes' low halves, and the next four in the high halves. Fields of
+//   two bits and of one fill a word in the same way. A code of 3, 5 or 6 bits is two fields, and
+//   the words of low fields come first. Two nvfp4 groups make a block.
 #pragma once
 
 #include <array>
@@ -25,12 +28,25 @@ struct Activation;
 
 namespace moerun::cpu {
 
-constexpr int kPanelRows = 16;
+constexpr int kPanelRows = 32;
 constexpr int kBlockColumns = 32;
+constexpr int kFloatStrands = 4;
+constexpr int kCodeStep = kPanelRows * 4;
 constexpr int kBatchInputs = 64;  // The most in a product with quantized weights.
 
+struct Panel {
+  std::uint8_t* start = nullptr;  // In the first strand.
+  std::int64_t stride = 0;        // From one strand to the next, in bytes.
+  int step = 0;                   // From a column or block to the next of its strand, likewise.
+  std::uint8_t* scales = nullptr;
+
+  [[nodiscard]] std::uint8_t* column(std::int64_t index) const {
+    return start + index % kFloatStrands * stride + index / kFloatStrands * step;
+  }
+};
+
 // Where a row's float lies among those of its panel. A word of two bf16 values holds rows r and
-// r + 8, so a shift and a mask widen all sixteen.
+// r + 16, so a shift and a mask widen them all.
 constexpr int panel_slot(FloatType type, int row) {
   constexpr int kHalf = kPanelRows / 2;
   return type == FloatType::bf16 ? row % kHalf * 2 + row / kHalf : row;
@@ -54,21 +70,20 @@ constexpr int kMxfp4Offset = 12;
 struct InputBlock {
   std::array<std::int8_t, kBlockColumns> codes;
   float scale;
-  float sum;  // Of the rounded values: what an affine bias multiplies.
-  // -kMxfp4Offset times the sums of the first two, and of the last two, of every four codes.
-  std::array<std::int16_t, 2> mxfp4_correction;
+  float sum;                       // Of the rounded values: what an affine bias multiplies.
+  std::uint32_t mxfp4_correction;  // A lane of the tier's Dots: -kMxfp4Offset times the codes.
 };
 
 // sums[i][r] += the panel's row r times input i, over a range of columns.
 template <class Input>
 struct PanelProduct {
-  const std::uint8_t* panel = nullptr;
+  Panel panel;
   Format format;
-  int first_column = 0;  // 0 for codes.
+  int first_column = 0;  // 0 for quantized weights.
   int last_column = 0;
   std::span<const Input* const> inputs;
   float* sums = nullptr;
-  std::int64_t sums_stride = 0;
+  std::int64_t sums_stride = kPanelRows;  // Always this for codes.
 };
 
 // A softmax over the scores seen so far.
@@ -119,6 +134,10 @@ struct Kernels {
 };
 
 const Kernels& portable_kernels();
-const Kernels& avx2_kernels();  // On x86-64 alone.
+
+// Each of these exists on its own architecture alone.
+const Kernels& avx2_kernels();
+const Kernels& avx512_kernels();
+const Kernels& neon_kernels();
 
 }  // namespace moerun::cpu

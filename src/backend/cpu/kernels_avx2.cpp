@@ -13,7 +13,12 @@ namespace {
 struct Avx2 {
   using Floats [[gnu::vector_size(32)]] = float;
   using Words [[gnu::vector_size(32)]] = std::uint32_t;
-  using Shorts [[gnu::vector_size(32)]] = std::uint16_t;
+  using Dots [[gnu::vector_size(32)]] = std::uint16_t;
+
+  static constexpr int kTileVectors = 2;
+  static constexpr int kTileInputs = 4;
+  static constexpr int kFloatTileInputs = 6;
+  static constexpr bool kSignedWeights = false;
 
   MOERUN_TIER static Floats load_f16(const std::uint8_t* halves) {
     return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(halves)));
@@ -23,27 +28,31 @@ struct Avx2 {
     return reinterpret_cast<Words>(_mm256_cvtepu8_epi32(_mm_loadu_si64(bytes)));
   }
 
+  MOERUN_TIER static Floats load_e4m3(const std::uint8_t* bytes) {
+    const __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(bytes)), kE4m3Shift);
+    return _mm256_cvtph_ps(halves & _mm_set1_epi16(kE4m3Mask));
+  }
+
   MOERUN_TIER static Words repeat_word(const void* address) {
     return reinterpret_cast<Words>(_mm256_broadcast_ss(static_cast<const float*>(address)));
   }
 
-  MOERUN_TIER static Shorts add_products(Shorts sums, Words weights, Words inputs) {
-    sums += reinterpret_cast<Shorts>(_mm256_maddubs_epi16(reinterpret_cast<__m256i>(weights),
-                                                          reinterpret_cast<__m256i>(inputs)));
+  MOERUN_TIER static Dots add_products(Dots sums, Words weights, Words inputs) {
+    sums += reinterpret_cast<Dots>(_mm256_maddubs_epi16(reinterpret_cast<__m256i>(weights),
+                                                        reinterpret_cast<__m256i>(inputs)));
     asm("" : "+x"(sums));  // Keeps the compiler from regrouping a chain of sums, and spilling it.
     return sums;
   }
 
-  MOERUN_TIER static Floats add_pairs(Shorts pairs) {
+  MOERUN_TIER static Floats to_floats(Dots sums) {
     return _mm256_cvtepi32_ps(
-        _mm256_madd_epi16(reinterpret_cast<__m256i>(pairs), _mm256_set1_epi16(1)));
+        _mm256_madd_epi16(reinterpret_cast<__m256i>(sums), _mm256_set1_epi16(1)));
   }
 
   MOERUN_TIER static Words mxfp4_values(Words codes) {
-    const __m128i doubled = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
-    const __m128i raised = _mm_add_epi8(doubled, _mm_set1_epi8(kMxfp4Offset));
+    const __m128i table = _mm_loadu_si128(reinterpret_cast<const __m128i*>(kMxfp4Values.data()));
     return reinterpret_cast<Words>(
-        _mm256_shuffle_epi8(_mm256_set_m128i(raised, raised), reinterpret_cast<__m256i>(codes)));
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), reinterpret_cast<__m256i>(codes)));
   }
 };
 

@@ -9,10 +9,18 @@ namespace {
 struct Portable {
   using Floats [[gnu::vector_size(16)]] = float;
   using Words [[gnu::vector_size(16)]] = std::uint32_t;
-  using Shorts [[gnu::vector_size(16)]] = std::uint16_t;  // Signed sums, which may wrap.
+  using Dots [[gnu::vector_size(16)]] = std::uint16_t;  // Signed sums, which may wrap.
   using SignedWords [[gnu::vector_size(16)]] = std::int32_t;
   using SignedShorts [[gnu::vector_size(16)]] = std::int16_t;
   using SignedBytes [[gnu::vector_size(16)]] = std::int8_t;
+
+  // The sums that stay in registers: of codes, so many vectors of rows for so many inputs, and of
+  // floats, two vectors for so many inputs.
+  static constexpr int kTileVectors = 2;
+  static constexpr int kTileInputs = 4;
+  static constexpr int kFloatTileInputs = 6;
+
+  static constexpr bool kSignedWeights = false;  // How add_products reads them.
 
   static Floats load_f16(const std::uint8_t* halves) {
     Floats floats{};
@@ -27,26 +35,34 @@ struct Portable {
     return Words{bytes[0], bytes[1], bytes[2], bytes[3]};
   }
 
+  // The same, as E4M3 values over kE4m3Divisor. The code of NaN gives a number.
+  static Floats load_e4m3(const std::uint8_t* bytes) {
+    const SignedWords codes = reinterpret_cast<SignedWords>(load_bytes(bytes) << 24) >> 4;
+    return reinterpret_cast<Floats>(reinterpret_cast<Words>(codes) & 0x87f00000) * 0x1p112F;
+  }
+
   static Words repeat_word(const void* address) {
     std::uint32_t word = 0;
     std::memcpy(&word, address, sizeof word);
     return Words{} + word;
   }
 
-  // Multiplies unsigned bytes by signed ones, and adds two neighbouring products to each sum.
-  static Shorts add_products(Shorts sums, Words weights, Words inputs) {
+  // Multiplies bytes of weights by signed ones, and adds a lane's four products to its sums, of
+  // which a tier has two of 16 bits or one of 32.
+  static Dots add_products(Dots sums, Words weights, Words inputs) {
     const auto left = reinterpret_cast<SignedShorts>(weights);
     const auto right = reinterpret_cast<SignedShorts>(inputs);
     return sums +
-           reinterpret_cast<Shorts>((left & 0xff) * (right << 8 >> 8) + (left >> 8) * (right >> 8));
+           reinterpret_cast<Dots>((left & 0xff) * (right << 8 >> 8) + (left >> 8) * (right >> 8));
   }
 
-  static Floats add_pairs(Shorts pairs) {
-    const auto words = reinterpret_cast<SignedWords>(pairs);
+  // The total of each lane.
+  static Floats to_floats(Dots sums) {
+    const auto words = reinterpret_cast<SignedWords>(sums);
     return __builtin_convertvector((words << 16 >> 16) + (words >> 16), Floats);
   }
 
-  // For each byte's code, twice its value plus kMxfp4Offset. A true comparison is -1.
+  // Looks up each byte in kMxfp4Values. A true comparison is -1.
   static Words mxfp4_values(Words codes) {
     const auto bytes = reinterpret_cast<SignedBytes>(codes);
     const SignedBytes low = bytes & 7;

@@ -52,14 +52,12 @@ class KeyValueCache {
   }
 
   // The panel that starts at this position of the sequence's index-th page.
-  [[nodiscard]] const std::uint8_t* keys(const CacheView& view, int index, int head,
-                                         int position) const {
+  [[nodiscard]] Panel keys(const CacheView& view, int index, int head, int position) const {
     return as_panel(page(view, index, head) + offset(position, 0, head_size_));
   }
 
   // The panel that starts at this element of the page's values.
-  [[nodiscard]] const std::uint8_t* values(const CacheView& view, int index, int head,
-                                           int element) const {
+  [[nodiscard]] Panel values(const CacheView& view, int index, int head, int element) const {
     return as_panel(page(view, index, head) + page_size_ / 2 + offset(element, 0, kPageTokens));
   }
 
@@ -75,8 +73,10 @@ class KeyValueCache {
            panel_slot(kFormat.type, row % kPanelRows);
   }
 
-  static const std::uint8_t* as_panel(const std::uint16_t* elements) {
-    return reinterpret_cast<const std::uint8_t*>(elements);
+  // A page is too short to gain from strands that lie apart, so its columns are in order.
+  static Panel as_panel(std::uint16_t* elements) {
+    constexpr int kColumnBytes = kPanelRows * sizeof *elements;
+    return {reinterpret_cast<std::uint8_t*>(elements), kColumnBytes, kFloatStrands * kColumnBytes};
   }
 
   [[nodiscard]] std::int64_t size() const { return page_size_ * heads_ * layout_.pages; }

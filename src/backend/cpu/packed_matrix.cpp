@@ -5,8 +5,6 @@
 #include <cstring>
 #include <span>
 
-#include "backend/cpu/kernels.h"
-
 namespace moerun::cpu {
 namespace {
 
@@ -79,74 +77,94 @@ void reorder_codes(int bits, std::span<std::uint8_t> codes) {
   }
 }
 
-// Copies `count` items of kBytes between a dense array and one row's places in a panel.
+// Items that are evenly spaced.
+struct Spaced {
+  std::uint8_t* first;
+  std::int64_t stride;
+};
+
+// Copies `count` items of kBytes between a stored row and its places in a panel.
 template <Direction kDirection, int kBytes>
-void copy_items(std::uint8_t* dense, std::uint8_t* places, std::int64_t count,
-                std::int64_t stride) {
+void copy_items(Spaced stored, Spaced places, std::int64_t count) {
+  const Spaced from = kDirection == Direction::pack ? stored : places;
+  const Spaced to = kDirection == Direction::pack ? places : stored;
   for (std::int64_t item = 0; item < count; ++item) {
-    if constexpr (kDirection == Direction::pack) {
-      std::memcpy(places + item * stride, dense + item * kBytes, kBytes);
-    } else {
-      std::memcpy(dense + item * kBytes, places + item * stride, kBytes);
-    }
+    std::memcpy(to.first + item * to.stride, from.first + item * from.stride, kBytes);
   }
 }
 
 template <Direction kDirection>
-void copy_floats(FloatType type, std::uint8_t* dense, std::uint8_t* panel, int row,
-                 std::int64_t count, std::int64_t stride) {
-  std::uint8_t* const places = panel + panel_slot(type, row) * bytes_of(type);
-  if (type == FloatType::f32) {
-    copy_items<kDirection, 4>(dense, places, count, stride);
+void copy_items(int bytes, Spaced stored, Spaced places, std::int64_t count) {
+  if (bytes == 1) {
+    copy_items<kDirection, 1>(stored, places, count);
+  } else if (bytes == 2) {
+    copy_items<kDirection, 2>(stored, places, count);
   } else {
-    copy_items<kDirection, 2>(dense, places, count, stride);
+    copy_items<kDirection, 4>(stored, places, count);
   }
 }
 
-// Copies one row between its stored form and its place, `row`, in a panel.
+// What a format deals out to its strands in turn: its values, or words of codes.
+struct Items {
+  int strands;
+  int bytes;
+
+  explicit Items(const Format& format)
+      : strands(takes_floats(format) ? kFloatStrands : format.bits),
+        bytes(takes_floats(format) ? format.bits / 8 : 4) {}
+};
+
 template <Direction kDirection>
-void copy_row(const Format& format, int columns, const RowBuffers& dense, std::uint8_t* panel,
-              int row) {
-  if (format.encoding == Encoding::floats) {
-    copy_floats<kDirection>(format.type, dense.codes, panel, row, columns,
-                            kPanelRows * bytes_of(format.type));
+void copy_scales(const Format& format, int groups, const RowBuffers& dense, const Panel& panel,
+                 int row) {
+  if (format.has_byte_scales()) {
+    copy_items<kDirection, 1>({dense.scales, 1}, {panel.scales + row, kPanelRows}, groups);
     return;
   }
-  // A run is a group, or the two groups of an nvfp4 block.
-  const int groups = columns / format.group;
-  const int run = std::max(format.group, kBlockColumns);
-  const int run_groups = run / format.group;
-  const std::int64_t run_stride = kPanelRows * format.row_bytes(run);
-  if (format.has_byte_scales()) {
-    for (int group = 0; group < groups; ++group) {
-      const std::int64_t place =
-          run_groups == 1 ? group * run_stride : group / 2 * run_stride + group % 2 * kPanelRows;
-      copy_items<kDirection, 1>(dense.scales + group, panel + place + row, 1, 0);
-    }
-  } else {
-    copy_floats<kDirection>(format.type, dense.scales, panel, row, groups, run_stride);
-    copy_floats<kDirection>(format.type, dense.biases, panel + kPanelRows * format.scale_bytes(run),
-                            row, groups, run_stride);
-  }
+  const int bytes = bytes_of(format.type);
+  std::uint8_t* const scales = panel.scales + panel_slot(format.type, row) * bytes;
+  const int stride = 2 * kPanelRows * bytes;
+  copy_items<kDirection>(bytes, {dense.scales, bytes}, {scales, stride}, groups);
+  copy_items<kDirection>(bytes, {dense.biases, bytes}, {scales + stride / 2, stride}, groups);
+}
 
+// The kernels read E4M3's NaN as a number, so its group gets the scale that is not one either.
+void mark_mxfp8_nans(int groups, const RowBuffers& dense) {
+  constexpr int kGroup = Format::mxfp8().group;
+  const auto is_nan = [](std::uint8_t code) { return (code & 0x7f) == 0x7f; };
+  for (int group = 0; group < groups; ++group) {
+    if (std::ranges::count_if(std::span(dense.codes + group * kGroup, kGroup), is_nan) > 0) {
+      dense.scales[group] = 0xff;
+    }
+  }
+}
+
+// Copies one row between its stored form, which packing spoils, and its place in a panel.
+template <Direction kDirection>
+void copy_row(const Format& format, int columns, const RowBuffers& dense, const Panel& panel,
+              int row) {
+  const bool is_plain = format.encoding == Encoding::floats;
+  if (kDirection == Direction::pack && format.encoding == Encoding::mxfp8) {
+    mark_mxfp8_nans(columns / format.group, dense);
+  }
+  if (!is_plain) {
+    copy_scales<kDirection>(format, columns / format.group, dense, panel, row);
+  }
   const std::span codes(dense.codes, format.code_bytes(columns));
   if (kDirection == Direction::pack) {
     reorder_codes<kDirection>(format.bits, codes);
   }
-  const std::int64_t run_codes = format.code_bytes(run);
-  std::uint8_t* words = panel + run_stride - kPanelRows * run_codes + row * 4;
-  for (std::int64_t first = 0; first < std::ssize(codes); first += run_codes, words += run_stride) {
-    copy_items<kDirection, 4>(&codes[first], words,
-                              std::min(run_codes, std::ssize(codes) - first) / 4, kPanelRows * 4);
+  const auto [strands, bytes] = Items(format);
+  std::uint8_t* const places =
+      panel.start + (is_plain ? panel_slot(format.type, row) : row) * bytes;
+  for (int strand = 0; strand < strands; ++strand) {
+    copy_items<kDirection>(bytes, {dense.codes + strand * bytes, strands * bytes},
+                           {places + strand * panel.stride, panel.step},
+                           ceil_div<std::int64_t>(std::ssize(codes) / bytes - strand, strands));
   }
   if (kDirection == Direction::unpack) {
     reorder_codes<kDirection>(format.bits, codes);
   }
-}
-
-// Codes fill whole blocks.
-int padded_columns(const Matrix& matrix) {
-  return round_up(matrix.columns(), matrix.format().group > 0 ? kBlockColumns : 1);
 }
 
 RowBuffers row_of(const RowBuffers& rows, const Matrix& matrix, int row) {
@@ -158,13 +176,38 @@ RowBuffers row_of(const RowBuffers& rows, const Matrix& matrix, int row) {
 
 }  // namespace
 
-PackedMatrix::PackedMatrix(const Matrix& source, Arena& arena, ThreadPool& pool)
+PackedMatrix::PackedMatrix(const Matrix& source, int places)
     : Matrix(source.name(), {source.experts(), source.rows(), source.columns()}, source.format()),
-      panel_bytes_(kPanelRows * format().row_bytes(padded_columns(source))),
-      panels_(arena.allocate<std::uint8_t>(panel_offset(experts(), 0))) {
+      places_(places),
+      expert_panels_(ceil_div(rows(), kPanelRows)) {
+  const int padded = round_up(columns(), format().group > 0 ? kBlockColumns : kFloatStrands);
+  const std::int64_t codes = format().code_bytes(padded);
+  strand_bytes_ = kPanelRows * codes / Items(format()).strands;
+  scale_bytes_ = kPanelRows * (format().group > 0 ? format().row_bytes(padded) - codes : 0);
+}
+
+PackedMatrix::PackedMatrix(const Matrix& source, Arena& arena, ThreadPool& pool, bool paired)
+    : PackedMatrix(source, paired ? 2 : 1) {
+  constexpr int kSkew = 512;  // Keeps the strands out of each other's sets of a cache.
+  const std::int64_t panels = std::int64_t{places_} * experts() * expert_panels_;
+  const auto [strands, bytes] = Items(format());
+  first_.stride = panels * strand_bytes_ + kSkew;
+  first_.step = kPanelRows * bytes;
+  first_.start = arena.allocate<std::uint8_t>(strands * first_.stride + panels * scale_bytes_);
+  first_.scales = first_.start + strands * first_.stride;
+  pack(source, pool);
+}
+
+PackedMatrix::PackedMatrix(const Matrix& source, const PackedMatrix& first, ThreadPool& pool)
+    : PackedMatrix(source, first.places_) {
+  first_ = first.panel_at(1);
+  pack(source, pool);
+}
+
+void PackedMatrix::pack(const Matrix& source, ThreadPool& pool) {
   // A task reads enough to make a call to the source cheap, and little enough to stay in cache.
-  const int task_rows =
-      kPanelRows * static_cast<int>(ceil_div<std::int64_t>(1 << 17, panel_bytes_));
+  const int task_rows = round_up(
+      static_cast<int>(ceil_div<std::int64_t>(1 << 17, format().row_bytes(columns()))), kPanelRows);
   const int expert_tasks = ceil_div(rows(), task_rows);
   const std::int64_t task_values = std::int64_t{std::min(task_rows, rows())} * columns();
   std::vector<std::vector<std::uint8_t>> buffers(pool.size());
@@ -179,7 +222,7 @@ PackedMatrix::PackedMatrix(const Matrix& source, Arena& arena, ThreadPool& pool)
     source.read_rows(expert, first_row, count, stored);
     for (int row = 0; row < count; ++row) {
       copy_row<Direction::pack>(format(), columns(), row_of(stored, *this, row),
-                                panels_ + panel_offset(expert, first_row + row), row % kPanelRows);
+                                panel(expert, first_row + row), row % kPanelRows);
     }
   });
 }
@@ -187,12 +230,8 @@ PackedMatrix::PackedMatrix(const Matrix& source, Arena& arena, ThreadPool& pool)
 void PackedMatrix::read_rows(int expert, int first_row, int count, const RowBuffers& out) const {
   for (int row = first_row; row < first_row + count; ++row) {
     copy_row<Direction::unpack>(format(), columns(), row_of(out, *this, row - first_row),
-                                panels_ + panel_offset(expert, row), row % kPanelRows);
+                                panel(expert, row), row % kPanelRows);
   }
-}
-
-std::int64_t PackedMatrix::panel_offset(int expert, int row) const {
-  return (std::int64_t{expert} * ceil_div(rows(), kPanelRows) + row / kPanelRows) * panel_bytes_;
 }
 
 }  // namespace moerun::cpu

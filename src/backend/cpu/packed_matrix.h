@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "backend/cpu/arena.h"
+#include "backend/cpu/kernels.h"
 #include "base/thread_pool.h"
 #include "checkpoint/matrix.h"
 
@@ -14,25 +16,43 @@ namespace moerun::cpu {
 // expert's rows padded to a whole panel.
 class PackedMatrix final : public Matrix {
  public:
-  PackedMatrix(const Matrix& source, Arena& arena, ThreadPool& pool);
+  // With `paired`, leaves room after each panel for that of a second matrix, which is read with it.
+  PackedMatrix(const Matrix& source, Arena& arena, ThreadPool& pool, bool paired = false);
+
+  // The second of a pair, which agree in shape and format.
+  PackedMatrix(const Matrix& source, const PackedMatrix& first, ThreadPool& pool);
 
   // The panel that holds this row.
-  [[nodiscard]] const std::uint8_t* panel(int expert, int row) const {
-    return panels_ + panel_offset(expert, row);
+  [[nodiscard]] Panel panel(int expert, int row) const {
+    return panel_at(places_ * (std::int64_t{expert} * expert_panels_ + row / kPanelRows));
   }
 
   void read_rows(int expert, int first_row, int count, const RowBuffers& out) const override;
 
  private:
-  [[nodiscard]] std::int64_t panel_offset(int expert, int row) const;
+  PackedMatrix(const Matrix& source, int places);
 
-  std::int64_t panel_bytes_;
-  std::uint8_t* panels_;
+  [[nodiscard]] Panel panel_at(std::int64_t place) const {
+    return {first_.start + place * strand_bytes_, first_.stride, first_.step,
+            first_.scales + place * scale_bytes_};
+  }
+
+  void pack(const Matrix& source, ThreadPool& pool);
+
+  int places_;  // From one of its panels to the next.
+  int expert_panels_;
+  std::int64_t strand_bytes_;  // Of one panel.
+  std::int64_t scale_bytes_;   // Likewise, with the biases.
+  Panel first_;
 };
 
 struct PackedLinear {
-  PackedLinear(const Linear& source, Arena& arena, ThreadPool& pool)
-      : weight(std::make_shared<PackedMatrix>(*source.weight, arena, pool)), bias(source.bias) {}
+  // `placement` is the rest of the arguments of a PackedMatrix.
+  template <class... Placement>
+  explicit PackedLinear(const Linear& source, Placement&&... placement)
+      : weight(
+            std::make_shared<PackedMatrix>(*source.weight, std::forward<Placement>(placement)...)),
+        bias(source.bias) {}
 
   std::shared_ptr<const PackedMatrix> weight;
   std::vector<float> bias;  // [experts, rows], or empty.

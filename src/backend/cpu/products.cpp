@@ -16,13 +16,22 @@ std::int64_t most_blocks(std::int64_t values) {
 
 void Machine::for_ranges(std::int64_t count,
                          const std::function<void(std::int64_t, std::int64_t)>& work) const {
-  std::vector<std::int64_t> bounds{0};
-  while (bounds.back() < count) {
-    bounds.push_back(bounds.back() +
-                     ceil_div<std::int64_t>(count - bounds.back(), 3 * pool.size()));
+  constexpr std::array kEighths{0, 6, 7, 8};  // The bounds of the ranges in a thread's share.
+  constexpr int kRanges = kEighths.size() - 1;
+  const int threads = pool.size();
+  if (count <= threads) {
+    pool.parallel_for(count, [&](std::int64_t index, int) { work(index, index + 1); });
+    return;
   }
-  pool.parallel_for(std::ssize(bounds) - 1,
-                    [&](std::int64_t range, int) { work(bounds[range], bounds[range + 1]); });
+  pool.parallel_for(threads * kRanges, [&](std::int64_t index, int) {
+    const std::int64_t start = count * (index / kRanges) / threads;
+    const std::int64_t size = count * (index / kRanges + 1) / threads - start;
+    const std::int64_t first = start + size * kEighths[index % kRanges] / kEighths.back();
+    const std::int64_t last = start + size * kEighths[index % kRanges + 1] / kEighths.back();
+    if (first < last) {
+      work(first, last);
+    }
+  });
 }
 
 void append_batches(const Batch& whole, int limit, std::vector<Batch>& batches) {
@@ -79,12 +88,12 @@ void Inputs::store(const Kernels& kernels, std::int64_t row, int first_column,
   }
 }
 
-StripProduct::StripProduct(const Kernels& kernels, const PackedLinear& linear, int strip,
+PanelResults::PanelResults(const Kernels& kernels, const PackedLinear& linear, int panel,
                            const Batch& batch, const Inputs& inputs, std::span<const int> rows)
     : count_(batch.count),
-      width_(std::min(kStripRows, linear.weight->rows() - strip * kStripRows)) {
+      width_(std::min(kPanelRows, linear.weight->rows() - panel * kPanelRows)) {
   const PackedMatrix& matrix = *linear.weight;
-  const int first_row = strip * kStripRows;
+  const int first_row = panel * kPanelRows;
   if (!linear.bias.empty()) {
     std::copy_n(&linear.bias[std::int64_t{batch.expert} * matrix.rows() + first_row], width_,
                 bias_.begin());
@@ -95,12 +104,10 @@ StripProduct::StripProduct(const Kernels& kernels, const PackedLinear& linear, i
     for (int index = 0; index < count_; ++index) {
       const int place = batch.first + index;
       starts[index] = (inputs.*form)(rows.empty() ? place : rows[place]);
-      std::ranges::copy(bias_, &sums_[index * kStripRows]);
+      std::ranges::copy(bias_, &sums_[index * kPanelRows]);
     }
-    for (int row = 0; row < width_; row += kPanelRows) {
-      multiply({matrix.panel(batch.expert, first_row + row), matrix.format(), 0, matrix.columns(),
-                std::span(starts).first(count_), &sums_[row], kStripRows});
-    }
+    multiply({matrix.panel(batch.expert, first_row), matrix.format(), 0, matrix.columns(),
+              std::span(starts).first(count_), sums_.data()});
   };
   if (takes_floats(matrix.format())) {
     run(kernels.multiply_floats, &Inputs::floats);
@@ -109,17 +116,17 @@ StripProduct::StripProduct(const Kernels& kernels, const PackedLinear& linear, i
   }
 }
 
-void StripProduct::scale_inputs(const float* factors) {
+void PanelResults::scale_inputs(const float* factors) {
   for (int index = 0; index < count_; ++index) {
-    for (int row = 0; row < kStripRows; ++row) {
-      float& sum = sums_[index * kStripRows + row];
+    for (int row = 0; row < kPanelRows; ++row) {
+      float& sum = sums_[index * kPanelRows + row];
       sum = bias_[row] + factors[index] * (sum - bias_[row]);
     }
   }
 }
 
-void Destination::write(std::int64_t row, int strip, std::span<const float> results) const {
-  float* __restrict const out = values + row * stride + strip * kStripRows;
+void Destination::write(std::int64_t row, int panel, std::span<const float> results) const {
+  float* __restrict const out = values + row * stride + panel * kPanelRows;
   for (std::size_t i = 0; i < results.size(); ++i) {
     out[i] = adds ? out[i] + scale * results[i] : scale * results[i];
   }
@@ -136,22 +143,20 @@ std::vector<Projection> side_by_side(std::span<const PackedLinear> linears, Dest
 
 void project(const Machine& machine, const std::vector<Projection>& projections,
              const Inputs& inputs, std::span<const Batch> batches) {
-  int strips = 0;
+  int panels = 0;
   for (const Projection& projection : projections) {
-    strips += strip_count(projection.linear);
+    panels += panel_count(projection.linear);
   }
-  machine.for_ranges(std::ssize(batches) * strips, [&](std::int64_t first, std::int64_t last) {
-    for (std::int64_t piece = first; piece < last; ++piece) {
-      const Batch& batch = batches[piece / strips];
-      int strip = static_cast<int>(piece % strips);
-      const Projection* projection = projections.data();
-      for (; strip >= strip_count(projection->linear); ++projection) {
-        strip -= strip_count(projection->linear);
-      }
-      const StripProduct product(machine.kernels, projection->linear, strip, batch, inputs);
-      for (int index = 0; index < batch.count; ++index) {
-        projection->destination.write(batch.first + index, strip, product.of(index));
-      }
+  machine.pool.parallel_for(std::ssize(batches) * panels, [&](std::int64_t piece, int) {
+    const Batch& batch = batches[piece / panels];
+    int panel = static_cast<int>(piece % panels);
+    const Projection* projection = projections.data();
+    for (; panel >= panel_count(projection->linear); ++projection) {
+      panel -= panel_count(projection->linear);
+    }
+    const PanelResults product(machine.kernels, projection->linear, panel, batch, inputs);
+    for (int index = 0; index < batch.count; ++index) {
+      projection->destination.write(batch.first + index, panel, product.of(index));
     }
   });
 }

@@ -21,18 +21,18 @@ struct Machine {
   const Kernels& kernels;
   const KernelPolicy& policy;
 
-  // Covers [0, count) with ranges that shrink: long runs of memory first, and then short ones that
-  // let the threads finish together.
+  // Covers [0, count) with ranges, for work that costs something to start: a long one for each
+  // thread, and then short ones that let the threads finish together.
   void for_ranges(std::int64_t count,
                   const std::function<void(std::int64_t first, std::int64_t last)>& work) const;
 };
 
-// A piece of a product is a strip of a matrix's rows times a batch of inputs. A strip's results are
-// one block of the next product's input, and a batch's inputs stay in a core's own cache.
-constexpr int kStripRows = kBlockColumns;
+// A piece of a product is a panel times a batch of inputs. A panel's results are one block of the
+// next product's input, and a batch's inputs stay in a core's own cache.
+static_assert(kPanelRows == kBlockColumns);
 
-inline int strip_count(const PackedLinear& linear) {
-  return ceil_div(linear.weight->rows(), kStripRows);
+inline int panel_count(const PackedLinear& linear) {
+  return ceil_div(linear.weight->rows(), kPanelRows);
 }
 
 // Places [first, first + count) of a list of inputs, which go through the same expert.
@@ -76,27 +76,27 @@ class Inputs {
   bool keeps_blocks_ = false;
 };
 
-// One strip times one batch, with the bias added.
-class StripProduct {
+// One panel times one batch, with the bias added.
+class PanelResults {
  public:
   // `rows` gives the row of `inputs` for each place. If it is empty, a place is its own row.
-  StripProduct(const Kernels& kernels, const PackedLinear& linear, int strip, const Batch& batch,
+  PanelResults(const Kernels& kernels, const PackedLinear& linear, int panel, const Batch& batch,
                const Inputs& inputs, std::span<const int> rows = {});
 
-  // The results for the batch's index-th input: fewer than kStripRows at the end of a matrix.
+  // The results for the batch's index-th input: fewer than kPanelRows at the end of a matrix.
   [[nodiscard]] std::span<const float> of(int index) const {
-    return {&sums_[index * kStripRows], static_cast<std::size_t>(width_)};
+    return {&sums_[index * kPanelRows], static_cast<std::size_t>(width_)};
   }
 
   // Makes the results those of the batch's inputs times these factors, one for each.
   void scale_inputs(const float* factors);
 
-  // All of them, each padded to kStripRows.
-  [[nodiscard]] std::span<float> padded() { return std::span(sums_).first(count_ * kStripRows); }
+  // All of them, each padded to kPanelRows.
+  [[nodiscard]] std::span<float> padded() { return std::span(sums_).first(count_ * kPanelRows); }
 
  private:
-  alignas(64) std::array<float, kBatchInputs * kStripRows> sums_;
-  std::array<float, kStripRows> bias_{};
+  alignas(64) std::array<float, kBatchInputs * kPanelRows> sums_;
+  std::array<float, kPanelRows> bias_{};
   int count_;
   int width_;
 };
@@ -108,7 +108,7 @@ struct Destination {
   float scale = 1;
   bool adds = false;  // To what is there.
 
-  void write(std::int64_t row, int strip, std::span<const float> results) const;
+  void write(std::int64_t row, int panel, std::span<const float> results) const;
 };
 
 struct Projection {
