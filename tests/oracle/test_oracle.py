@@ -1,6 +1,7 @@
 """Runs check.py on every backend, in every tier, and with each fast path switched off."""
 
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +33,11 @@ def test_reference(moerun):
 @pytest.mark.parametrize("setting", ["", "MOERUN_KERNEL_TIER=portable", *SWITCHES])
 def test_cpu(moerun, setting):
     check(moerun, "cpu", setting)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is a tier of x86-64")
+def test_cpu_without_avx512(moerun):
+    check(moerun, "cpu", "MOERUN_KERNEL_TIER=avx2")
 
 
 @pytest.mark.parametrize("setting", ["", "MOERUN_KERNEL_TIER=sm80", *SWITCHES])
