@@ -122,7 +122,9 @@ class TestPiped:
 
     @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "gpt_oss"])
     def test_earlier_turns_are_not_computed_again(self, piped, family):
-        errors = piped(b"a long message " * 5 + b"\ntwo\n", "-n", "4", model=CASES / f"{family}-mlx")[1]
+        errors = piped(
+            b"a long message " * 5 + b"\ntwo\n", "-n", "4", model=CASES / f"{family}-mlx"
+        )[1]
         (_, first_prompt, _), (cached, _, _) = RATES.findall(errors)
         assert int(cached or 0) >= int(first_prompt) - len("^assistant\n")
 
