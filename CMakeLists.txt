@@ -26,7 +26,7 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 
 # The layers, lowest first. Each links only to those before it.
-foreach(layer base checkpoint text model backend engine cli)
+foreach(layer base checkpoint text model backend engine server cli)
   add_subdirectory(src/${layer})
 endforeach()
 
@@ -35,7 +35,7 @@ add_subdirectory(benchmarks)
 if(MOERUN_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
-  foreach(suite base checkpoint hub text jinja model backend conformance engine cli)
+  foreach(suite base checkpoint hub text jinja model backend conformance engine server cli)
     add_subdirectory(tests/${suite})
   endforeach()
 endif()

@@ -1,0 +1,1 @@
+moerun_test(http_test SOURCES http_test.cpp LINKS moerun_http)
