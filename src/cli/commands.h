@@ -47,6 +47,14 @@ struct GenerateOptions : ChatOptions {
   bool raw = false;
 };
 
+struct ServeOptions : ChatOptions {
+  std::string host = "127.0.0.1";
+  int port = 8080;
+  std::optional<std::string> api_key;
+  std::optional<int> parallel;
+  int queue = 256;
+};
+
 struct TokenizeOptions {
   std::string model;
   std::optional<std::string> text_file;  // Or else the request.
@@ -95,6 +103,7 @@ struct TuneOptions {
 
 int generate(const GenerateOptions& options);
 int chat(const ChatOptions& options);
+int serve(const ServeOptions& options);
 int tokenize(const TokenizeOptions& options);
 int inspect(const ModelOptions& options);
 int quantize(const QuantizeOptions& options);

@@ -29,6 +29,7 @@ constexpr int kWrongUsage = 2;
 
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxSequences = 4096;
+constexpr int kMaxPort = 65535;
 
 constexpr const char* kModelHelp = "A checkpoint folder, or a Hugging Face id";
 constexpr const char* kTemplateHelp = "A Jinja chat template to use in place of the model's";
@@ -52,6 +53,16 @@ CLI::Option* add_value(CLI::App& command, const std::string& flag, const std::st
 template <class Target>
 Reader text_into(Target& target) {
   return [&target](const std::string& value) { target = value; };
+}
+
+template <class Target>
+Reader nonempty_into(Target& target) {
+  return [&target](const std::string& value) {
+    if (value.empty()) {
+      fail("it cannot be empty");
+    }
+    target = value;
+  };
 }
 
 template <class Number>
@@ -157,7 +168,6 @@ void add_reply_flags(CLI::App& command, ChatOptions& options) {
   };
   add_value(command, "--stop", "TEXT", "End the reply before this text; may repeat", read_stop)
       ->take_all();
-  add_device_flags(command, options.model);
   add_sampling_flags(command, options.sampling, "Sampling (default: generation_config.json)");
 }
 
@@ -179,6 +189,7 @@ class Program {
     app_.footer("Run 'moerun COMMAND --help' for a command's flags.");
     add_generate();
     add_chat();
+    add_serve();
     add_tokenize();
     add_inspect();
     add_quantize();
@@ -218,6 +229,7 @@ class Program {
         ->required();
     CLI::Option* raw =
         command.add_flag("--raw", options.raw, "Continue the text, with no template");
+    add_device_flags(command, options.model);
     add_reply_flags(command, options);
     raw->excludes("--system", "--think", "--chat-template");
     command.final_callback([this] { status_ = generate(generate_); });
@@ -229,8 +241,30 @@ class Program {
         "Ctrl-C ends a reply, and Ctrl-D the chat. Each line of piped input is a message.\n\n"
         "  moerun chat ibm-granite/granite-3.1-1b-a400m-instruct --quantize q4");
     add_value(command, "MODEL", "", kModelHelp, text_into(chat_.model.model))->required();
+    add_device_flags(command, chat_.model);
     add_reply_flags(command, chat_);
     command.final_callback([this] { status_ = chat(chat_); });
+  }
+
+  void add_serve() {
+    CLI::App& command = add_command(
+        "serve", "Serve the OpenAI and Anthropic APIs, and a chat page",
+        "The flags for a reply and its sampling are defaults, which a request may override.\n\n"
+        "  moerun serve ibm-granite/granite-3.1-1b-a400m-instruct --quantize q4");
+    ServeOptions& options = serve_;
+    add_value(command, "--host", "ADDRESS", "Where to listen (default: 127.0.0.1)",
+              nonempty_into(options.host));
+    add_value(command, "--port", "N", "The port; 0 picks a free one (default: 8080)",
+              count_into(options.port, 0, kMaxPort));
+    add_value(command, "--api-key", "KEY", "The key that clients must send",
+              nonempty_into(options.api_key));
+    add_value(command, "--parallel", "N", "Sequences that run together (default: 32; CPU: 16)",
+              count_into(options.parallel, 1, kMaxSequences));
+    add_value(command, "--queue", "N", "Further requests that may wait (default: 256)",
+              count_into(options.queue, 0));
+    add_model_or_synthetic(command, options.model);
+    add_reply_flags(command, options);
+    command.final_callback([this] { status_ = serve(serve_); });
   }
 
   void add_tokenize() {
@@ -370,6 +404,7 @@ class Program {
   CLI::App app_{"Runs quantized mixture-of-experts models on a GPU or a CPU.", "moerun"};
   GenerateOptions generate_;
   ChatOptions chat_;
+  ServeOptions serve_;
   TokenizeOptions tokenize_;
   ModelOptions inspect_;
   QuantizeOptions quantize_;

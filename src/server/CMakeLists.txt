@@ -3,3 +3,18 @@ find_package(Boost 1.74 CONFIG REQUIRED)
 moerun_library(moerun_http SOURCES http.cpp LINKS moerun_base)
 target_link_libraries(moerun_http PRIVATE Boost::headers)
 target_compile_definitions(moerun_http PRIVATE BOOST_ASIO_NO_DEPRECATED)
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page.html)
+file(READ page.html MOERUN_PAGE)
+configure_file(page.h.in ${PROJECT_BINARY_DIR}/generated/server/page.h @ONLY)
+
+moerun_library(moerun_server
+  SOURCES access.cpp engine_thread.cpp generation.cpp jobs.cpp json.cpp metrics.cpp reply.cpp
+          server.cpp api/chat_completions.cpp api/completions.cpp api/messages.cpp api/queries.cpp
+          api/responses.cpp api/responses_reply.cpp
+  LINKS moerun_http moerun_engine moerun_chat)
+target_include_directories(moerun_server PRIVATE ${PROJECT_BINARY_DIR}/generated)
+
+# These are mostly templates, slow to optimize further, and a token spends microseconds in them.
+target_compile_options(moerun_http PRIVATE -O1)
+target_compile_options(moerun_server PRIVATE -O1)

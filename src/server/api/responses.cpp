@@ -1,0 +1,189 @@
+// The input of OpenAI's /v1/responses.
+#include <nlohmann/json.hpp>
+
+#include "server/api/api.h"
+#include "server/api/responses_reply.h"
+
+namespace moerun::server {
+namespace {
+
+constexpr const char* kStateless = "is not supported: nothing is stored, so send the whole input";
+
+std::string flat_name(const std::string& name_space, const std::string& name) {
+  return name_space.empty() ? name : name_space + "__" + name;
+}
+
+// A part that is not text keeps only its type, from which ChatFormat writes a note.
+Json content_of(const Field& content) {
+  if (!content.is_list()) {
+    return Json::array({text_part(content.text_or(""))});
+  }
+  Json parts = Json::array();
+  for (const Field& part : content.items()) {
+    const std::string type = part["type"].text();
+    if (type.ends_with("text") || type == "refusal") {
+      parts.push_back(text_part(part[type == "refusal" ? "refusal" : "text"].text()));
+    } else {
+      parts.push_back({{"type", type}});
+    }
+  }
+  return parts;
+}
+
+// Gathers items into messages. A turn's reasoning, text and calls are items, but one message.
+class Conversation {
+ public:
+  void add_message(const std::string& role, Json content) {
+    if (role != "assistant") {
+      messages_.push_back({{"role", role}, {"content", std::move(content)}});
+      return;
+    }
+    if (is_in_turn() && !turn()["content"].empty() && !turn().contains("tool_calls")) {
+      begin_turn();
+    }
+    Json& parts = turn()["content"];
+    parts.insert(parts.end(), content.begin(), content.end());
+  }
+
+  // Items of other types record what OpenAI's own tools did, and mean nothing to this model.
+  void add_item(const Field& item) {
+    const std::string type = item["type"].text_or("message");
+    if (type == "message") {
+      add_message(item["role"].text(), content_of(item["content"]));
+    } else if (type == "reasoning") {
+      add_reasoning(item);
+    } else if (type == "function_call") {
+      add_call(item, item["arguments"].json());
+    } else if (type == "custom_tool_call") {
+      const std::string input = item["input"].text();
+      add_call(item, {{kCustomInput, input}});
+    } else if (type == "function_call_output" || type == "custom_tool_call_output") {
+      messages_.push_back(tool_message(item["call_id"].text(), content_of(item["output"])));
+    } else if (type == "item_reference") {
+      item.reject(kStateless);
+    }
+  }
+
+  Json take() { return std::move(messages_); }
+
+ private:
+  [[nodiscard]] bool is_in_turn() const {
+    return !messages_.empty() && messages_.back()["role"] == "assistant";
+  }
+
+  void begin_turn() { messages_.push_back({{"role", "assistant"}, {"content", Json::array()}}); }
+
+  Json& turn() {
+    if (!is_in_turn()) {
+      begin_turn();
+    }
+    return messages_.back();
+  }
+
+  void add_reasoning(const Field& item) {
+    const bool has_content = !item["content"].items().empty();
+    for (const Field& part : item[has_content ? "content" : "summary"].items()) {
+      const std::string earlier = Field(turn())["reasoning_content"].text_or("");
+      turn()["reasoning_content"] = earlier + part["text"].text();
+    }
+  }
+
+  void add_call(const Field& item, const Json& arguments) {
+    const std::string name = flat_name(item["namespace"].text_or(""), item["name"].text());
+    turn()["tool_calls"].push_back(function_call(item["call_id"].text(), name, arguments));
+  }
+
+  Json messages_ = Json::array();
+};
+
+Json read_messages(const Field& body) {
+  Conversation conversation;
+  if (const std::string instructions = body["instructions"].text_or(""); !instructions.empty()) {
+    conversation.add_message("system", instructions);
+  }
+  const Field input = body["input"];
+  if (input.is_text()) {
+    conversation.add_message("user", input.text());
+  } else if (input.is_list()) {
+    for (const Field& item : input.items()) {
+      conversation.add_item(item);
+    }
+  } else {
+    input.reject("must be a string or a list of items");
+  }
+  return conversation.take();
+}
+
+Json custom_schema(const Field& tool) {
+  const std::string grammar = tool["format"]["definition"].text_or("");
+  Json input = {{"type", "string"}};
+  if (!grammar.empty()) {
+    input["description"] = "Plain text in this grammar:\n" + grammar;
+  }
+  return {{"type", "object"},
+          {"properties", {{kCustomInput, input}}},
+          {"required", Json::array({kCustomInput})}};
+}
+
+// Offers the client's own tools as functions, and skips those that OpenAI would run.
+void offer(const Field& tools, const std::string& name_space, Json& functions,
+           OfferedTools& offered) {
+  for (const Field& tool : tools.items()) {
+    const std::string type = tool["type"].text();
+    if (type == "namespace") {
+      offer(tool["tools"], tool["name"].text(), functions, offered);
+    } else if (type == "function" || type == "custom") {
+      const std::string name = tool["name"].text();
+      const std::string flat = flat_name(name_space, name);
+      const Json schema = type == "custom" ? custom_schema(tool) : tool["parameters"].json();
+      functions.push_back(function_tool(flat, tool["description"].text_or(""), schema));
+      offered[flat] = {name_space, name, type == "custom"};
+    }
+  }
+}
+
+Json settings_of(const ServedModel& model, const Field& body) {
+  Json settings = {{"model", model.name}};
+  settings["parallel_tool_calls"] = body["parallel_tool_calls"].flag_or(true);
+  settings["tool_choice"] = allows_tools(body["tool_choice"]) ? "auto" : "none";
+  settings["tools"] = body["tools"] ? body["tools"].json() : Json::array();
+  return settings;
+}
+
+}  // namespace
+
+Generation responses(const ServedModel& model, const Field& body) {
+  for (const char* name : {"previous_response_id", "conversation"}) {
+    if (body[name]) {
+      body[name].reject(kStateless);
+    }
+  }
+  require_plain_text(body["text"]["format"]);
+  Json conversation;
+  conversation["reasoning_effort"] = body["reasoning"]["effort"].json();
+  conversation["chat_template_kwargs"] = body["chat_template_kwargs"].json();
+  OfferedTools offered;
+  if (allows_tools(body["tool_choice"])) {
+    offer(body["tools"], "", conversation["tools"], offered);
+  }
+  conversation["messages"] = read_messages(body);
+  const ChatPrompt prompt = chat_prompt(model, std::move(conversation));
+
+  const bool streams = body["stream"].flag_or(false);
+  const Field limit = body["max_output_tokens"];
+  const Field stop = body["stop"];
+  Generation generation;
+  try {
+    generation = chat_generation(model, body, {limit, stop}, prompt);
+  } catch (const ApiError& error) {
+    // Codex recognises an overflow only in a stream that has begun.
+    if (!streams || error.code != kOverflowCode) {
+      throw;
+    }
+    generation.refusal = error;
+  }
+  generation.reply = make_responses_reply(streams, settings_of(model, body), std::move(offered));
+  return generation;
+}
+
+}  // namespace moerun::server
