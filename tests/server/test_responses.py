@@ -1,0 +1,129 @@
+"""/v1/responses, through the official client and as Codex sends it."""
+
+import json
+
+import openai
+import pytest
+from scripted_model import HELLO, THOUGHT
+
+PATH = "/v1/responses"
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
+TOOLS = [{"type": "function", "name": "weather", "parameters": SCHEMA, "strict": False}]
+READ = {"type": "function", "name": "read", "description": "Reads", "parameters": SCHEMA}
+GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: LINE+"}
+CODEX_TOOLS = [
+    {"type": "namespace", "name": "mcp__files", "description": "Files", "tools": [READ]},
+    {"type": "custom", "name": "patch", "description": "Edits", "format": GRAMMAR},
+    {"type": "web_search"},
+]
+
+
+@pytest.fixture(params=["whole", "streamed"])
+def ask(request, server, openai_of):
+    def create(text, **fields):
+        api = openai_of(server).responses
+        if request.param == "whole":
+            return api.create(model="any", input=text, **fields)
+        with api.stream(model="any", input=text, **fields) as stream:
+            return stream.get_final_response()
+
+    return create
+
+
+def test_text(ask):
+    response = ask("h")
+    assert (response.status, response.output_text) == ("completed", HELLO)
+    assert response.usage.output_tokens == 6
+    assert response.usage.total_tokens == response.usage.input_tokens + 6
+
+
+def test_reasoning(ask):
+    response = ask("r")
+    assert [item.type for item in response.output] == ["reasoning", "message"]
+    assert (response.output[0].content[0].text, response.output_text) == (THOUGHT, "It is four.")
+    assert response.usage.output_tokens_details.reasoning_tokens == 3
+
+
+def test_a_reply_that_is_cut_says_so(ask):
+    response = ask("e", max_output_tokens=2)
+    assert (response.status, response.output_text) == ("incomplete", "tick tock ")
+    assert response.incomplete_details.reason == "max_output_tokens"
+
+
+def test_a_turn_with_tools(ask):
+    output = ask("c", tools=TOOLS).output
+    assert [item.type for item in output] == ["reasoning", "message"] + ["function_call"] * 2
+    assert [json.loads(call.arguments)["city"] for call in output[2:]] == ["Zürich", "Oslo"]
+    items = [{"role": "user", "content": "c"}, *(item.model_dump() for item in output)]
+    items += [
+        {"type": "function_call_output", "call_id": call.call_id, "output": "h"}
+        for call in output[2:]
+    ]
+    response = ask(items, tools=TOOLS)
+    assert response.output_text == HELLO
+    assert response.usage.input_tokens_details.cached_tokens >= 128
+
+
+def test_calls_return_to_their_namespace_and_kind(ask):
+    read, patch = ask("n", tools=CODEX_TOOLS).output
+    assert (read.type, read.namespace, read.name) == ("function_call", "mcp__files", "read")
+    assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", "+a\n-b")
+
+
+def test_what_codex_sends_reaches_the_template(server, given):
+    def message(role, kind, text):
+        return {"type": "message", "role": role, "content": [{"type": kind, "text": text}]}
+
+    call = {"call_id": "1", "namespace": "mcp__files", "name": "read", "arguments": '{"a": 1}'}
+    items = [
+        message("developer", "input_text", "Sandboxed"),
+        message("user", "input_text", "Fix it"),
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]},
+        message("assistant", "output_text", "On it"),
+        {"type": "web_search_call", "status": "completed"},
+        {"type": "function_call"} | call,
+        {"type": "custom_tool_call", "call_id": "2", "name": "patch", "input": "+a"},
+        {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image"}]},
+        {"type": "custom_tool_call_output", "call_id": "2", "output": "Done?"},
+    ]
+    request = {"instructions": "Code", "input": items, "tools": CODEX_TOOLS}
+    seen = given(server, PATH, request | {"reasoning": {"effort": "low", "summary": "auto"}})
+    system, question, turn, image, done = seen["messages"]
+    assert system["content"].split() == ["Code", "Sandboxed"]
+    assert question["content"] == "Fix it"
+    assert (turn["reasoning_content"], turn["content"]) == ("Hm", "On it")
+    assert [call["function"] for call in turn["tool_calls"]] == [
+        {"name": "mcp__files__read", "arguments": {"a": 1}},
+        {"name": "patch", "arguments": {"input": "+a"}},
+    ]
+    assert "image" in image["content"] and done["tool_call_id"] == "2"
+    read, patch = (tool["function"] for tool in seen["tools"])
+    assert read == {"name": "mcp__files__read", "description": "Reads", "parameters": SCHEMA}
+    assert "start: LINE+" in patch["parameters"]["properties"]["input"]["description"]
+    assert seen["effort"] == "low"
+
+
+def test_the_form_of_a_stream(server):
+    answer = server.post(PATH, {"input": "c", "tools": TOOLS, "stream": True})
+    events = answer.events
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    assert answer.text.startswith("event: response.created\ndata: ")
+    output = events[-1]["response"]["output"]
+    assert [e["item"] for e in events if e["type"] == "response.output_item.done"] == output
+    assert all(e["item_id"] == output[e["output_index"]]["id"] for e in events if "delta" in e)
+    assert [event["type"] for event in events if event.get("output_index") == 2] == [
+        "response.output_item.added",
+        "response.function_call_arguments.delta",
+        "response.function_call_arguments.done",
+        "response.output_item.done",
+    ]
+
+
+def test_an_overflow_fails_inside_a_stream(server, openai_of):
+    answer = server.post(PATH, {"input": "h" * 5000, "stream": True})
+    last = answer.events[-1]
+    assert (answer.status, last["type"]) == (200, "response.failed")
+    assert last["response"]["error"]["code"] == "context_length_exceeded"
+    with pytest.raises(openai.BadRequestError) as caught:
+        openai_of(server).responses.create(model="any", input="h" * 5000)
+    assert caught.value.code == "context_length_exceeded"
