@@ -74,10 +74,8 @@ PendingFactor Forward::run_core(const DeviceMixer& mixer, AttentionBlock block,
   block.projected = scratch_.projected;
   block.mixed = scratch_.mixed;
   if (step_.shape.single_rows > 0) {
-    launch_decode_attention(
-        queue_,
-        {block, step_.single_rows, scratch_.attention_partials, scratch_.attention_arrivals},
-        step_.shape.single_rows);
+    launch_decode_attention(queue_, {block, step_.single_rows, scratch_.attention_partials},
+                            step_.shape.single_rows, step_.shape.is_deep);
   }
   if (step_.shape.query_tiles > 0) {
     launch_prefill_attention(queue_, {block, step_.query_tiles, scratch_.queries},

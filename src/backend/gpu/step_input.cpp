@@ -68,6 +68,8 @@ StepLists StepInput::upload(Queue& queue, Step step) {
     return on_device;
   };
   StepLists lists;
+  lists.shape.is_deep = std::ranges::any_of(
+      single_rows, [](const RowRun& row) { return row.first_position > kShallowPositions; });
   lists.rows = append(rows, lists.shape.tokens);
   lists.single_rows = append(single_rows, lists.shape.single_rows);
   lists.long_sequences = append(long_sequences, lists.shape.long_sequences);

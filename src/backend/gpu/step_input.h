@@ -19,6 +19,7 @@ struct StepShape {
   int scan_chunks = 0;
   int sampled_rows = 0;
   int logit_rows = 0;
+  bool is_deep = false;  // Whether a single row lies past kShallowPositions.
 
   auto operator<=>(const StepShape&) const = default;
 };

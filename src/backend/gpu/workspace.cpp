@@ -36,7 +36,6 @@ void place_mixers(const DeviceModel& model, const Capacity& capacity, Arena& are
   out.queries = arena.take<Bf16>(tokens * mixed);
   out.mixed = arena.take<Bf16>(tokens * mixed);
   out.attention_partials = arena.take<float>((head_size + 4) * kHeadsOfBlock * kMaxSplitBlocks);
-  out.attention_arrivals = arena.take<unsigned>(kMaxSplitBlocks);
   out.convolved = arena.take<Bf16>(tokens * channels);
   out.chunk_weights =
       arena.take<ChunkWeights>((tokens / kScanChunkRows + capacity.slots) * recurrent_heads);

@@ -38,7 +38,6 @@ struct Scratch {
   Bf16* queries = nullptr;
   Bf16* mixed = nullptr;
   float* attention_partials = nullptr;
-  unsigned* attention_arrivals = nullptr;
   Bf16* convolved = nullptr;
   ChunkWeights* chunk_weights = nullptr;
   float* raw = nullptr;

@@ -43,17 +43,17 @@ struct AttentionBlock {
 };
 
 // For sequences that have one token in the step: norms, RoPE, the cache write and attention in one
-// kernel. Blocks split a long sequence's positions, and the last to finish merges their results.
+// kernel. In a deep step, blocks split the positions, and a second kernel merges their results.
 struct DecodeAttention : AttentionBlock {
   const RowRun* rows = nullptr;
-  float* partials = nullptr;     // [blocks, kHeadsOfBlock, head_size + 4]
-  unsigned* arrivals = nullptr;  // [blocks], all zero between launches.
+  float* partials = nullptr;  // [rows, heads, splits, head_size + 4]
+  int splits = 1;
 };
 
 // The most blocks that are launched when positions are split.
 constexpr int kMaxSplitBlocks = 256;
 
-void launch_decode_attention(Queue& queue, const DecodeAttention& attention, int rows);
+void launch_decode_attention(Queue& queue, DecodeAttention attention, int rows, bool is_deep);
 
 // For sequences that have several: one kernel fills the cache and `queries`, and a second attends.
 struct PrefillAttention : AttentionBlock {

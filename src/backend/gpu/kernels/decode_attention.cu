@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "backend/gpu/kernels/attention.cuh"
+#include "backend/gpu/kernels/fours.cuh"
 
 namespace moerun::gpu {
 namespace {
@@ -31,23 +32,22 @@ struct Partial {
   float top = kNoScore;
   float sum = 0;
 
-  // Adds up to kCount stored partials, loading all before it uses any.
-  template <int kCount>
-  __device__ void merge(const StoredPartial<kHeadSize>* stored, int stride, int count) {
-    Partial parts[kCount];
+  // Adds the partials of a block's warps, loading all before it uses any.
+  __device__ void merge(const StoredPartial<kHeadSize> (&stored)[kWarps][kHeadsOfBlock], int head) {
+    Partial parts[kWarps];
     float new_top = top;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const StoredPartial<kHeadSize>& part = stored[min(i, count - 1) * stride];
+    for (int i = 0; i < kWarps; ++i) {
+      const StoredPartial<kHeadSize>& part = stored[i][head];
       parts[i] = {Head<kHeadSize>::load(part.weighted), part.top, part.sum};
       new_top = fmaxf(new_top, parts[i].top);
     }
     raise_top(new_top);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float weight = i < count ? fast_exp2(parts[i].top - top) : 0;
-      weighted.add(weight, parts[i].weighted);
-      sum += weight * parts[i].sum;
+    for (const Partial& part : parts) {
+      const float weight = fast_exp2(part.top - top);
+      weighted.add(weight, part.weighted);
+      sum += weight * part.sum;
     }
   }
 
@@ -205,8 +205,20 @@ struct SharedMemory {
   StoredPartial<kHeadSize> partials[kWarps][kHeadsOfBlock];
 };
 
-// Merging splits costs about as much as this many rounds.
-constexpr int kUnsplitRounds = 2;
+// The splits that a row's positions fill, of the `most` that were launched.
+template <int kHeadSize>
+__device__ int splits_of(const AttentionBlock& block, int position, int most) {
+  constexpr int kPositions = CacheReader<kHeadSize>::kPositions;
+  const int aligned_begin = first_visible(block, position) / kPositions * kPositions;
+  return max(1, min(ceil_div(position - aligned_begin, kWarps * kPositions), most));
+}
+
+// [rows, heads, splits]
+template <int kHeadSize>
+__device__ StoredPartial<kHeadSize>* partials_of(const DecodeAttention& job, int row, int head) {
+  return reinterpret_cast<StoredPartial<kHeadSize>*>(job.partials) +
+         (row * job.heads + head) * job.splits;
+}
 
 // Blocks are [splits, groups of query heads, rows].
 template <int kHeadSize>
@@ -222,8 +234,7 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
   const int position = row.first_position;
   const int begin = first_visible(job, position);
   const int aligned_begin = begin / Reader::kPositions * Reader::kPositions;
-  const int rounds = ceil_div(position - aligned_begin, kWarps * Reader::kPositions);
-  const int splits = rounds <= kUnsplitRounds ? 1 : min(rounds, static_cast<int>(gridDim.x));
+  const int splits = splits_of<kHeadSize>(job, position, job.splits);
   if (split >= splits) {
     return;
   }
@@ -286,54 +297,132 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
   }
   reader.store(shared.partials[warp]);
   __syncthreads();
-  result.template merge<kWarps>(&shared.partials[0][warp], kHeadsOfBlock, kWarps);
+  result.merge(shared.partials, warp);
 
-  if (splits > 1) {
-    const int group = blockIdx.z * gridDim.y + blockIdx.y;
-    auto* stored = reinterpret_cast<StoredPartial<kHeadSize>*>(job.partials) +
-                   group * gridDim.x * kHeadsOfBlock + warp;
-    StoredPartial<kHeadSize>& own = stored[split * kHeadsOfBlock];
+  if (place_in_group >= job.group()) {
+    return;
+  }
+  if (job.splits > 1) {
+    StoredPartial<kHeadSize>& own = partials_of<kHeadSize>(job, blockIdx.z, head)[split];
     result.weighted.store(own.weighted);
     if (lane_index() == 0) {
       own.top = result.top;
       own.sum = result.sum;
     }
-    if (!is_last_block(job.arrivals + group, splits)) {
-      return;
-    }
-    constexpr int kBatch = kHeadSize == 256 ? 8 : 17;
-    result = {};
-#pragma unroll 1
-    for (int i = 0; i < splits; i += kBatch) {
-      result.template merge<kBatch>(stored + i * kHeadsOfBlock, kHeadsOfBlock, splits - i);
-    }
+    return;
   }
-  if (place_in_group < job.group()) {
-    result.weighted.scale(__fdividef(1, result.sum));
-    if (job.is_gated) {
+  result.weighted.scale(__fdividef(1, result.sum));
+  if (job.is_gated) {
 #pragma unroll
-      for (int i = 0; i < Vector::kValues; ++i) {
-        result.weighted.values[i] *= sigmoid(gate.values[i]);
-      }
+    for (int i = 0; i < Vector::kValues; ++i) {
+      result.weighted.values[i] *= sigmoid(gate.values[i]);
     }
-    result.weighted.store(job.mixed + (row.first_row * job.heads + head) * kHeadSize);
   }
+  result.weighted.store(job.mixed + (row.first_row * job.heads + head) * kHeadSize);
+}
+
+constexpr int kMergedColumns = 32;
+constexpr int kColumnLanes = kMergedColumns / 4;
+constexpr int kMergingWarps = 4;
+constexpr int kSplitsOfPass = kMergingWarps * kWarpLanes / kColumnLanes;
+
+// Blocks are [parts of a head, heads, rows]. One SM would take microseconds to read all splits.
+template <int kHeadSize>
+__global__ __launch_bounds__(kMergingWarps* kWarpLanes) void merge_splits_kernel(
+    const __grid_constant__ DecodeAttention job) {
+  constexpr int kBatch = 5;  // Splits that a thread has in flight.
+  __shared__ StoredPartial<kMergedColumns> of_warps[kMergingWarps];
+  const RowRun row = job.rows[blockIdx.z];
+  const int head = blockIdx.y;
+  const int place = 4 * (threadIdx.x % kColumnLanes);
+  const int column = blockIdx.x * kMergedColumns + place;
+  const int splits = splits_of<kHeadSize>(job, row.first_position, job.splits);
+  const StoredPartial<kHeadSize>* stored = partials_of<kHeadSize>(job, blockIdx.z, head);
+  const float* gates =
+      projected_head<kHeadSize>(job, row.first_row, job.heads + 2 * job.kv_heads + head);
+  start_next_kernel();
+  wait_for_inputs();
+
+  const float4 gate = job.is_gated ? load_four(gates + column) : float4{};
+  float4 weighted = {};
+  float top = kNoScore;
+  float sum = 0;
+#pragma unroll 1
+  for (int first = 0; first < splits; first += kBatch * kSplitsOfPass) {
+    float4 parts[kBatch];
+    float2 tops_and_sums[kBatch];
+    float new_top = top;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int split = first + i * kSplitsOfPass + threadIdx.x / kColumnLanes;
+      const bool exists = split < splits;
+      parts[i] = exists ? load_four(stored[split].weighted + column) : float4{};
+      tops_and_sums[i] =
+          exists ? float2{stored[split].top, stored[split].sum} : float2{kNoScore, 0};
+      new_top = fmaxf(new_top, tops_and_sums[i].x);
+    }
+    new_top = max_lanes<kColumnLanes>(new_top);
+    const float factor = fast_exp2(top - new_top);
+    weighted = weighted * factor;
+    sum *= factor;
+    top = new_top;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const float weight = fast_exp2(tops_and_sums[i].x - top);
+      weighted = weighted + parts[i] * weight;
+      sum += tops_and_sums[i].y * weight;
+    }
+  }
+  weighted = {sum_lanes<kColumnLanes>(weighted.x), sum_lanes<kColumnLanes>(weighted.y),
+              sum_lanes<kColumnLanes>(weighted.z), sum_lanes<kColumnLanes>(weighted.w)};
+  sum = sum_lanes<kColumnLanes>(sum);
+  if (lane_index() < kColumnLanes) {
+    StoredPartial<kMergedColumns>& own = of_warps[threadIdx.x / kWarpLanes];
+    *reinterpret_cast<float4*>(own.weighted + place) = weighted;
+    own.top = top;
+    own.sum = sum;
+  }
+  __syncthreads();
+  if (threadIdx.x >= kColumnLanes) {
+    return;
+  }
+  weighted = {};
+  sum = 0;
+#pragma unroll
+  for (const auto& part : of_warps) {
+    top = fmaxf(top, part.top);
+  }
+#pragma unroll
+  for (const auto& part : of_warps) {
+    const float weight = fast_exp2(part.top - top);
+    weighted = weighted + load_four(part.weighted + place) * weight;
+    sum += part.sum * weight;
+  }
+  weighted = weighted * __fdividef(1, sum);
+  store_rounded(job.mixed + (row.first_row * job.heads + head) * kHeadSize + column,
+                job.is_gated ? weighted * sigmoid(gate) : weighted);
 }
 
 }  // namespace
 
-void launch_decode_attention(Queue& queue, const DecodeAttention& attention, int rows) {
+void launch_decode_attention(Queue& queue, DecodeAttention attention, int rows, bool is_deep) {
   with_head_size(attention.head_size, [&](auto size) {
     constexpr int kHeadSize = decltype(size)::value;
     const int groups = attention.kv_heads * attention.blocks_of_group();
     const int blocks = std::min(queue.multiprocessors(), kMaxSplitBlocks);
     const int reach = attention.window + attention.chunk;
     const int longest = reach > 0 ? reach : attention.table_stride * kPageTokens;
-    const int rounds = ceil_div(longest, kWarps * CacheReader<kHeadSize>::kPositions);
-    const int splits = std::clamp(blocks / (groups * rows), 1, rounds);
-    const LaunchShape shape{dim3(splits, groups, rows), kWarps * kWarpLanes,
+    if (is_deep && longest > kShallowPositions) {
+      const int rounds = ceil_div(longest, kWarps * CacheReader<kHeadSize>::kPositions);
+      attention.splits = std::clamp(blocks / (groups * rows), 1, rounds);
+    }
+    const LaunchShape shape{dim3(attention.splits, groups, rows), kWarps * kWarpLanes,
                             sizeof(SharedMemory<kHeadSize>)};
     queue.launch(decode_attention_kernel<kHeadSize>, shape, attention);
+    if (attention.splits > 1) {
+      const dim3 parts(kHeadSize / kMergedColumns, attention.heads, rows);
+      queue.launch(merge_splits_kernel<kHeadSize>, {parts, kMergingWarps * kWarpLanes}, attention);
+    }
   });
 }
 

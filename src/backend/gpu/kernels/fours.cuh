@@ -29,8 +29,12 @@ __device__ inline float sum_four(float4 a) {
   return (a.x + a.y) + (a.z + a.w);
 }
 
+__device__ inline float4 sigmoid(float4 x) {
+  return {sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w)};
+}
+
 __device__ inline float4 silu(float4 x) {
-  return {silu(x.x), silu(x.y), silu(x.z), silu(x.w)};
+  return x * sigmoid(x);
 }
 
 }  // namespace moerun::gpu

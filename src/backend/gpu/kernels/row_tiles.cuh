@@ -22,7 +22,7 @@ inline int most_row_tiles(const Product& job, int tile_rows) {
 }
 
 // Tiles are numbered expert by expert, and blockIdx.y is this block's. Each warp finds it from the
-// experts' counts.
+// experts' counts. The last expert comes first: a shared one has the most rows, and would end late.
 template <int kTileRows>
 __device__ inline RowTile find_row_tile(const Product& job) {
   int tile = blockIdx.y;
@@ -32,12 +32,12 @@ __device__ inline RowTile find_row_tile(const Product& job) {
   constexpr int kOfLane = 9;  // One pass serves 256 experts and a shared one.
 #pragma unroll 1
   for (int start = 0; start < job.routing.stack_experts(); start += kOfLane * kWarpLanes) {
-    const int first = start + lane_index() * kOfLane;
+    const int first = job.routing.stack_experts() - 1 - start - lane_index() * kOfLane;
     int rows[kOfLane];
     int tiles = 0;
 #pragma unroll
     for (int i = 0; i < kOfLane; ++i) {
-      rows[i] = first + i < job.routing.stack_experts() ? job.routing.counts[first + i] : 0;
+      rows[i] = first - i >= 0 ? job.routing.counts[first - i] : 0;
       tiles += ceil_div<unsigned>(rows[i], kTileRows);
     }
     const int end = sum_through_lane(tiles);
@@ -47,7 +47,7 @@ __device__ inline RowTile find_row_tile(const Product& job) {
       int row = (tile - (end - tiles)) * kTileRows;
 #pragma unroll
       for (int i = 0; i < kOfLane; ++i) {
-        own = row >= 0 ? RowTile{first + i, row, rows[i] - row} : own;
+        own = row >= 0 ? RowTile{first - i, row, rows[i] - row} : own;
         row -= round_up<unsigned>(rows[i], kTileRows);
       }
       return {__shfl_sync(kAllLanes, own.expert, owner), __shfl_sync(kAllLanes, own.first, owner),

@@ -12,6 +12,9 @@ struct alignas(16) StepRow {
   int index = 0;  // Of this row in the step.
 };
 
+// A block attends to this many positions in less time than it takes to merge splits.
+constexpr int kShallowPositions = 256;
+
 constexpr int kQueryTileRows = 128;
 constexpr int kScanChunkRows = 32;
 
