@@ -3,6 +3,7 @@ project(moerun VERSION 0.1.0 LANGUAGES CXX)
 
 option(MOERUN_TESTS "Build the tests" ON)
 set(MOERUN_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO to look for nvcc")
+option(MOERUN_HIP "Build the GPU backend for AMD cards, in place of CUDA" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -19,7 +20,11 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 include(cmake/targets.cmake)
-include(cmake/cuda.cmake)
+if(MOERUN_HIP)
+  include(cmake/hip.cmake)
+else()
+  include(cmake/cuda.cmake)
+endif()
 
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)

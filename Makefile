@@ -44,6 +44,23 @@ sanitize: .venv/test.installed
 	@ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
 	  $(PYTHON) scripts/run_tests.py build-sanitize
 
+.PHONY: hip hip-check
+HIP_ARCHITECTURES ?= gfx1151
+CONFIGURE_HIP = $(CONFIGURE) -B build-hip -DMOERUN_HIP=ON \
+  '-DMOERUN_HIP_ARCHITECTURES=$(HIP_ARCHITECTURES)'
+
+hip: packages-build
+	@$(CONFIGURE_HIP) -DMOERUN_TESTS=OFF
+	@cmake --build build-hip --parallel $(JOBS) --target moerun
+
+hip-check: .venv/test.installed
+	@$(CONFIGURE_HIP) -DMOERUN_TESTS=ON
+	@cmake --build build-hip --parallel $(JOBS) --target moerun conformance_test
+	$(PYTHON) tests/oracle/check.py build-hip/moerun --device hip --cases tests/oracle
+	build-hip/conformance_test --gtest_brief=1 '--gtest_filter=*hip*'
+	build-hip/moerun tune --device hip
+	build-hip/moerun bench --synthetic configs/gpt-oss-20b.json --device hip
+
 lint: packages-lint configure-tests .venv/lint.installed
 	@clang-format-22 --dry-run --Werror $(CXX_FILES)
 	@shellcheck $(SHELL_FILES)
@@ -58,7 +75,7 @@ format: packages-lint .venv/lint.installed
 	@$(PYTHON) -m ruff format
 
 clean:
-	rm -rf build build-sanitize .venv .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build build-* .venv .mypy_cache .pytest_cache .ruff_cache
 
 configure-tests: packages-test
 	@$(CONFIGURE) -B build -DMOERUN_TESTS=ON

@@ -1,4 +1,4 @@
-# Enables CUDA where MOERUN_CUDA asks for it, and sets MOERUN_HAS_CUDA.
+# Enables CUDA where MOERUN_CUDA asks for it, and sets MOERUN_HAS_CUDA and MOERUN_TENSOR_TIERS.
 
 set(MOERUN_HAS_CUDA OFF)
 if(MOERUN_CUDA)
@@ -28,12 +28,17 @@ if(NOT CMAKE_CUDA_ARCHITECTURES)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
     OUTPUT_VARIABLE capability ERROR_QUIET)
   set(CMAKE_CUDA_ARCHITECTURES 90)
-  if(capability MATCHES "^([0-9]+)\\.([0-9])" AND CMAKE_MATCH_1 GREATER_EQUAL 8)
+  if(capability MATCHES "^([0-9]+)\\.([0-9])" AND CMAKE_MATCH_1 GREATER_EQUAL 7)
     set(CMAKE_CUDA_ARCHITECTURES ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
   endif()
 endif()
 # On Hopper the sm90 tier uses wgmma, which only the target 90a has.
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90(-real)?$" "90a-real")
+# A build that includes a card older than sm_80 has the portable tier alone.
+set(MOERUN_TENSOR_TIERS ON)
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)[5-7][0-9]")
+  set(MOERUN_TENSOR_TIERS OFF)
+endif()
 
 enable_language(CUDA)
 find_package(CUDAToolkit 12.0 REQUIRED)

@@ -21,7 +21,7 @@ Device host_device(DeviceKind kind) {
 
 Device best_device() {
   try {
-    return gpu::find_device(0);
+    return gpu::find_device(std::nullopt, 0);
   } catch (const Error& error) {
     Device device = host_device(DeviceKind::cpu);
     device.why_no_gpu = error.what();
@@ -29,14 +29,23 @@ Device best_device() {
   }
 }
 
-// The N of "cuda:N", or 0 for "cuda".
-std::optional<int> cuda_ordinal(std::string_view request) {
-  constexpr std::string_view kPrefix = "cuda:";
-  if (!request.starts_with(kPrefix)) {
-    return request == "cuda" ? std::optional(0) : std::nullopt;
+struct GpuName {
+  DeviceKind kind;
+  int ordinal;
+};
+
+// Reads "cuda", "cuda:N", "hip" or "hip:N".
+std::optional<GpuName> gpu_name(std::string_view request) {
+  const std::size_t colon = request.find(':');
+  const int ordinal = colon == std::string_view::npos
+                          ? 0
+                          : parse_number<int>(request.substr(colon + 1)).value_or(-1);
+  for (const DeviceKind kind : {DeviceKind::cuda, DeviceKind::hip}) {
+    if (ordinal >= 0 && request.substr(0, colon) == device_kind_name(kind)) {
+      return GpuName{kind, ordinal};
+    }
   }
-  const std::optional<int> ordinal = parse_number<int>(request.substr(kPrefix.size()));
-  return ordinal >= 0 ? ordinal : std::nullopt;
+  return std::nullopt;
 }
 
 Device named_device(std::string_view request) {
@@ -46,20 +55,17 @@ Device named_device(std::string_view request) {
   if (request == "cpu" || request == "reference") {
     return host_device(request == "cpu" ? DeviceKind::cpu : DeviceKind::reference);
   }
-  if (const std::optional<int> ordinal = cuda_ordinal(request)) {
-    return gpu::find_device(*ordinal);
+  if (const std::optional<GpuName> name = gpu_name(request)) {
+    return gpu::find_device(name->kind, name->ordinal);
   }
-  if (request == "hip") {
-    fail("this moerun has no hip backend: use --device cpu");
-  }
-  fail("unknown device '{}': use auto, cuda, cuda:N, cpu or reference", request);
+  fail("unknown device '{}': use auto, cuda, cuda:N, hip, hip:N, cpu or reference", request);
 }
 
 }  // namespace
 
 bool is_device_name(std::string_view request) {
-  return request == "auto" || request == "cpu" || request == "reference" || request == "hip" ||
-         cuda_ordinal(request).has_value();
+  return request == "auto" || request == "cpu" || request == "reference" ||
+         gpu_name(request).has_value();
 }
 
 Device find_device(std::string_view request, int threads) {
@@ -70,7 +76,7 @@ Device find_device(std::string_view request, int threads) {
 
 MemoryNeed memory_need(const Device& device, const ModelDescription& model,
                        const Capacity& capacity) {
-  if (device.kind == DeviceKind::cuda) {
+  if (is_gpu(device.kind)) {
     return gpu::memory_need(model, capacity);
   }
   if (device.kind == DeviceKind::cpu) {
@@ -81,7 +87,7 @@ MemoryNeed memory_need(const Device& device, const ModelDescription& model,
 
 std::unique_ptr<Backend> make_backend(const Device& device, const ModelDescription& model,
                                       const Capacity& capacity, const KernelPolicy& policy) {
-  if (device.kind == DeviceKind::cuda) {
+  if (is_gpu(device.kind)) {
     return gpu::make_backend(device, model, capacity, policy);
   }
   if (device.kind == DeviceKind::cpu) {

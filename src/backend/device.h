@@ -24,8 +24,8 @@ struct Device {
 // Whether the request names a device at all, usable or not.
 bool is_device_name(std::string_view request);
 
-// `request` is auto, cuda, cuda:N, cpu or reference. Throws an Error that says why a device that
-// was asked for cannot be used; `auto` takes the CPU then.
+// `request` is auto, cuda, cuda:N, hip, hip:N, cpu or reference. Throws an Error that says why a
+// device that was asked for cannot be used; `auto` takes the CPU then.
 Device find_device(std::string_view request, int threads = 0);
 
 // The bytes that a backend on the device needs.

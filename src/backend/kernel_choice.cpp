@@ -14,12 +14,12 @@ namespace {
 struct Defaults {
   std::string_view device_name;
   Crossovers crossovers;
-  Tier lowest_tier;
+  Tier lowest_tier;  // Besides `portable`, which every device has.
   Tier highest_tier;
 };
 
 // By DeviceKind.
-constexpr std::array<Defaults, 3> kDefaults{{
+constexpr std::array<Defaults, 4> kDefaults{{
     {"reference",
      {.vector_max_tokens = std::numeric_limits<int>::max()},
      Tier::portable,
@@ -38,6 +38,14 @@ constexpr std::array<Defaults, 3> kDefaults{{
       .vector_max_tokens = 2},
      Tier::sm80,
      Tier::sm90},
+    // Without tensor cores a tile of rows costs more, so single rows win for longer.
+    {"hip",
+     {.fused_max_width = 16384,
+      .fused_max_tokens = 8,
+      .gather_max_tokens = 8,
+      .vector_max_tokens = 4},
+     Tier::portable,
+     Tier::portable},
 }};
 
 constexpr std::array<std::string_view, 6> kTierNames{"portable", "avx2", "avx512",
@@ -72,7 +80,7 @@ int parse_width(std::string_view value) {
 Tier parse_tier(std::string_view value) {
   const auto* const found = std::ranges::find(kTierNames, value);
   if (found == kTierNames.end()) {
-    fail("{} must be portable, avx2, avx512 or neon on a CPU, or sm80 or sm90 on a GPU, not '{}'",
+    fail("{} must be portable; avx2, avx512 or neon on a CPU; or sm80 or sm90 on a GPU, not '{}'",
          kTierVariable, value);
   }
   return static_cast<Tier>(found - kTierNames.begin());
@@ -80,7 +88,8 @@ Tier parse_tier(std::string_view value) {
 
 Tier tier_under(Tier ceiling, Tier best, const Defaults& defaults) {
   const bool same_architecture = has_tier(best, ceiling) || has_tier(ceiling, best);
-  if (ceiling < defaults.lowest_tier || ceiling > defaults.highest_tier || !same_architecture) {
+  const bool same_kind = ceiling >= defaults.lowest_tier && ceiling <= defaults.highest_tier;
+  if (ceiling != Tier::portable && !(same_kind && same_architecture)) {
     fail("{}={} is not a tier of this {} device, whose highest is {}", kTierVariable,
          tier_name(ceiling), defaults.device_name, tier_name(best));
   }

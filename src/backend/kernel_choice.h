@@ -9,7 +9,11 @@
 
 namespace moerun {
 
-enum class DeviceKind : std::uint8_t { reference, cpu, cuda };
+enum class DeviceKind : std::uint8_t { reference, cpu, cuda, hip };
+
+constexpr bool is_gpu(DeviceKind device) {
+  return device == DeviceKind::cuda || device == DeviceKind::hip;
+}
 
 // Sets of instructions. Within an architecture, a later tier includes the earlier ones.
 enum class Tier : std::uint8_t { portable, avx2, avx512, neon, sm80, sm90 };

@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <cstring>
 
-#ifdef __CUDACC__
+#if defined(__HIP__)
+#define MOERUN_HOST_DEVICE __attribute__((host, device))
+#elif defined(__CUDACC__)
 #define MOERUN_HOST_DEVICE __host__ __device__
 #else
 #define MOERUN_HOST_DEVICE

@@ -89,12 +89,12 @@ void require_one_of(const CLI::Option* first, const CLI::Option* second) {
 CLI::Option* add_device(CLI::App& command, std::string& device) {
   const auto read = [&](const std::string& name) {
     if (!is_device_name(name)) {
-      fail("'{}' is not auto, cuda, cuda:N, cpu or reference", name);
+      fail("'{}' is not auto, cuda, cuda:N, hip, hip:N, cpu or reference", name);
     }
     device = name;
   };
-  return add_value(command, "--device", "NAME", "auto (default), cuda, cuda:N, cpu or reference",
-                   read);
+  return add_value(command, "--device", "NAME",
+                   "auto (default), cuda[:N], hip[:N], cpu or reference", read);
 }
 
 void add_device_flags(CLI::App& command, ModelOptions& options) {

@@ -75,7 +75,7 @@ std::string device_text(const Device& device, Tier tier) {
   if (device.kind == DeviceKind::reference) {
     return text;
   }
-  if (device.kind == DeviceKind::cuda) {
+  if (is_gpu(device.kind)) {
     return fmt::format("{}, {}", text, tier_name(tier));
   }
   const int threads = device.threads > 0 ? device.threads : default_thread_count();

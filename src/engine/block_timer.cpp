@@ -96,14 +96,14 @@ FeedForward synthetic_block(const BlockShape& shape, int layer) {
 int layers_to_time(const Device& device, const FeedForward& block) {
   const GatedMlp& mlp = main_mlp(block);
   const std::int64_t bytes = mlp.gate.weight->experts() * one_expert_bytes(mlp);
-  const std::int64_t wanted = device.kind == DeviceKind::cuda ? kGpuBytes : kCpuBytes;
+  const std::int64_t wanted = is_gpu(device.kind) ? kGpuBytes : kCpuBytes;
   const std::int64_t layers = std::min(ceil_div(wanted, bytes), device.free_bytes / 2 / bytes);
   return static_cast<int>(std::clamp<std::int64_t>(layers, 1, kMostLayers));
 }
 
 BlockTimer::BlockTimer(const Device& device, const KernelPolicy& policy,
                        std::vector<FeedForward> blocks, int most_tokens)
-    : records_graphs_(device.kind == DeviceKind::cuda),
+    : records_graphs_(is_gpu(device.kind)),
       layers_(static_cast<int>(blocks.size())),
       capacity_(capacity_for(most_tokens)),
       pages_(capacity_.pages) {

@@ -12,7 +12,7 @@ namespace {
 // Enough tokens that reading the weights is a small part of a step, and few enough to bound scratch
 // memory and the wait for a cancellation.
 int max_step_tokens(DeviceKind device) {
-  return device == DeviceKind::cuda ? 4096 : 512;
+  return is_gpu(device) ? 4096 : 512;
 }
 
 // A cache that took the last free byte would leave none for the rest of the machine.
@@ -65,7 +65,7 @@ class PoolPlanner {
   // On a host, a pool is larger than this only to hold one whole context.
   static constexpr std::int64_t kHostPoolBytes = std::int64_t{2} << 30;
 
-  [[nodiscard]] bool is_host() const { return device_.kind != DeviceKind::cuda; }
+  [[nodiscard]] bool is_host() const { return !is_gpu(device_.kind); }
 
   [[nodiscard]] Capacity capacity(int context, int pages) const {
     const int step_tokens = std::min(max_step_tokens(device_.kind), pages * kPageTokens);
@@ -144,7 +144,7 @@ std::string what_to_try(const Device& device, const ModelDescription& model,
   const Format& format = main_mlp(model.layers.back().feed_forward).gate.weight->format();
   return fmt::format("{}{}a smaller model",
                      format.encoding == Encoding::floats ? "--quantize q4, or " : "",
-                     device.kind == DeviceKind::cuda ? "--device cpu, or " : "");
+                     is_gpu(device.kind) ? "--device cpu, or " : "");
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ Engine::Engine(Backend& backend, DeviceKind device, const Capacity& capacity,
       context_(std::min(capacity.context, capacity.pages * kPageTokens)),
       vocab_size_(model.vocab_size),
       // A host backend computes inside `submit`, where a step ahead would only delay each token.
-      queue_depth_(device == DeviceKind::cuda ? kMaxQueuedSteps : 1),
+      queue_depth_(is_gpu(device) ? kMaxQueuedSteps : 1),
       limits_(step_limits(device, capacity, model.vocab_size)),
       scheduler_(backend, device, capacity, model, parallel) {}
 

@@ -30,7 +30,7 @@ SequenceCache::SequenceCache(Backend& backend, DeviceKind device, const Capacity
                              const ModelDescription& model)
     : backend_(backend),
       takes_snapshots_(needs_snapshots(model, capacity)),
-      most_cached_pages_(device == DeviceKind::cuda ? capacity.pages : kHostCachedPages),
+      most_cached_pages_(is_gpu(device) ? capacity.pages : kHostCachedPages),
       pool_(capacity),
       tree_(pool_) {}
 

@@ -38,7 +38,7 @@ StepLimits step_limits(DeviceKind device, const Capacity& capacity, int vocab_si
   // A CPU's step takes about as long as it has tokens. A GPU needs hundreds of them before reading
   // the experts stops being most of the step.
   return {.tokens = capacity.step_tokens,
-          .prompt_chunk = device == DeviceKind::cuda ? 1024 : 64,
+          .prompt_chunk = is_gpu(device) ? 1024 : 64,
           .logit_rows = std::max(kLogitsInStep / vocab_size, kScoringSlowdown)};
 }
 

@@ -112,7 +112,7 @@ Sweep standard_sweep(DeviceKind device) {
                          {4096, 6400, 16, 2},
                          {4096, 14336, 8, 2}},
               .tokens = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256}};
-  if (device != DeviceKind::cuda) {
+  if (!is_gpu(device)) {
     sweep.dense.hidden_size = kCpuHiddenSize;
     for (BlockShape& shape : sweep.routed) {
       shape.hidden_size = kCpuHiddenSize;

@@ -20,7 +20,8 @@ KernelPolicy policy_with(DeviceKind device, std::string_view variable = "",
   if (!variable.empty()) {
     overrides.set(variable, value);
   }
-  return make_policy(device, device == DeviceKind::cuda ? Tier::sm90 : Tier::avx2, overrides);
+  const Tier gpu_tier = device == DeviceKind::cuda ? Tier::sm90 : Tier::portable;
+  return make_policy(device, is_gpu(device) ? gpu_tier : Tier::avx2, overrides);
 }
 
 MoePath path_of(const KernelPolicy& policy, int tokens, int width = kWidth) {
@@ -80,7 +81,9 @@ TEST(KernelChoice, TheWidthVariableBeatsTheDefaultBothWays) {
 TEST(KernelChoice, TheTierVariableIsACeiling) {
   EXPECT_EQ(policy_with(DeviceKind::cuda).tier, Tier::sm90);
   EXPECT_EQ(policy_with(DeviceKind::cuda, "MOERUN_KERNEL_TIER", "sm80").tier, Tier::sm80);
-  EXPECT_EQ(policy_with(DeviceKind::cpu, "MOERUN_KERNEL_TIER", "portable").tier, Tier::portable);
+  for (const DeviceKind device : {DeviceKind::cpu, DeviceKind::cuda, DeviceKind::hip}) {
+    EXPECT_EQ(policy_with(device, "MOERUN_KERNEL_TIER", "portable").tier, Tier::portable);
+  }
   KernelOverrides overrides;
   overrides.tier = Tier::sm90;
   EXPECT_EQ(make_policy(DeviceKind::cuda, Tier::sm80, overrides).tier, Tier::sm80);
@@ -110,6 +113,7 @@ TEST(KernelChoice, AnErrorNamesTheVariable) {
            Case{DeviceKind::cpu, "MOERUN_KERNEL_TIER", "sm80"},
            Case{DeviceKind::cpu, "MOERUN_KERNEL_TIER", "neon"},
            Case{DeviceKind::cuda, "MOERUN_KERNEL_TIER", "avx2"},
+           Case{DeviceKind::hip, "MOERUN_KERNEL_TIER", "sm80"},
            Case{DeviceKind::cpu, "MOERUN_TURBO", "1"},
        }) {
     try {

@@ -200,7 +200,9 @@ std::ostream& operator<<(std::ostream& out, const Target& target) {
 INSTANTIATE_TEST_SUITE_P(, Conformance,
                          ::testing::Values(Target{"cpu", Tier::portable}, Target{"cpu", Tier::avx2},
                                            Target{"cpu", Tier::avx512}, Target{"cpu", Tier::neon},
-                                           Target{"cuda", Tier::sm80}, Target{"cuda", Tier::sm90}),
+                                           Target{"cuda", Tier::portable},
+                                           Target{"cuda", Tier::sm80}, Target{"cuda", Tier::sm90},
+                                           Target{"hip", Tier::portable}),
                          ::testing::PrintToStringParamName());
 
 }  // namespace moerun::conformance

@@ -85,7 +85,7 @@ class Conformance : public ::testing::TestWithParam<Target> {
  public:
   void SetUp() override;
 
-  [[nodiscard]] bool on_gpu() const { return device_.kind == DeviceKind::cuda; }
+  [[nodiscard]] bool on_gpu() const { return is_gpu(device_.kind); }
 
   [[nodiscard]] std::int64_t free_bytes() const { return device_.free_bytes; }
 

@@ -27,7 +27,7 @@ class Run(NamedTuple):
 # Only steps of a few tokens are ever fused.
 RUNS = [
     Run(tokens, width, tier, fused)
-    for tier in ["sm80", "sm90"]
+    for tier in ["portable", "sm80", "sm90"]
     for tokens, width, fused in [
         (LONG, LONG, "1"),
         (SHORT, SHORT, "1"),

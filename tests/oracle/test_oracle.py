@@ -40,6 +40,8 @@ def test_cpu_without_avx512(moerun):
     check(moerun, "cpu", "MOERUN_KERNEL_TIER=avx2")
 
 
-@pytest.mark.parametrize("setting", ["", "MOERUN_KERNEL_TIER=sm80", *SWITCHES])
+@pytest.mark.parametrize(
+    "setting", ["", "MOERUN_KERNEL_TIER=sm80", "MOERUN_KERNEL_TIER=portable", *SWITCHES]
+)
 def test_cuda(moerun, gpu, setting):
     check(moerun, "cuda", setting)

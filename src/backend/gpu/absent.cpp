@@ -1,4 +1,4 @@
-// Stands in for the GPU backend in a build without CUDA.
+// Stands in for the GPU backend in a build without CUDA or HIP.
 #include "backend/gpu/gpu.h"
 #include "base/error.h"
 
@@ -11,7 +11,10 @@ namespace {
 
 }  // namespace
 
-Device find_device(int /*ordinal*/) {
+Device find_device(std::optional<DeviceKind> kind, int /*ordinal*/) {
+  if (kind == DeviceKind::hip) {
+    throw Error("this moerun has no hip backend: install ROCm and build it with `make hip`");
+  }
   refuse();
 }
 

@@ -9,6 +9,7 @@ Forward::Forward(Queue& queue, const DeviceState& state, const KernelPolicy& pol
       caches_(state.caches),
       scratch_(state.scratch),
       policy_(policy),
+      kernels_(kernels_of(policy.tier)),
       step_(step),
       dense_path_(choose_product_path(policy, step.shape.tokens)),
       expert_counts_(scratch_.expert_counts) {}
@@ -72,14 +73,14 @@ PendingFactor Forward::run_core(const DeviceMixer& mixer, AttentionBlock block,
   block.table_stride = caches_.table_stride;
   block.rotations = mixer.is_rotary ? scratch_.rotations : nullptr;
   block.projected = scratch_.projected;
+  block.queries = scratch_.queries;
   block.mixed = scratch_.mixed;
   if (step_.shape.single_rows > 0) {
-    launch_decode_attention(queue_, {block, step_.single_rows, scratch_.attention_partials},
-                            step_.shape.single_rows, step_.shape.is_deep);
+    kernels_.decode_attention(queue_, {block, step_.single_rows, scratch_.attention_partials},
+                              step_.shape.single_rows, step_.shape.is_deep);
   }
   if (step_.shape.query_tiles > 0) {
-    launch_prefill_attention(queue_, {block, step_.query_tiles, scratch_.queries},
-                             step_.shape.query_tiles);
+    kernels_.prefill_attention(queue_, {block, step_.query_tiles}, step_.shape.query_tiles);
   }
   return {};
 }
@@ -120,7 +121,7 @@ PendingFactor Forward::run_core(const DeviceMixer& mixer, Recurrence recurrence,
     const RecurrentScan scan{recurrence, step_.long_sequences, step_.scan_chunks,
                              scratch_.convolved, scratch_.chunk_weights};
     launch_scan_convolution(queue_, scan, shape.scan_chunks);
-    launch_recurrent_scan(queue_, scan, shape.long_sequences, shape.scan_chunks);
+    kernels_.recurrent_scan(queue_, scan, shape.long_sequences, shape.scan_chunks);
   }
   if (!step_finishes) {
     launch_gate_and_norm(queue_, recurrence, shape.tokens);
@@ -146,7 +147,7 @@ void Forward::feed_forward(const DeviceFeedForward& block, const DeviceNorm& nex
   }
   const MoePath path = choose_moe_path(policy_, block.width, step_.shape.tokens).path;
   // A router is so small that reading it again for each token is quicker than gathering them.
-  constexpr int kMostVectorScores = 4096;
+  constexpr int kMostVectorScores = 6144;
   const bool is_small = step_.shape.tokens * block.router.stride <= kMostVectorScores;
   project(block.router, scratch_.scores, is_small ? ProductPath::vector : dense_path_);
   if (block.stacks.size() > 1 && path == MoePath::grouped) {
@@ -251,16 +252,16 @@ void Forward::add(Product product, ProductPath path, const DeviceNorm* next) {
 }
 
 bool Forward::is_tiled(const Product& product, ProductPath path) const {
-  return path == ProductPath::tiled && fills_tiles(queue_, product);
+  return path == ProductPath::tiled && kernels_.fills_tiles(queue_, product);
 }
 
 void Forward::launch(const Product& product, ProductPath path) {
   if (path == ProductPath::vector) {
-    launch_vector_product(queue_, product);
+    kernels_.vector_product(queue_, product);
   } else if (is_tiled(product, path)) {
-    launch_tiled_product(queue_, product);
+    kernels_.tiled_product(queue_, product);
   } else {
-    launch_batch_product(queue_, product);
+    kernels_.batch_product(queue_, product);
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/gpu/kernels/product.h"
+#include "backend/gpu/kernels/tiers.h"
 #include "backend/gpu/step_input.h"
 #include "backend/gpu/workspace.h"
 
@@ -68,6 +68,7 @@ class Forward {
   const Caches& caches_;
   const Scratch& scratch_;
   const KernelPolicy& policy_;
+  const TierKernels& kernels_;
   StepLists step_;
   ProductPath dense_path_;
   MoePath moe_path_ = MoePath::none;

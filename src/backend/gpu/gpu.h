@@ -1,13 +1,15 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "backend/device.h"
 
 namespace moerun::gpu {
 
-// Throws an Error that says why this GPU cannot be used, as it does in a build without CUDA.
-Device find_device(int ordinal);
+// A build has one kind of GPU backend or none, and an empty `kind` takes that one. Throws an Error
+// that says why this GPU cannot be used.
+Device find_device(std::optional<DeviceKind> kind, int ordinal);
 
 MemoryNeed memory_need(const ModelDescription& model, const Capacity& capacity);
 

@@ -79,7 +79,7 @@ class GpuBackend final : public Backend {
   }
 
   // A queued step may still write to pinned memory.
-  ~GpuBackend() override { cudaStreamSynchronize(queue_.stream()); }
+  ~GpuBackend() override { static_cast<void>(cudaStreamSynchronize(queue_.stream())); }
 
   void begin_sampling(int slot, const SamplingRule& rule, const TokensSoFar& tokens) override {
     select_device(device_.ordinal);

@@ -1,5 +1,6 @@
 #include "backend/gpu/runtime.h"
 
+#include <algorithm>
 #include <array>
 
 #include "base/fail.h"
@@ -26,7 +27,7 @@ Stream make_stream() {
 
 void check(cudaError_t status, const char* action) {
   if (status != cudaSuccess) {
-    fail("CUDA failed while {}: {}", action, cudaGetErrorString(status));
+    fail("{} failed while {}: {}", kRuntimeName, action, cudaGetErrorString(status));
   }
 }
 
@@ -38,7 +39,7 @@ DeviceMemory allocate_on_device(std::int64_t bytes) {
   void* memory = nullptr;
   const cudaError_t status = cudaMalloc(&memory, bytes);
   if (status == cudaErrorMemoryAllocation) {
-    cudaGetLastError();
+    static_cast<void>(cudaGetLastError());
     fail("the GPU has no room for {} bytes: try a smaller --context, or --quantize q4", bytes);
   }
   check(status, "allocating GPU memory");
@@ -77,7 +78,11 @@ Queue::Queue()
       copied_(make_event()),
       is_hopper_(attribute_of_device(cudaDevAttrComputeCapabilityMajor) == 9),
       multiprocessors_(attribute_of_device(cudaDevAttrMultiProcessorCount)),
-      max_shared_bytes_(attribute_of_device(cudaDevAttrMaxSharedMemoryPerBlockOptin)) {}
+      device_shared_bytes_(attribute_of_device(cudaDevAttrMaxSharedMemoryPerBlockOptin)) {}
+
+int Queue::max_shared_bytes() const {
+  return has_wgmma() ? device_shared_bytes_ : std::min(device_shared_bytes_, 99 << 10);
+}
 
 void Queue::copy(void* to, const void* from, std::size_t bytes) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copying memory");
@@ -112,16 +117,35 @@ Graph Queue::end_graph() {
 }
 
 void Queue::launch_untyped(const void* kernel, const LaunchShape& shape, void* arguments) {
-  if (configured_kernels_.insert(kernel).second) {
+#if MOERUN_TENSOR_TIERS
+  if (tier_ != Tier::portable) {
+    return launch_in_tensor_tier(kernel, shape, arguments);
+  }
+#endif
+  check(cudaLaunchKernel(kernel, shape.blocks, dim3(shape.threads), &arguments, shape.shared_bytes,
+                         stream()),
+        "launching a kernel");
+}
+
+#if MOERUN_TENSOR_TIERS
+void Queue::launch_in_tensor_tier(const void* kernel, const LaunchShape& shape, void* arguments) {
+  const auto [entry, is_new] = static_shared_bytes_.try_emplace(kernel);
+  int& static_bytes = entry->second;
+  if (is_new) {
     cudaFuncAttributes compiled{};
     check(cudaFuncGetAttributes(&compiled, kernel), "loading a kernel");
-    const int dynamic_bytes = max_shared_bytes_ - static_cast<int>(compiled.sharedSizeBytes);
+    static_bytes = static_cast<int>(compiled.sharedSizeBytes);
+    const int dynamic_bytes = device_shared_bytes_ - static_bytes;
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
           "configuring a kernel");
     // Two kernels share an SM only if they split its L1 and shared memory alike.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                cudaSharedmemCarveoutMaxShared),
           "configuring a kernel");
+  }
+  if (static_bytes + shape.shared_bytes > max_shared_bytes()) {
+    fail("a kernel needs {} bytes of shared memory and has {}: try MOERUN_KERNEL_TIER=portable",
+         static_bytes + shape.shared_bytes, max_shared_bytes());
   }
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -139,5 +163,6 @@ void Queue::launch_untyped(const void* kernel, const LaunchShape& shape, void* a
   }
   check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
 }
+#endif
 
 }  // namespace moerun::gpu

@@ -1,13 +1,12 @@
-// Ownership of CUDA's resources, and the launch of a kernel.
+// Ownership of the GPU's resources, and the launch of a kernel.
 #pragma once
-
-#include <cuda_runtime_api.h>
 
 #include <cstdint>
 #include <memory>
 #include <type_traits>
-#include <unordered_set>
+#include <unordered_map>
 
+#include "backend/gpu/vendor.h"
 #include "backend/kernel_choice.h"
 
 namespace moerun::gpu {
@@ -19,7 +18,7 @@ template <auto kRelease>
 struct Releaser {
   template <class T>
   void operator()(T* handle) const {
-    kRelease(handle);
+    static_cast<void>(kRelease(handle));
   }
 };
 
@@ -74,7 +73,8 @@ class Queue {
   void set_tier(Tier tier) { tier_ = tier; }
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
-  [[nodiscard]] int max_shared_bytes() const { return max_shared_bytes_; }
+  // Of a block. Hopper's own kernels aside, it is what an RTX 30 has, so that any card tests that.
+  [[nodiscard]] int max_shared_bytes() const;
   [[nodiscard]] bool has_bulk_copies() const { return tier_ == Tier::sm90; }
   [[nodiscard]] bool has_clusters() const { return tier_ == Tier::sm90; }
   [[nodiscard]] bool has_wgmma() const { return is_hopper_ && tier_ == Tier::sm90; }
@@ -100,15 +100,16 @@ class Queue {
 
  private:
   void launch_untyped(const void* kernel, const LaunchShape& shape, void* arguments);
+  void launch_in_tensor_tier(const void* kernel, const LaunchShape& shape, void* arguments);
 
   Stream stream_;
   Stream copy_stream_;
   Event copied_;
-  Tier tier_ = Tier::sm80;
+  Tier tier_ = Tier::portable;
   bool is_hopper_ = false;
   int multiprocessors_ = 0;
-  int max_shared_bytes_ = 0;
-  std::unordered_set<const void*> configured_kernels_;
+  int device_shared_bytes_ = 0;
+  std::unordered_map<const void*, int> static_shared_bytes_;  // Of the kernels launched so far.
 };
 
 }  // namespace moerun::gpu

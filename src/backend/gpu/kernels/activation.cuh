@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/gpu/kernels/ptx.cuh"
+#include "backend/gpu/kernels/lanes.cuh"
 #include "model/description.h"
 
 namespace moerun::gpu {

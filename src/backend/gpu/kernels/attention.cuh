@@ -1,15 +1,19 @@
 // What decode and prefill attention share.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
-#include "backend/gpu/kernels/attention.h"
-#include "backend/gpu/kernels/ptx.cuh"
+#include "backend/gpu/kernels/fours.cuh"
+#include "backend/gpu/kernels/tiers.h"
 
 namespace moerun::gpu {
 
 // Below every real score, yet finite, so that the difference of two maxima is never NaN.
 constexpr float kNoScore = -1e30F;
+
+// The fewest that are worth a split of their own.
+constexpr int kSplitPositions = 128;
 
 // The key of a position. Its value is kPageTokens * kHeadSize elements on.
 template <int kHeadSize>
@@ -39,6 +43,69 @@ template <int kHeadSize>
 __device__ inline const float* projected_head(const AttentionBlock& block, int row, int index) {
   return block.projected +
          (static_cast<std::int64_t>(row) * block.projected_heads() + index) * kHeadSize;
+}
+
+// A softmax over some positions, not yet divided by its sum, as it lies in memory.
+template <int kHeadSize>
+struct alignas(16) StoredPartial {
+  float weighted[kHeadSize];
+  float top;
+  float sum;
+};
+
+// The most splits, up to `wanted`, that a sequence of this block could fill.
+inline int useful_splits(const AttentionBlock& block, int wanted) {
+  const int reach = block.window + block.chunk;
+  const int longest = reach > 0 ? reach : block.table_stride * kPageTokens;
+  return longest > kShallowPositions ? std::clamp(wanted, 1, ceil_div(longest, kSplitPositions))
+                                     : 1;
+}
+
+// Those that a row does fill. Blocks of the others return at once.
+__device__ inline int splits_of(const DecodeAttention& job, int position) {
+  const int cached = position - first_visible(job, position);
+  return max(1, min(ceil_div(cached, kSplitPositions), job.splits));
+}
+
+template <int kHeadSize>
+__device__ inline StoredPartial<kHeadSize>* partials_of(const DecodeAttention& job, int row,
+                                                        int head) {
+  return reinterpret_cast<StoredPartial<kHeadSize>*>(job.partials) +
+         (row * job.heads + head) * job.splits;
+}
+
+// Four columns of a partial.
+struct MergedFour {
+  float4 weighted;
+  float top;
+  float sum;
+};
+
+// A sink's score takes a share of the softmax and adds no value.
+template <int kColumns, int kCount>
+__device__ inline MergedFour merge_partials(const StoredPartial<kColumns> (&parts)[kCount],
+                                            int column, float sink = -INFINITY) {
+  float top = sink;
+#pragma unroll
+  for (const auto& part : parts) {
+    top = fmaxf(top, part.top);
+  }
+  MergedFour merged{float4{}, top, fast_exp2(sink - top)};
+#pragma unroll
+  for (const auto& part : parts) {
+    const float weight = fast_exp2(part.top - top);
+    merged.weighted = merged.weighted + load_four(part.weighted + column) * weight;
+    merged.sum += part.sum * weight;
+  }
+  return merged;
+}
+
+// What multiplies four columns of a head's result.
+template <int kHeadSize>
+__device__ inline float4 gate_of(const AttentionBlock& block, int row, int head, int column) {
+  const float* gates =
+      projected_head<kHeadSize>(block, row, block.heads + 2 * block.kv_heads + head);
+  return block.is_gated ? sigmoid(load_four(gates + column)) : float4{1, 1, 1, 1};
 }
 
 // One head across a warp. A lane holds both elements of each RoPE pair that it turns.

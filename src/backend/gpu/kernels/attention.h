@@ -31,6 +31,7 @@ struct AttentionBlock {
   int table_stride = 0;
   const float2* rotations = nullptr;  // [rows, head_size / 2], or null for no RoPE.
   const float* projected = nullptr;   // [rows, projected_heads(), head_size]: q, k, v and any gate.
+  Bf16* queries = nullptr;            // [rows, heads, head_size]: after the norm and RoPE.
   Bf16* mixed = nullptr;              // [rows, heads, head_size]: the result.
 
   [[nodiscard]] MOERUN_HOST_DEVICE int projected_heads() const {
@@ -42,25 +43,27 @@ struct AttentionBlock {
   }
 };
 
-// For sequences that have one token in the step: norms, RoPE, the cache write and attention in one
-// kernel. In a deep step, blocks split the positions, and a second kernel merges their results.
+// For sequences that have one token in the step. In a deep step, blocks split the positions, and a
+// second kernel merges their results.
 struct DecodeAttention : AttentionBlock {
   const RowRun* rows = nullptr;
   float* partials = nullptr;  // [rows, heads, splits, head_size + 4]
   int splits = 1;
 };
 
-// The most blocks that are launched when positions are split.
+// The most blocks of kHeadsOfBlock heads that are launched when positions are split.
 constexpr int kMaxSplitBlocks = 256;
 
-void launch_decode_attention(Queue& queue, DecodeAttention attention, int rows, bool is_deep);
+// Does nothing if there is one split.
+void launch_merge_splits(Queue& queue, const DecodeAttention& attention, int rows);
 
 // For sequences that have several: one kernel fills the cache and `queries`, and a second attends.
 struct PrefillAttention : AttentionBlock {
   const RowRun* tiles = nullptr;
-  Bf16* queries = nullptr;  // [rows, heads, head_size]
 };
 
-void launch_prefill_attention(Queue& queue, const PrefillAttention& attention, int tiles);
+// Norms, RoPE and the cache write, for tiles of at most `tile_rows`.
+void launch_prepare_heads(Queue& queue, const PrefillAttention& attention, int tiles,
+                          int tile_rows);
 
 }  // namespace moerun::gpu

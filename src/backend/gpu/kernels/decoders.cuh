@@ -45,10 +45,21 @@ struct DecoderOf {
   __device__ static void unpack(const Share& share, int step, std::uint32_t (&a)[4]) {
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
-      a[r] = share.scales.template apply<Codes>(share.codes.pair(step, r), step, r % 2);
+      a[r] = share.scales.apply(share.codes.pair(step, r), step, r % 2);
     }
   }
+
+  // The same in f32, for one of the lane's rows: the step's columns 2t, 2t + 1, 2t + 8 and 2t + 9.
+  __device__ static float4 widen(const Share& share, int step, int row) {
+    const float2 first = share.scales.widen(share.codes.pair(step, row), step, row);
+    const float2 second = share.scales.widen(share.codes.pair(step, 2 + row), step, row);
+    return {first.x, first.y, second.x, second.y};
+  }
 };
+
+// A chunk of any format takes at most 24 registers of a lane, and about 2 KB.
+template <class Decoder>
+constexpr int kChunkTiles = 24 * 4 / sizeof(typename Decoder::Share);
 
 // Calls `use` with a value of the decoder's type. This is the list of instantiations.
 template <class Use>

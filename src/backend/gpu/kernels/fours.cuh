@@ -1,7 +1,7 @@
 // Arithmetic on four neighbouring floats.
 #pragma once
 
-#include "backend/gpu/kernels/ptx.cuh"
+#include "backend/gpu/kernels/lanes.cuh"
 
 namespace moerun::gpu {
 
@@ -11,6 +11,11 @@ __device__ inline float4 load_four(const float* from) {
 
 __device__ inline void store_rounded(Bf16* to, float4 x) {
   *reinterpret_cast<uint2*>(to) = make_uint2(pack_bf16(x.x, x.y), pack_bf16(x.z, x.w));
+}
+
+__device__ inline float4 widen_four(std::uint32_t first_pair, std::uint32_t second_pair) {
+  return {low_half(first_pair), high_half(first_pair), low_half(second_pair),
+          high_half(second_pair)};
 }
 
 __device__ inline float4 operator*(float4 a, float4 b) {
@@ -27,6 +32,10 @@ __device__ inline float4 operator+(float4 a, float4 b) {
 
 __device__ inline float sum_four(float4 a) {
   return (a.x + a.y) + (a.z + a.w);
+}
+
+__device__ inline float add_products(float sum, float4 a, float4 b) {
+  return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
 }
 
 __device__ inline float4 sigmoid(float4 x) {

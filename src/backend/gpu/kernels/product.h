@@ -41,15 +41,4 @@ struct Product {
   const float* next_gain = nullptr;  // Of the norm that follows a residual ending.
 };
 
-// Streams the weights once for each row. With routing, this is the fused or the gather path.
-void launch_vector_product(Queue& queue, const Product& product);
-
-// These two read the weights once for each tile of rows, and with routing are the grouped path.
-// The first is for few rows, and has a residual ending only if it is dense.
-void launch_batch_product(Queue& queue, const Product& product);
-void launch_tiled_product(Queue& queue, const Product& product);
-
-// Whether the product is large enough for the second.
-bool fills_tiles(const Queue& queue, const Product& product);
-
 }  // namespace moerun::gpu

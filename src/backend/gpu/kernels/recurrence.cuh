@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backend/gpu/kernels/fours.cuh"
-#include "backend/gpu/kernels/recurrence.h"
+#include "backend/gpu/kernels/tiers.h"
 
 namespace moerun::gpu {
 
@@ -92,6 +92,68 @@ struct HeadDecay {
     const float x = projection + bias;
     return fmaxf(x, 0) + log1pf(__expf(-fabsf(x)));
   }
+};
+
+constexpr int kRowLanes = 4;  // Lanes that share a row of the state.
+static_assert(kRowsOfSquare * kRowLanes == kWarpLanes);
+
+// What one token brings to one row of a head's state.
+struct RowInput {
+  float value;
+  float step;
+  float decay;
+  float beta_logit;  // For the delta rule.
+};
+
+// A row of a state, in the registers of kRowLanes lanes.
+class StateRow {
+ public:
+  // `column` counts rows through all heads.
+  __device__ StateRow(const Recurrence& job, const RowRun& run, int column)
+      : stored_(reinterpret_cast<float4*>(job.states) + place(0) +
+                (static_cast<std::int64_t>(run.slot) * job.width() + column) * (kStateSize / 4)) {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      state_[i] = run.first_position == 0 ? float4{} : load_once(stored_ + i * kRowLanes);
+    }
+  }
+
+  // Takes one token, and returns the row's y without Mamba's skip.
+  __device__ float advance(const Recurrence& job, const float4* query, const float4* key,
+                           const RowInput& input) {
+    float added = input.step * input.value;
+    if (job.is_delta) {
+      float4 recalled = {};
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        recalled = recalled + state_[i] * key[place(i)];
+      }
+      added = sigmoid(input.beta_logit) *
+              (input.value - input.decay * sum_lanes<1, kRowLanes>(sum_four(recalled)));
+    }
+    float4 sums = {};
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      state_[i] = state_[i] * input.decay + key[place(i)] * added;
+      sums = sums + state_[i] * query[place(i)];
+    }
+    return sum_lanes<1, kRowLanes>(sum_four(sums));
+  }
+
+  __device__ void store() const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      store_once(stored_ + i * kRowLanes, state_[i]);
+    }
+  }
+
+ private:
+  static constexpr int kVectors = kStateSize / 4 / kRowLanes;
+
+  __device__ static int place(int i) { return i * kRowLanes + threadIdx.x % kRowLanes; }
+
+  float4* stored_;
+  float4 state_[kVectors];
 };
 
 }  // namespace moerun::gpu

@@ -86,7 +86,7 @@ struct alignas(16) ChunkWeights {
   float to_end[kScanChunkRows];      // What is left of each u in the state at the chunk's end.
 };
 
-// For sequences that have several: a chunked scan on tensor cores, which writes `raw`.
+// For sequences that have several: a convolution, and then a scan that writes `raw`.
 struct RecurrentScan : Recurrence {
   const RowRun* sequences = nullptr;
   const RowRun* chunks = nullptr;
@@ -95,7 +95,6 @@ struct RecurrentScan : Recurrence {
 };
 
 void launch_scan_convolution(Queue& queue, const RecurrentScan& job, int chunks);
-void launch_recurrent_scan(Queue& queue, const RecurrentScan& job, int sequences, int chunks);
 
 // From `raw` to `mixed`.
 void launch_gate_and_norm(Queue& queue, const Recurrence& job, int rows);

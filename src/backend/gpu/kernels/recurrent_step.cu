@@ -5,9 +5,6 @@
 namespace moerun::gpu {
 namespace {
 
-constexpr int kRowLanes = 4;  // Lanes that share a row of the state.
-constexpr int kLaneVectors = kStateSize / 4 / kRowLanes;
-static_assert(kRowsOfSquare * kRowLanes == kWarpLanes);
 constexpr int kNormThreads = 256;
 
 // The first three warps each convolve one of these.
@@ -30,13 +27,7 @@ __global__ __launch_bounds__(kMaxHeadRows* kRowLanes, 2) void recurrent_step_ker
   const RowRun run = job.rows[blockIdx.y];
   const int column = head * job.head_rows + head_row;
   const int quarter = threadIdx.x % kRowLanes;
-  auto* stored = reinterpret_cast<float4*>(job.states) + quarter +
-                 (static_cast<std::int64_t>(run.slot) * job.width() + column) * (kStateSize / 4);
-  float4 state[kLaneVectors];
-#pragma unroll
-  for (int i = 0; i < kLaneVectors; ++i) {
-    state[i] = run.first_position == 0 ? float4{} : __ldcs(stored + i * kRowLanes);
-  }
+  StateRow state(job, run, column);
   const HeadDecay head_decay(job, head);
   const float skip = job.is_delta ? 0 : job.skip[head];
   const float gain = job.norm.gain[job.is_delta ? head_row : column];
@@ -73,22 +64,8 @@ __global__ __launch_bounds__(kMaxHeadRows* kRowLanes, 2) void recurrent_step_ker
   __syncthreads();
 
   const float value = reinterpret_cast<const float*>(parts[kValue])[threadIdx.x / kRowLanes];
-  float added = step * value;
-  if (job.is_delta) {
-    float4 recalled = {};
-#pragma unroll
-    for (int i = 0; i < kLaneVectors; ++i) {
-      recalled = recalled + state[i] * parts[kKey][i * kRowLanes + quarter];
-    }
-    added = sigmoid(beta_input) * (value - decay * sum_lanes<1, kRowLanes>(sum_four(recalled)));
-  }
-  float4 sums = {};
-#pragma unroll
-  for (int i = 0; i < kLaneVectors; ++i) {
-    state[i] = state[i] * decay + parts[kKey][i * kRowLanes + quarter] * added;
-    sums = sums + state[i] * parts[kQuery][i * kRowLanes + quarter];
-  }
-  const float y = sum_lanes<1, kRowLanes>(sum_four(sums)) + skip * value;
+  const float y = state.advance(job, parts[kQuery], parts[kKey], {value, step, decay, beta_input}) +
+                  skip * value;
 
   float gated = y * silu(gate_input);
   const float squares = sum_lanes<kRowLanes>(job.is_delta ? y * y : gated * gated);
@@ -99,15 +76,12 @@ __global__ __launch_bounds__(kMaxHeadRows* kRowLanes, 2) void recurrent_step_ker
       send_to_block(lane_index(), shared_address(&warp_squares[head_row / kRowsOfSquare]),
                     {squares, 0, 0, 0});
     }
-    __syncwarp();
+    gather_lanes();
     arrive_in_cluster();
   } else if (lane_index() == 0) {
     warp_squares[warp].x = squares;
   }
-#pragma unroll
-  for (int i = 0; i < kLaneVectors; ++i) {
-    __stcs(stored + i * kRowLanes, state[i]);
-  }
+  state.store();
 
   const int at = run.first_row * job.width() + column;
   if (!job.finishes) {

@@ -108,11 +108,11 @@ void launch_synthesis(Queue& queue, const Synthesis& synthesis) {
   queue.launch(synthesis_kernel, {dim3(8 * queue.multiprocessors()), kThreads}, synthesis);
 }
 
-int compiled_architecture() {
+std::optional<int> compiled_architecture() {
   cudaFuncAttributes attributes{};
   if (cudaFuncGetAttributes(&attributes, synthesis_kernel) != cudaSuccess) {
-    cudaGetLastError();
-    return 0;
+    static_cast<void>(cudaGetLastError());
+    return std::nullopt;
   }
   return attributes.ptxVersion;
 }

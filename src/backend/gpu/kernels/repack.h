@@ -1,6 +1,8 @@
 // The kernels that run while a model loads.
 #pragma once
 
+#include <optional>
+
 #include "backend/gpu/kernels/packed_matrix.h"
 #include "backend/gpu/runtime.h"
 #include "checkpoint/synthetic_values.h"
@@ -35,7 +37,7 @@ struct Synthesis {
 
 void launch_synthesis(Queue& queue, const Synthesis& synthesis);
 
-// The virtual architecture whose kernels the current device runs, such as 90, or 0 if none fits.
-int compiled_architecture();
+// The virtual architecture whose kernels the current device runs, such as 90, if any fits.
+std::optional<int> compiled_architecture();
 
 }  // namespace moerun::gpu

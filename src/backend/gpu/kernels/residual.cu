@@ -88,15 +88,12 @@ __global__ __launch_bounds__(kMaxThreads,
       const auto share = Decoder::load(strip + tile * bytes, table.format);
 #pragma unroll
       for (int step = 0; step < kTileSteps; ++step) {
-        std::uint32_t a[4];
-        Decoder::unpack(share, step, a);
-#pragma unroll
-        for (int r = 0; r < 4; r += 2) {
-          const std::uint32_t pair = token % 2 == 0 ? a[r] : a[r + 1];
-          const float2 two = {low_half(pair) * scale, high_half(pair) * scale};
-          const int column = tile * kTileColumns + operand_column(step, r, 0);
-          *reinterpret_cast<float2*>(values + column) = two;
-        }
+        const float4 four =
+            (token % 2 == 0 ? Decoder::widen(share, step, 0) : Decoder::widen(share, step, 1)) *
+            scale;
+        float* first = values + tile * kTileColumns + operand_column(step, 0, 0);
+        *reinterpret_cast<float2*>(first) = {four.x, four.y};
+        *reinterpret_cast<float2*>(first + 8) = {four.z, four.w};
       }
     }
   }

@@ -1,7 +1,7 @@
 // Top-k by one warp. The fused path repeats it in every warp, which costs less than a phase.
 #pragma once
 
-#include "backend/gpu/kernels/ptx.cuh"
+#include "backend/gpu/kernels/lanes.cuh"
 #include "backend/gpu/kernels/routing.h"
 
 namespace moerun::gpu {
@@ -43,8 +43,8 @@ __device__ inline Choice choose_among(const Routing& routing, const float* score
       own_expert = keys[i] > own_key ? i * kWarpLanes + lane : own_expert;
       own_key = max(own_key, keys[i]);
     }
-    const std::uint32_t best_key = __reduce_max_sync(kAllLanes, own_key);
-    const int best = __reduce_min_sync(kAllLanes, own_key == best_key ? own_expert : kMaxExperts);
+    const std::uint32_t best_key = most_of_lanes(own_key);
+    const int best = least_of_lanes(own_key == best_key ? own_expert : kMaxExperts);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       keys[i] = i * kWarpLanes + lane == best ? 0 : keys[i];
@@ -83,8 +83,8 @@ __device__ inline float sparsemixer_weight(const Routing& routing, const float* 
   float weight = 0;
 #pragma unroll 1
   for (int rank = 0; rank < routing.top_k; ++rank) {
-    const float best = __shfl_sync(kAllLanes, choice.logit, rank);
-    const int winner = __shfl_sync(kAllLanes, choice.expert, rank);
+    const float best = from_lane(choice.logit, rank);
+    const int winner = from_lane(choice.expert, rank);
     float total = 0;
 #pragma unroll 1
     for (int expert = lane_index(); expert < routing.experts; expert += kWarpLanes) {
@@ -111,7 +111,7 @@ __device__ inline float weight_by_rule(const Routing& routing, const float* scor
     const float share = lane_index() < routing.top_k ? sigmoid(scores[choice.expert]) : 0;
     return __fdividef(share, sum_lanes(share) + 1e-6F);
   }
-  const float best = __shfl_sync(kAllLanes, choice.logit, 0);
+  const float best = from_lane(choice.logit, 0);
   const float share = __expf(choice.logit - best);
   float total = share;
   if (routing.rule == RouterRule::softmax_of_all) {

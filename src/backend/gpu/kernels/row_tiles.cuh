@@ -4,7 +4,8 @@
 #include <algorithm>
 
 #include "backend/gpu/kernels/activation.cuh"
-#include "backend/gpu/kernels/product.h"
+#include "backend/gpu/kernels/fours.cuh"
+#include "backend/gpu/kernels/tiers.h"
 
 namespace moerun::gpu {
 
@@ -41,7 +42,7 @@ __device__ inline RowTile find_row_tile(const Product& job) {
       tiles += ceil_div<unsigned>(rows[i], kTileRows);
     }
     const int end = sum_through_lane(tiles);
-    const int owner = __popc(__ballot_sync(kAllLanes, end <= tile));
+    const int owner = count_lanes(end <= tile);
     if (owner < kWarpLanes) {
       RowTile own;
       int row = (tile - (end - tiles)) * kTileRows;
@@ -50,10 +51,10 @@ __device__ inline RowTile find_row_tile(const Product& job) {
         own = row >= 0 ? RowTile{first - i, row, rows[i] - row} : own;
         row -= round_up<unsigned>(rows[i], kTileRows);
       }
-      return {__shfl_sync(kAllLanes, own.expert, owner), __shfl_sync(kAllLanes, own.first, owner),
-              min(kTileRows, __shfl_sync(kAllLanes, own.count, owner))};
+      return {from_lane(own.expert, owner), from_lane(own.first, owner),
+              min(kTileRows, from_lane(own.count, owner))};
     }
-    tile -= __shfl_sync(kAllLanes, end, kWarpLanes - 1);
+    tile -= from_lane(end, kWarpLanes - 1);
   }
   return {};
 }
@@ -83,6 +84,39 @@ __device__ inline float routed_input_scale(const Product& job, int row) {
   const bool scales = job.routed.input_scales != nullptr && job.ending == Ending::gated;
   return scales ? job.routed.input_scales[row] : 1;
 }
+
+// The rows of a product that takes a pending factor.
+template <int kTileRows>
+struct BatchRows : TileRows<kTileRows> {
+  int inputs[kTileRows];
+
+  // By the whole block. Eight lanes sum the squares of a row.
+  __device__ void find_scales(const Product& job, const RowTile& tile, int warp,
+                              float weight_factor) {
+    constexpr int kBatch = 6;  // Loads that a lane has in flight.
+    const PendingFactor& factor = job.factor;
+#pragma unroll 1
+    for (int first = 4 * warp; first < tile.count; first += blockDim.x / 8) {
+      const int place = min(first + lane_index() / 8, tile.count - 1);
+      float scale = weight_factor * routed_input_scale(job, this->results[place]);
+      if (factor.squares != nullptr) {
+        const float* squares = factor.squares + inputs[place] * factor.count;
+        float4 sums = {};
+#pragma unroll 1
+        for (int start = lane_index() % 8 * 4; start < factor.count; start += 32 * kBatch) {
+#pragma unroll
+          for (int i = 0; i < 32 * kBatch; i += 32) {
+            sums = sums + (start + i < factor.count ? load_four(squares + start + i) : float4{});
+          }
+        }
+        scale *= rsqrtf(__fdividef(sum_lanes<1, 8>(sum_four(sums)), factor.width) + factor.epsilon);
+      }
+      if (lane_index() % 8 == 0) {
+        this->scales[first + lane_index() / 8] = scale;
+      }
+    }
+  }
+};
 
 // What a lane's residual ending reads, which it can do before its sums are known.
 struct StreamPart {
@@ -142,6 +176,17 @@ class StripEnding {
     return part;
   }
 
+  __device__ void finish(int first, const float (&sums)[4], const StreamPart& part) const {
+    if (job_.ending == Ending::store) {
+      store(first, sums);
+    } else if (job_.ending == Ending::gated) {
+      gate(first, sums);
+    } else {
+      add_to_stream(first, sums, part);
+    }
+  }
+
+ private:
   // For a dense product.
   __device__ void add_to_stream(int first, const float* sums, const StreamPart& part) const {
     const ResidualStream& stream = job_.stream;
@@ -163,7 +208,6 @@ class StripEnding {
     }
   }
 
- private:
   __device__ static int place(int first, int i) { return first + 2 * (lane_index() % 4) + i; }
   __device__ int column() const { return strip_ * kStripRows + lane_index() / 4 * 2; }
 

@@ -3,7 +3,7 @@
 // the smallest logit that it keeps, 11 bits at a time, from histograms.
 // Their weights are integers, so the order of the atomics does not matter.
 #include "backend/backend.h"
-#include "backend/gpu/kernels/ptx.cuh"
+#include "backend/gpu/kernels/lanes.cuh"
 #include "backend/gpu/kernels/sampler.h"
 
 namespace moerun::gpu {
@@ -65,9 +65,8 @@ __device__ TokenId winner_of(Wide best) {
 
 // Returns the row's best candidate in thread 0 of the last block, and zero everywhere else.
 __device__ Wide best_of_row(SamplerState& state, Wide own) {
-  const unsigned key = __reduce_max_sync(kAllLanes, static_cast<unsigned>(own >> 32));
-  const unsigned token =
-      __reduce_max_sync(kAllLanes, own >> 32 == key ? static_cast<unsigned>(own) : 0);
+  const unsigned key = most_of_lanes(static_cast<unsigned>(own >> 32));
+  const unsigned token = most_of_lanes(own >> 32 == key ? static_cast<unsigned>(own) : 0);
   if (lane_index() == 0) {
     atomicMax(&state.best, static_cast<Wide>(key) << 32 | token);
   }
@@ -139,7 +138,7 @@ __device__ unsigned bound_of_groups(const SamplerState& state, int k) {
   for (const uint4& four : tops) {
     above += (four.x > own) + (four.y > own) + (four.z > own) + (four.w > own);
   }
-  const unsigned least = __reduce_min_sync(kAllLanes, above < k ? own : ~0U);
+  const unsigned least = least_of_lanes(above < k ? own : ~0U);
   if (lane_index() == 0) {
     atomicMin(&bound, least);
   }
@@ -247,7 +246,7 @@ __device__ void choose_bin(const Stage& job, const SamplingRule& rule, SamplerSt
   Wide own = 0;
 #pragma unroll
   for (int i = 0; i < kThreadBins; ++i) {
-    bins[i] = __ldcg(&state.bins[top_bin - i]);
+    bins[i] = state.bins[top_bin - i];
     own += bins[i];
   }
   const Wide through = sum_through_lane(own);

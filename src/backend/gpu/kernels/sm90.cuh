@@ -1,13 +1,7 @@
 // Instructions of sm_90 and later, which only the sm90 tier reaches: the copy engine and clusters.
 #pragma once
 
-#include "backend/gpu/kernels/ptx.cuh"
-
-#if __CUDA_ARCH__ >= 900
-#define MOERUN_SM90_ASM(...) asm volatile(__VA_ARGS__)
-#else
-#define MOERUN_SM90_ASM(...)
-#endif
+#include "backend/gpu/kernels/intrinsics.cuh"
 
 namespace moerun::gpu {
 
@@ -56,7 +50,7 @@ __device__ inline void wait_for_cluster() {
 }
 
 // Writes to an address of shared memory, but in another block of the cluster.
-__device__ inline void send_to_block(int block, std::uint32_t address, const float (&four)[4]) {
+__device__ inline void send_to_block(int block, SharedAddress address, const float (&four)[4]) {
   MOERUN_SM90_ASM(
       "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; "
       "st.shared::cluster.v4.f32 [remote], {%2, %3, %4, %5}; }" ::"r"(address),
@@ -64,5 +58,3 @@ __device__ inline void send_to_block(int block, std::uint32_t address, const flo
 }
 
 }  // namespace moerun::gpu
-
-#undef MOERUN_SM90_ASM

@@ -2,8 +2,8 @@
 // Register r of a step's A operand holds two neighbouring columns of the lane's row r % 2.
 #pragma once
 
+#include "backend/gpu/kernels/lanes.cuh"
 #include "backend/gpu/kernels/packed_matrix.h"
-#include "backend/gpu/kernels/ptx.cuh"
 
 namespace moerun::gpu {
 

@@ -1,15 +1,30 @@
 // How the scales that follow a tile's codes are stored, and how they turn a pair of codes into two
-// bf16 weights. Codes arrive as very small bf16 numbers, and a scale cannot take the whole power of
-// two that corrects that, so the weights come out kFactor times too small.
+// weights: `widen` in f32, and `apply` in bf16 for tensor cores. Codes arrive as very small bf16
+// numbers, and a scale cannot take the whole power of two that corrects that, so the weights come
+// out kFactor times too small.
 #pragma once
 
 #include "backend/gpu/kernels/tile_codes.cuh"
+
+#if MOERUN_PTX
+#include <cuda_bf16.h>
+#endif
 
 namespace moerun::gpu {
 
 constexpr int kFactorExponent = 32;
 constexpr float kSmallWeightFactor = 0x1p32F;
 
+__device__ inline float2 widen_pair(std::uint32_t pair, float scale) {
+  return {low_half(pair) * scale, high_half(pair) * scale};
+}
+
+// `scales` has the even row's in its low half, and the odd row's in its high half.
+__device__ inline float scale_of_row(std::uint32_t scales, int row) {
+  return row == 0 ? low_half(scales) : high_half(scales);
+}
+
+#if MOERUN_PTX
 __device__ inline __nv_bfloat162 as_bf16_pair(std::uint32_t bits) {
   return *reinterpret_cast<const __nv_bfloat162*>(&bits);
 }
@@ -18,12 +33,12 @@ __device__ inline std::uint32_t bits_of_pair(__nv_bfloat162 pair) {
   return *reinterpret_cast<const std::uint32_t*>(&pair);
 }
 
-// `scales` has the even row's in its low half, and the odd row's in its high half.
 __device__ inline std::uint32_t times_row_scale(std::uint32_t pair, std::uint32_t scales, int row) {
   const __nv_bfloat162 both = as_bf16_pair(scales);
   return bits_of_pair(
       __hmul2(as_bf16_pair(pair), row == 0 ? __low2bfloat162(both) : __high2bfloat162(both)));
 }
+#endif
 
 // The group of a tile's first or second half.
 __device__ inline int group_of_half(const Format& format, int half) {
@@ -37,7 +52,9 @@ struct NoScales {
   template <class Codes, class Source>
   __device__ static void pack(const Source&, const Format&, std::uint8_t*) {}
   __device__ void load(const std::uint8_t*, const Format&) {}
-  template <class Codes>
+  __device__ float2 widen(std::uint32_t pair, int /*step*/, int /*row*/) const {
+    return widen_pair(pair, 1);
+  }
   __device__ std::uint32_t apply(std::uint32_t pair, int /*step*/, int /*row*/) const {
     return pair;
   }
@@ -71,12 +88,23 @@ struct Bf16Affine {
     }
   }
 
-  template <class Codes>
-  __device__ std::uint32_t apply(std::uint32_t pair, int step, int row) const {
+  __device__ std::uint32_t scale_and_bias(int step, int row) const {
     const uint2 both = rows[step * kGroups / kTileSteps];
-    const __nv_bfloat162 own = as_bf16_pair(row == 0 ? both.x : both.y);
+    return row == 0 ? both.x : both.y;
+  }
+
+  __device__ float2 widen(std::uint32_t pair, int step, int row) const {
+    const std::uint32_t own = scale_and_bias(step, row);
+    return {fmaf(low_half(pair), low_half(own), high_half(own)),
+            fmaf(high_half(pair), low_half(own), high_half(own))};
+  }
+
+#if MOERUN_PTX
+  __device__ std::uint32_t apply(std::uint32_t pair, int step, int row) const {
+    const __nv_bfloat162 own = as_bf16_pair(scale_and_bias(step, row));
     return bits_of_pair(__hfma2(as_bf16_pair(pair), __low2bfloat162(own), __high2bfloat162(own)));
   }
+#endif
 };
 
 // Affine, in f16 or f32, which keep their type: [group, pair of rows, {scale, scale, bias, bias}].
@@ -97,7 +125,7 @@ struct WideAffine {
       if (format.type == FloatType::f32) {
         reinterpret_cast<float*>(out)[index] = value;
       } else {
-        reinterpret_cast<__half*>(out)[index] = __float2half(value);
+        reinterpret_cast<std::uint16_t*>(out)[index] = f16_bits(value);
       }
     }
   }
@@ -110,21 +138,24 @@ struct WideAffine {
         halves[half] = reinterpret_cast<const float4*>(from)[index];
       } else {
         const uint2 pairs = reinterpret_cast<const uint2*>(from)[index];
-        const float2 scales = __half22float2(*reinterpret_cast<const __half2*>(&pairs.x));
-        const float2 biases = __half22float2(*reinterpret_cast<const __half2*>(&pairs.y));
-        halves[half] = {scales.x, scales.y, biases.x, biases.y};
+        halves[half] = {f16_value(pairs.x), f16_value(pairs.x >> 16), f16_value(pairs.y),
+                        f16_value(pairs.y >> 16)};
       }
     }
   }
 
-  template <class Codes>
-  __device__ std::uint32_t apply(std::uint32_t pair, int step, int row) const {
+  __device__ float2 widen(std::uint32_t pair, int step, int row) const {
     constexpr std::uint32_t kTwoTo23 = 0x4b000000;  // Its last bit counts ones.
     const float low = __uint_as_float(__byte_perm(pair, kTwoTo23, 0x7610)) - 0x1p23F;
     const float high = __uint_as_float(__byte_perm(pair, kTwoTo23, 0x7632)) - 0x1p23F;
     const float scale = row == 0 ? halves[step / 2].x : halves[step / 2].y;
     const float bias = row == 0 ? halves[step / 2].z : halves[step / 2].w;
-    return pack_bf16(fmaf(low, scale, bias), fmaf(high, scale, bias));
+    return {fmaf(low, scale, bias), fmaf(high, scale, bias)};
+  }
+
+  __device__ std::uint32_t apply(std::uint32_t pair, int step, int row) const {
+    const float2 weights = widen(pair, step, row);
+    return pack_bf16(weights.x, weights.y);
   }
 };
 
@@ -147,10 +178,15 @@ struct ExponentScales {
     halves[1] = bytes >> 1 & 0x7f807f80;
   }
 
-  template <class Codes>
+  __device__ float2 widen(std::uint32_t pair, int step, int row) const {
+    return widen_pair(pair, scale_of_row(halves[step / 2], row));
+  }
+
+#if MOERUN_PTX
   __device__ std::uint32_t apply(std::uint32_t pair, int step, int row) const {
     return times_row_scale(pair, halves[step / 2], row);
   }
+#endif
 };
 
 // An E4M3 number for each 16 columns of E2M1 codes: [pair of rows, half, row, step of the half].
@@ -171,13 +207,22 @@ struct E4m3Scales {
     halves = reinterpret_cast<const uint2*>(from)[lane_index() / 4];
   }
 
-  // The scale's own 2^120, and then the codes' 2^126 less kFactor.
-  template <class Codes>
+  // They lack their own 2^120, and then the codes' 2^126 less kFactor.
+  __device__ std::uint32_t small_scales(int step) const {
+    return e4m3_pair(step < 2 ? halves.x : halves.y, step % 2 == 1);
+  }
+
+  __device__ float2 widen(std::uint32_t pair, int step, int row) const {
+    return widen_pair(pair, scale_of_row(small_scales(step), row) * 0x1p120F * 0x1p94F);
+  }
+
+#if MOERUN_PTX
   __device__ std::uint32_t apply(std::uint32_t pair, int step, int row) const {
-    const std::uint32_t small = e4m3_pair(step < 2 ? halves.x : halves.y, step % 2 == 1);
-    const __nv_bfloat162 exact = __hmul2(as_bf16_pair(small), __float2bfloat162_rn(0x1p120F));
+    const __nv_bfloat162 exact =
+        __hmul2(as_bf16_pair(small_scales(step)), __float2bfloat162_rn(0x1p120F));
     return times_row_scale(pair, bits_of_pair(__hmul2(exact, __float2bfloat162_rn(0x1p94F))), row);
   }
+#endif
 };
 
 }  // namespace moerun::gpu

@@ -3,21 +3,11 @@
 
 #include "backend/gpu/kernels/decoders.cuh"
 #include "backend/gpu/kernels/sm90.cuh"
+#include "backend/gpu/kernels/tensor/ptx.cuh"
 
 namespace moerun::gpu {
 
-// A chunk of any format takes at most 24 registers of a lane, and about 2 KB.
-template <class Decoder>
-constexpr int kChunkTiles = 24 * 4 / sizeof(typename Decoder::Share);
-
 constexpr int kRingChunks = 4;
-
-struct RingShape {
-  int places = 0;  // The ring's depth, or all the chunks that a warp has if that is fewer.
-  // The copy engine fills the ring. Copies by lanes queue with the SM's other loads, and so delay
-  // the kernel ahead while the next one loads early.
-  bool uses_bulk_copies = false;
-};
 
 using RingBarriers = std::uint64_t[kRingChunks];
 
@@ -33,12 +23,13 @@ class WeightRing {
     return kLeadBytes + kChunk * Decoder::bytes(format);
   }
 
-  // `depth` is 2 or kRingChunks.
-  __device__ WeightRing(const Format& format, const RingShape& shape, int depth, const void* memory,
+  // `depth` is 2 or kRingChunks. Bulk copies are better where there are any: copies by lanes queue
+  // with the SM's other loads, and so delay the kernel ahead while the next one loads early.
+  __device__ WeightRing(const Format& format, bool uses_bulk_copies, int depth, const void* memory,
                         RingBarriers& barriers)
       : format_(format),
         depth_(depth),
-        uses_bulk_copies_(shape.uses_bulk_copies),
+        uses_bulk_copies_(uses_bulk_copies),
         memory_(computed_now(shared_address(memory))),
         barriers_(computed_now(shared_address(barriers))) {
     if (uses_bulk_copies_) {

@@ -8,8 +8,9 @@
 // One kernel makes `mix` and `solve` for all chunks at once. A second walks a sequence's chunks, a
 // warp to each 16 rows of S, which stays in f32 sums and is rounded only as an operand.
 #include "backend/gpu/kernels/recurrence.cuh"
+#include "backend/gpu/kernels/tensor/ptx.cuh"
 
-namespace moerun::gpu {
+namespace moerun::gpu::tensor {
 namespace {
 
 constexpr int kWarps = 4;
@@ -125,8 +126,7 @@ __global__ __launch_bounds__(kThreads) void chunk_weights_kernel(
   const float log_decay = sum_through_lane(-kLog2E * head_decay.rate * step);
   const float strength = kDelta ? 1 : step;
   const auto decay_between = [&](int token, int earlier) {
-    return fast_exp2(__shfl_sync(kAllLanes, log_decay, token) -
-                     __shfl_sync(kAllLanes, log_decay, earlier));
+    return fast_exp2(from_lane(log_decay, token) - from_lane(log_decay, earlier));
   };
   ChunkWeights& out = job.weights[blockIdx.y * job.heads + head];
   out.from_start[lane] = fast_exp2(log_decay);
@@ -137,8 +137,7 @@ __global__ __launch_bounds__(kThreads) void chunk_weights_kernel(
   Square mix = {};
   multiply_pairs(job, chunk, job.query_channel + key_channel_of(job, head), keys, mix);
   change_all(mix, [&](float dot, int token, int earlier) {
-    const float weight =
-        dot * decay_between(token, earlier) * __shfl_sync(kAllLanes, strength, earlier);
+    const float weight = dot * decay_between(token, earlier) * from_lane(strength, earlier);
     return earlier > token ? 0 : earlier == token ? weight + skip : weight;
   });
   store_operands(mix, out.mix);
@@ -149,8 +148,7 @@ __global__ __launch_bounds__(kThreads) void chunk_weights_kernel(
     Square solve = {};
     multiply_pairs(job, chunk, keys, keys, solve);
     change_all(solve, [&](float dot, int token, int earlier) {
-      const float weight =
-          dot * decay_between(token, earlier) * __shfl_sync(kAllLanes, beta, token);
+      const float weight = dot * decay_between(token, earlier) * from_lane(beta, token);
       return earlier < token ? weight : 0;
     });
     invert(solve, beta, triangles[warp]);
@@ -393,4 +391,4 @@ void launch_recurrent_scan(Queue& queue, const RecurrentScan& job, int sequences
                {blocks, kThreads, kStages * sizeof(Stage)}, job);
 }
 
-}  // namespace moerun::gpu
+}  // namespace moerun::gpu::tensor

@@ -2,7 +2,7 @@
 // one operand in shared memory. Both the A operand and the sums are laid out as mma.sync's are.
 #pragma once
 
-#include "backend/gpu/kernels/ptx.cuh"
+#include "backend/gpu/kernels/tensor/ptx.cuh"
 
 namespace moerun::gpu {
 

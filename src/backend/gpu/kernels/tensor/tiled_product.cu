@@ -5,9 +5,9 @@
 
 #include "backend/gpu/kernels/decoders.cuh"
 #include "backend/gpu/kernels/row_tiles.cuh"
-#include "backend/gpu/kernels/wgmma.cuh"
+#include "backend/gpu/kernels/tensor/wgmma.cuh"
 
-namespace moerun::gpu {
+namespace moerun::gpu::tensor {
 namespace {
 
 template <class DecoderType, int kTileTokens, int kStripsOfWarp, int kBlockWarps, int kResident,
@@ -277,4 +277,4 @@ void launch_tiled_product(Queue& queue, const Product& product) {
                [&]<class Decoder>(Decoder) { launch_with<Decoder>(queue, product); });
 }
 
-}  // namespace moerun::gpu
+}  // namespace moerun::gpu::tensor

@@ -4,11 +4,10 @@
 //
 // L2 serves the same input to every SM at only about 2 TB/s, so a dense product does not get more
 // blocks by giving each fewer strips. The blocks of a cluster split the columns instead.
-#include "backend/gpu/kernels/fours.cuh"
 #include "backend/gpu/kernels/row_tiles.cuh"
-#include "backend/gpu/kernels/weight_ring.cuh"
+#include "backend/gpu/kernels/tensor/weight_ring.cuh"
 
-namespace moerun::gpu {
+namespace moerun::gpu::tensor {
 namespace {
 
 constexpr int kTileRows = 32;
@@ -17,15 +16,14 @@ constexpr int kTileBytes = kTileColumns * sizeof(Bf16);  // Of a row of the inpu
 constexpr int kRowPadding = 16;  // Bytes, so that eight rows of the panel fall in different banks.
 constexpr int kOctetBytes = kWarpLanes * sizeof(float4);  // A warp's sums for eight rows.
 
-struct BlockRows : TileRows<kTileRows> {
-  int inputs[kTileRows];
-};
+using BlockRows = BatchRows<kTileRows>;
 
 // Shared memory holds the panel, the rings, and the sums that the cluster sends to this block.
 struct BatchProduct : Product {
   int warp_strips = 1;  // That a warp takes, one after another.
   int slice_tiles = 0;  // Of a strip, for each block of the cluster.
-  RingShape ring;
+  int ring_places = 0;  // The ring's depth, or all the chunks that a warp has if that is fewer.
+  bool uses_bulk_copies = false;
   int panel_bytes = 0;
   int sums_offset = 0;
 };
@@ -46,9 +44,9 @@ class BatchWarp {
         first_strip_((blockIdx.x * (blockDim.x / kWarpLanes) + warp) * job.warp_strips),
         first_tile_(blockIdx.z * job.slice_tiles),
         tiles_(min(job.slice_tiles, job.weights.strip_tiles - first_tile_)),
-        ring_(job.weights.format, job.ring, job.ring.places <= 2 ? 2 : kRingChunks,
+        ring_(job.weights.format, job.uses_bulk_copies, job.ring_places <= 2 ? 2 : kRingChunks,
               shared + job.panel_bytes +
-                  warp * job.ring.places * Ring::place_bytes(job.weights.format),
+                  warp * job.ring_places * Ring::place_bytes(job.weights.format),
               barriers),
         strips_to_copy_(min(job.warp_strips, job.weights.strips - first_strip_)) {
     const PackedMatrix& weights = job.weights;
@@ -110,7 +108,7 @@ class BatchWarp {
         const StripEnding<kTileRows> ending(job_, tile_, rows, strip);
 #pragma unroll
         for (int octet = 0; octet < kOctets && 8 * octet < tile_.count; ++octet) {
-          end(ending, octet, sums[octet], ending.load_stream(8 * octet));
+          ending.finish(8 * octet, sums[octet], ending.load_stream(8 * octet));
         }
       }
     }
@@ -152,36 +150,10 @@ class BatchWarp {
     }
     commit_copies();
     if (index == 0) {
-      find_scales(rows);
+      rows.find_scales(job_, tile_, warp_, Decoder::kFactor);
     }
     wait_for_copies<0>();
     __syncthreads();
-  }
-
-  // Eight lanes sum the squares of a row.
-  __device__ void find_scales(BlockRows& rows) const {
-    constexpr int kBatch = 6;  // Loads that a lane has in flight.
-    const PendingFactor& factor = job_.factor;
-#pragma unroll 1
-    for (int first = 4 * warp_; first < tile_.count; first += blockDim.x / 8) {
-      const int place = min(first + lane_index() / 8, tile_.count - 1);
-      float scale = Decoder::kFactor * routed_input_scale(job_, rows.results[place]);
-      if (factor.squares != nullptr) {
-        const float* squares = factor.squares + rows.inputs[place] * factor.count;
-        float4 sums = {};
-#pragma unroll 1
-        for (int start = lane_index() % 8 * 4; start < factor.count; start += 32 * kBatch) {
-#pragma unroll
-          for (int i = 0; i < 32 * kBatch; i += 32) {
-            sums = sums + (start + i < factor.count ? load_four(squares + start + i) : float4{});
-          }
-        }
-        scale *= rsqrtf(__fdividef(sum_lanes<1, 8>(sum_four(sums)), factor.width) + factor.epsilon);
-      }
-      if (lane_index() % 8 == 0) {
-        rows.scales[first + lane_index() / 8] = scale;
-      }
-    }
   }
 
   template <int kOctets, int kSums>
@@ -240,19 +212,8 @@ class BatchWarp {
           total =
               total + (slice < slices ? *in_shared<float4>(place_of(own_item, slice)) : float4{});
         }
-        end(ending, octet, {total.x, total.y, total.z, total.w}, part);
+        ending.finish(8 * octet, {total.x, total.y, total.z, total.w}, part);
       }
-    }
-  }
-
-  __device__ void end(const StripEnding<kTileRows>& ending, int octet, const float (&sums)[4],
-                      const StreamPart& part) const {
-    if (job_.ending == Ending::store) {
-      ending.store(8 * octet, sums);
-    } else if (job_.ending == Ending::gated) {
-      ending.gate(8 * octet, sums);
-    } else {
-      ending.add_to_stream(8 * octet, sums, part);
     }
   }
 
@@ -346,19 +307,22 @@ void launch_with(Queue& queue, const Product& product) {
   const int slices =
       is_routed ? 1 : count_slices(queue, weights.strip_tiles, chunks, groups * row_tiles);
   job.slice_tiles = ceil_div(weights.strip_tiles, slices);
-  job.ring = {std::min(plan.ring_places, ceil_div(job.slice_tiles, kChunk) * job.warp_strips),
-              queue.has_bulk_copies()};
-  const int ring_bytes =
-      plan.warps * job.ring.places * WeightRing<Decoder>::place_bytes(weights.format);
+  job.uses_bulk_copies = queue.has_bulk_copies();
 
   const int rows = std::min(product.tokens, kTileRows);
   const int octets = rows > 16 ? kTileRows / 8 : ceil_div(rows, 8);
   const int sum_bytes = slices == 1 ? 0 : kMaxWarps * octets * kOctetBytes;
   const auto panel_of = [&](int tiles) { return rows * (tiles * kTileBytes + kRowPadding); };
-  const int room =
-      std::min(queue.max_shared_bytes() - kStaticBytes, plan.shared_bytes) - ring_bytes - sum_bytes;
-  job.panel_bytes =
-      std::clamp(room, panel_of(std::min(kChunk, job.slice_tiles)), panel_of(job.slice_tiles));
+  const int least_panel = panel_of(std::min(kChunk, job.slice_tiles));
+  const int most_bytes = queue.max_shared_bytes() - kStaticBytes;
+  const int places_bytes = plan.warps * WeightRing<Decoder>::place_bytes(weights.format);
+  job.ring_places = std::min(plan.ring_places, ceil_div(job.slice_tiles, kChunk) * job.warp_strips);
+  if (least_panel + job.ring_places * places_bytes + sum_bytes > most_bytes) {
+    job.ring_places = 2;
+  }
+  const int ring_bytes = job.ring_places * places_bytes;
+  const int room = std::min(most_bytes, plan.shared_bytes) - ring_bytes - sum_bytes;
+  job.panel_bytes = std::clamp(room, least_panel, panel_of(job.slice_tiles));
   job.sums_offset = job.panel_bytes + ring_bytes;
   queue.launch(batch_kernel<Decoder>,
                {dim3(groups, row_tiles, slices), plan.warps * kWarpLanes,
@@ -373,4 +337,4 @@ void launch_batch_product(Queue& queue, const Product& product) {
                [&]<class Decoder>(Decoder) { launch_with<Decoder>(queue, product); });
 }
 
-}  // namespace moerun::gpu
+}  // namespace moerun::gpu::tensor

@@ -1,13 +1,13 @@
-// Attention for one new token of a sequence. A block reads a KV head once for up to eight query
-// heads: they are the eight columns of the tensor cores' product, and 16 positions are its rows.
-// Cached keys and values go straight into registers, the first of them before the kernel waits.
-// Scores are in units of log2.
+// Norms, RoPE, the cache write and attention for one new token of a sequence. A block reads a KV
+// head once for up to eight query heads: they are the eight columns of the tensor cores' product,
+// and 16 positions are its rows. Cached keys and values go straight into registers, the first of
+// them before the kernel waits. Scores are in units of log2.
 #include <algorithm>
 
 #include "backend/gpu/kernels/attention.cuh"
-#include "backend/gpu/kernels/fours.cuh"
+#include "backend/gpu/kernels/tensor/ptx.cuh"
 
-namespace moerun::gpu {
+namespace moerun::gpu::tensor {
 namespace {
 
 constexpr int kWarps = kHeadsOfBlock;  // Each also prepares and finishes one query head.
@@ -17,15 +17,7 @@ constexpr int kSpan = 16;              // Positions of one product.
 template <int kHeadSize>
 constexpr int kSpansOfRound = kHeadSize == 64 ? 2 : 1;
 
-// A softmax over some positions, not yet divided by its sum, as it lies in memory.
-template <int kHeadSize>
-struct alignas(16) StoredPartial {
-  float weighted[kHeadSize];
-  float top;
-  float sum;
-};
-
-// The same, across a warp.
+// A StoredPartial, across a warp.
 template <int kHeadSize>
 struct Partial {
   Head<kHeadSize> weighted;
@@ -205,21 +197,6 @@ struct SharedMemory {
   StoredPartial<kHeadSize> partials[kWarps][kHeadsOfBlock];
 };
 
-// The splits that a row's positions fill, of the `most` that were launched.
-template <int kHeadSize>
-__device__ int splits_of(const AttentionBlock& block, int position, int most) {
-  constexpr int kPositions = CacheReader<kHeadSize>::kPositions;
-  const int aligned_begin = first_visible(block, position) / kPositions * kPositions;
-  return max(1, min(ceil_div(position - aligned_begin, kWarps * kPositions), most));
-}
-
-// [rows, heads, splits]
-template <int kHeadSize>
-__device__ StoredPartial<kHeadSize>* partials_of(const DecodeAttention& job, int row, int head) {
-  return reinterpret_cast<StoredPartial<kHeadSize>*>(job.partials) +
-         (row * job.heads + head) * job.splits;
-}
-
 // Blocks are [splits, groups of query heads, rows].
 template <int kHeadSize>
 __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
@@ -234,7 +211,7 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
   const int position = row.first_position;
   const int begin = first_visible(job, position);
   const int aligned_begin = begin / Reader::kPositions * Reader::kPositions;
-  const int splits = splits_of<kHeadSize>(job, position, job.splits);
+  const int splits = splits_of(job, position);
   if (split >= splits) {
     return;
   }
@@ -321,109 +298,19 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
   result.weighted.store(job.mixed + (row.first_row * job.heads + head) * kHeadSize);
 }
 
-constexpr int kMergedColumns = 32;
-constexpr int kColumnLanes = kMergedColumns / 4;
-constexpr int kMergingWarps = 4;
-constexpr int kSplitsOfPass = kMergingWarps * kWarpLanes / kColumnLanes;
-
-// Blocks are [parts of a head, heads, rows]. One SM would take microseconds to read all splits.
-template <int kHeadSize>
-__global__ __launch_bounds__(kMergingWarps* kWarpLanes) void merge_splits_kernel(
-    const __grid_constant__ DecodeAttention job) {
-  constexpr int kBatch = 5;  // Splits that a thread has in flight.
-  __shared__ StoredPartial<kMergedColumns> of_warps[kMergingWarps];
-  const RowRun row = job.rows[blockIdx.z];
-  const int head = blockIdx.y;
-  const int place = 4 * (threadIdx.x % kColumnLanes);
-  const int column = blockIdx.x * kMergedColumns + place;
-  const int splits = splits_of<kHeadSize>(job, row.first_position, job.splits);
-  const StoredPartial<kHeadSize>* stored = partials_of<kHeadSize>(job, blockIdx.z, head);
-  const float* gates =
-      projected_head<kHeadSize>(job, row.first_row, job.heads + 2 * job.kv_heads + head);
-  start_next_kernel();
-  wait_for_inputs();
-
-  const float4 gate = job.is_gated ? load_four(gates + column) : float4{};
-  float4 weighted = {};
-  float top = kNoScore;
-  float sum = 0;
-#pragma unroll 1
-  for (int first = 0; first < splits; first += kBatch * kSplitsOfPass) {
-    float4 parts[kBatch];
-    float2 tops_and_sums[kBatch];
-    float new_top = top;
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int split = first + i * kSplitsOfPass + threadIdx.x / kColumnLanes;
-      const bool exists = split < splits;
-      parts[i] = exists ? load_four(stored[split].weighted + column) : float4{};
-      tops_and_sums[i] =
-          exists ? float2{stored[split].top, stored[split].sum} : float2{kNoScore, 0};
-      new_top = fmaxf(new_top, tops_and_sums[i].x);
-    }
-    new_top = max_lanes<kColumnLanes>(new_top);
-    const float factor = fast_exp2(top - new_top);
-    weighted = weighted * factor;
-    sum *= factor;
-    top = new_top;
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const float weight = fast_exp2(tops_and_sums[i].x - top);
-      weighted = weighted + parts[i] * weight;
-      sum += tops_and_sums[i].y * weight;
-    }
-  }
-  weighted = {sum_lanes<kColumnLanes>(weighted.x), sum_lanes<kColumnLanes>(weighted.y),
-              sum_lanes<kColumnLanes>(weighted.z), sum_lanes<kColumnLanes>(weighted.w)};
-  sum = sum_lanes<kColumnLanes>(sum);
-  if (lane_index() < kColumnLanes) {
-    StoredPartial<kMergedColumns>& own = of_warps[threadIdx.x / kWarpLanes];
-    *reinterpret_cast<float4*>(own.weighted + place) = weighted;
-    own.top = top;
-    own.sum = sum;
-  }
-  __syncthreads();
-  if (threadIdx.x >= kColumnLanes) {
-    return;
-  }
-  weighted = {};
-  sum = 0;
-#pragma unroll
-  for (const auto& part : of_warps) {
-    top = fmaxf(top, part.top);
-  }
-#pragma unroll
-  for (const auto& part : of_warps) {
-    const float weight = fast_exp2(part.top - top);
-    weighted = weighted + load_four(part.weighted + place) * weight;
-    sum += part.sum * weight;
-  }
-  weighted = weighted * __fdividef(1, sum);
-  store_rounded(job.mixed + (row.first_row * job.heads + head) * kHeadSize + column,
-                job.is_gated ? weighted * sigmoid(gate) : weighted);
-}
-
 }  // namespace
 
 void launch_decode_attention(Queue& queue, DecodeAttention attention, int rows, bool is_deep) {
   with_head_size(attention.head_size, [&](auto size) {
     constexpr int kHeadSize = decltype(size)::value;
     const int groups = attention.kv_heads * attention.blocks_of_group();
-    const int blocks = std::min(queue.multiprocessors(), kMaxSplitBlocks);
-    const int reach = attention.window + attention.chunk;
-    const int longest = reach > 0 ? reach : attention.table_stride * kPageTokens;
-    if (is_deep && longest > kShallowPositions) {
-      const int rounds = ceil_div(longest, kWarps * CacheReader<kHeadSize>::kPositions);
-      attention.splits = std::clamp(blocks / (groups * rows), 1, rounds);
-    }
+    const int wanted = std::min(queue.multiprocessors(), kMaxSplitBlocks) / (groups * rows);
+    attention.splits = is_deep ? useful_splits(attention, wanted) : 1;
     const LaunchShape shape{dim3(attention.splits, groups, rows), kWarps * kWarpLanes,
                             sizeof(SharedMemory<kHeadSize>)};
     queue.launch(decode_attention_kernel<kHeadSize>, shape, attention);
-    if (attention.splits > 1) {
-      const dim3 parts(kHeadSize / kMergedColumns, attention.heads, rows);
-      queue.launch(merge_splits_kernel<kHeadSize>, {parts, kMergingWarps * kWarpLanes}, attention);
-    }
   });
+  launch_merge_splits(queue, attention, rows);
 }
 
-}  // namespace moerun::gpu
+}  // namespace moerun::gpu::tensor

@@ -1,54 +1,14 @@
 // Attention for many tokens of a sequence: a block takes one query head of a tile of tokens, and
 // walks the cache a page at a time with a running softmax. Scores are in units of log2.
 #include "backend/gpu/kernels/attention.cuh"
-#include "backend/gpu/kernels/wgmma.cuh"
+#include "backend/gpu/kernels/tensor/wgmma.cuh"
 
-namespace moerun::gpu {
+namespace moerun::gpu::tensor {
 namespace {
 
 constexpr int kWarpRows = 16;
 constexpr int kWarps = kQueryTileRows / kWarpRows;
 constexpr int kThreads = kWarps * kWarpLanes;
-
-// Norms, RoPE and the cache write. Blocks are [rows of a tile, tiles], and a warp takes a head.
-template <int kHeadSize>
-__global__ __launch_bounds__(kThreads) void prepare_heads_kernel(
-    const __grid_constant__ PrefillAttention job) {
-  using Vector = Head<kHeadSize>;
-  constexpr int kBatch = 3;  // Heads that a warp has in flight.
-  const RowRun tile = job.tiles[blockIdx.y];
-  wait_then_start_next();
-  if (blockIdx.x >= tile.rows) {
-    return;
-  }
-  const int row = tile.first_row + blockIdx.x;
-  const int heads = job.heads + 2 * job.kv_heads;
-  const auto rotation = Vector::rotation_of(job, row);
-  Bf16* keys = cached_key<kHeadSize>(job, tile.slot, 0, tile.first_position + blockIdx.x);
-  for (int first = warp_index() * kBatch; first < heads; first += kWarps * kBatch) {
-    Vector batch[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      batch[i] = Vector::of_row(job, row, min(first + i, heads - 1));
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch && first + i < heads; ++i) {
-      const int index = first + i;
-      const bool is_query = index < job.heads;
-      const bool is_value = index >= job.heads + job.kv_heads;
-      const DeviceNorm& norm = is_query ? job.query_norm : job.key_norm;
-      if (!is_value) {
-        if (norm.gain != nullptr) {
-          batch[i].normalize(Vector::gain_of(norm), norm.epsilon);
-        }
-        batch[i].rotate(rotation);
-      }
-      const int kv_head = index - job.heads - (is_value ? job.kv_heads : 0);
-      batch[i].store(is_query ? job.queries + (row * job.heads + index) * kHeadSize
-                              : keys + (2 * kv_head + is_value) * kPageTokens * kHeadSize);
-    }
-  }
-}
 
 // A page's keys or values in shared memory: [kHeadSize / 64, kPageTokens, 64], swizzled.
 template <int kHeadSize>
@@ -300,10 +260,9 @@ __global__ __launch_bounds__(kThreads, kHeadSize == 64 ? 2 : 1) void prefill_att
 }  // namespace
 
 void launch_prefill_attention(Queue& queue, const PrefillAttention& attention, int tiles) {
+  launch_prepare_heads(queue, attention, tiles, kQueryTileRows);
   with_head_size(attention.head_size, [&](auto size) {
     constexpr int kHeadSize = decltype(size)::value;
-    queue.launch(prepare_heads_kernel<kHeadSize>, {dim3(kQueryTileRows, tiles), kThreads},
-                 attention);
     const auto kernel = queue.has_wgmma() ? prefill_attention_kernel<kHeadSize, kHeadSize <= 128>
                                           : prefill_attention_kernel<kHeadSize, false>;
     const int shared_bytes = kBuffers<kHeadSize> * SharedPage<kHeadSize>::kBytes;
@@ -311,4 +270,4 @@ void launch_prefill_attention(Queue& queue, const PrefillAttention& attention, i
   });
 }
 
-}  // namespace moerun::gpu
+}  // namespace moerun::gpu::tensor
