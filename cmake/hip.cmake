@@ -19,7 +19,7 @@ function(moerun_add_hip_kernels target)
     add_custom_command(OUTPUT ${object}
       COMMAND ${MOERUN_HIP_COMPILER} -x hip -std=c++20 -O3 -fPIC -fvisibility=hidden
         ${architectures} ${flags} -D__HIP_PLATFORM_AMD__ -I${PROJECT_SOURCE_DIR}/src
-        -I${MOERUN_HIP_HEADERS} -MD -MF ${object}.d
+        -I${MOERUN_HIP_HEADERS} -include hip/hip_runtime.h -MD -MF ${object}.d
         -c ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${object}
       DEPENDS ${source}
       DEPFILE ${object}.d

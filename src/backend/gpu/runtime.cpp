@@ -92,7 +92,7 @@ void Queue::copy_ahead(void* to, const void* from, std::size_t bytes) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, copy_stream_.get()),
         "copying memory");
   check(cudaEventRecord(copied_.get(), copy_stream_.get()), "copying memory");
-  check(cudaStreamWaitEvent(stream(), copied_.get()), "copying memory");
+  check(cudaStreamWaitEvent(stream(), copied_.get(), 0), "copying memory");
 }
 
 void Queue::zero(void* memory, std::int64_t bytes) {

@@ -139,7 +139,9 @@ __device__ inline float4 load_once(const float4* from) {
 }
 
 __device__ inline void store_once(float4* to, float4 value) {
-  __stcs(to, value);
+  asm("st.global.cs.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(value.x), "f"(value.y),
+      "f"(value.z), "f"(value.w)
+      : "memory");
 }
 
 using SharedAddress = std::uint32_t;

@@ -110,7 +110,8 @@ void launch_synthesis(Queue& queue, const Synthesis& synthesis) {
 
 std::optional<int> compiled_architecture() {
   cudaFuncAttributes attributes{};
-  if (cudaFuncGetAttributes(&attributes, synthesis_kernel) != cudaSuccess) {
+  const auto* kernel = reinterpret_cast<const void*>(synthesis_kernel);
+  if (cudaFuncGetAttributes(&attributes, kernel) != cudaSuccess) {
     static_cast<void>(cudaGetLastError());
     return std::nullopt;
   }
