@@ -31,7 +31,7 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 
 # The layers, lowest first. Each links only to those before it.
-foreach(layer base checkpoint text model backend engine server cli)
+foreach(layer base checkpoint text model backend engine runner server cli)
   add_subdirectory(src/${layer})
 endforeach()
 

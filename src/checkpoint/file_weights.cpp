@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/interruption.h"
 
 namespace moerun {
 namespace {
@@ -77,6 +78,7 @@ class ReleasingMatrix final : public Matrix {
         unread_(std::int64_t{experts()} * rows()) {}
 
   void read_rows(int expert, int first_row, int count, const RowBuffers& out) const override {
+    check_interruption();
     source_->read_rows(expert, first_row, count, out);
     if (unread_ <= 0) {
       return;

@@ -8,9 +8,9 @@ endforeach()
 
 moerun_program(moerun
   SOURCES bench.cpp chat.cpp compare.cpp console.cpp fields.cpp generate.cpp inspect.cpp
-          line_reader.cpp main.cpp npy_writer.cpp quantize.cpp reply_view.cpp serve.cpp setup.cpp
-          speaker.cpp tokenize.cpp trace.cpp tune.cpp
-  LINKS moerun_server moerun_hub moerun_chat CLI11::CLI11 ${line_editing})
+          line_reader.cpp main.cpp npy_writer.cpp quantize.cpp reply_view.cpp serve.cpp speaker.cpp
+          timing.cpp tokenize.cpp trace.cpp tune.cpp
+  LINKS moerun_runner moerun_server CLI11::CLI11 ${line_editing})
 # CLI11 is slow to optimize, and runs once.
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -Og
   COMPILE_DEFINITIONS MOERUN_VERSION="${PROJECT_VERSION}")

@@ -8,8 +8,9 @@
 #include "base/files.h"
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/setup.h"
+#include "cli/timing.h"
 #include "engine/benchmark.h"
+#include "runner/setup.h"
 
 namespace moerun::cli {
 namespace {
@@ -99,7 +100,7 @@ std::string table_line(const Line& line) {
 
 int bench(const BenchOptions& options) {
   const std::vector<BenchTest> tests = tests_of(options);
-  const Setup setup(options.model);
+  const Setup setup(options.model, tell);
   std::vector<KernelPolicy> arms{setup.policy};
   if (options.versus) {
     arms.push_back(tuned_policy(tuning_file_path(), setup.device,

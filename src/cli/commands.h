@@ -2,41 +2,17 @@
 // or throws an Error.
 #pragma once
 
-#include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "backend/sampling.h"
 #include "checkpoint/format.h"
+#include "runner/options.h"
 
 namespace moerun::cli {
 
-struct ModelOptions {
-  std::string model;  // A folder or a hub id; empty if synthetic.
-  std::optional<std::string> synthetic;
-  int layers = 0;
-  std::optional<Format> quantize;
-  std::string device = "auto";
-  int threads = 0;
-  std::optional<int> context;
-};
-
-// What the user set, over the defaults.
-struct SamplingOptions {
-  std::map<int, float> parameters;  // By index in kSamplingParameters.
-  std::optional<int> top_k;
-  std::optional<std::uint64_t> seed;
-
-  [[nodiscard]] SamplingRule applied_to(SamplingRule rule) const;
-};
-
-struct ChatOptions {
+struct ChatOptions : ReplyOptions {
   ModelOptions model;
-  SamplingOptions sampling;
-  std::optional<int> max_tokens;
-  std::vector<std::string> stops;
   std::optional<std::string> system;
   std::optional<bool> think;
   std::optional<std::string> chat_template;

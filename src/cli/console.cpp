@@ -49,10 +49,6 @@ void tell(std::string_view line) {
   std::fwrite(text.data(), 1, text.size(), stderr);
 }
 
-std::string count_text(std::int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 std::string without_controls(std::string_view text) {
   std::string shown;
   for (const unsigned char byte : text) {

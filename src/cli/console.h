@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/count_text.h"
+
 namespace moerun::cli {
 
 // Writes results at once. Returns false if the reader has closed the pipe, and throws an Error on
@@ -13,9 +15,6 @@ bool print(std::string_view text);
 
 // Writes a line for the user to standard error.
 void tell(std::string_view line);
-
-// As "1 token" or "2 tokens".
-std::string count_text(std::int64_t count, std::string_view noun);
 
 // The text, which is valid UTF-8, with a visible sign for each control character that a terminal
 // would obey, other than tab and line feed. Carriage returns are dropped.

@@ -7,7 +7,7 @@
 #include "backend/tuning_file.h"
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/setup.h"
+#include "runner/setup.h"
 
 namespace moerun::cli {
 namespace {
@@ -201,7 +201,7 @@ std::string describe_crossovers(const KernelPolicy& policy) {
 }  // namespace
 
 int inspect(const ModelOptions& options) {
-  const Setup setup(options);
+  const Setup setup(options, tell);
   const ModelDescription& model = setup.model;
   std::string text = field("model", model.name) + field("family", model.family);
   text += field("shape", fmt::format("{}, hidden size {}, vocabulary {}, {}",

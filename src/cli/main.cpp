@@ -18,7 +18,8 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/fields.h"
-#include "cli/setup.h"
+#include "cli/timing.h"
+#include "engine/capacity.h"
 #include "engine/generation_config.h"
 
 namespace moerun::cli {
@@ -27,8 +28,6 @@ namespace {
 constexpr int kBadInput = 1;
 constexpr int kWrongUsage = 2;
 
-constexpr int kMaxThreads = 1024;
-constexpr int kMaxSequences = 4096;
 constexpr int kMaxPort = 65535;
 
 constexpr const char* kModelHelp = "A checkpoint folder, or a Hugging Face id";

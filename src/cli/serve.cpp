@@ -3,8 +3,8 @@
 #include "base/fail.h"
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/setup.h"
 #include "engine/generation_config.h"
+#include "runner/setup.h"
 #include "server/server.h"
 
 namespace moerun::cli {
@@ -55,7 +55,7 @@ std::shared_ptr<ServedModel> describe(const Setup& setup, const ChatOptions& opt
 }
 
 server::LoadedModel load(const ServeOptions& options) {
-  const Setup setup(options.model);
+  const Setup setup(options.model, tell);
   const std::shared_ptr<ServedModel> model = describe(setup, options);
   const bool is_gpu = setup.device.kind == DeviceKind::cuda;
   model->parallel = options.parallel.value_or(is_gpu ? kParallelOnGpu : kParallelOnCpu);

@@ -2,9 +2,7 @@
 
 #include <chrono>
 #include <nlohmann/json.hpp>
-#include <random>
 
-#include "base/fail.h"
 #include "cli/console.h"
 #include "cli/reply_view.h"
 
@@ -22,25 +20,24 @@ struct Progress {
   Clock::time_point start = Clock::now();
   Clock::time_point first_token;
   Clock::time_point last_token;
-  int cached_tokens = 0;
-  int tokens = 0;
-  Finish finish = Finish::no;
+  ReplyStatus status;
 
-  void record(const TokenEvent& event) {
-    last_token = Clock::now();
-    if (tokens++ == 0) {
-      first_token = last_token;
+  void record(const ReplyStatus& now) {
+    if (now.tokens > status.tokens) {
+      last_token = Clock::now();
+      first_token = status.tokens == 0 ? last_token : first_token;
     }
-    finish = event.finish;
+    status = now;
   }
 
-  [[nodiscard]] std::string rates(std::int64_t prompt_tokens) const {
+  [[nodiscard]] std::string rates() const {
+    const int reused = status.cached_tokens;
     const std::string cached =
-        cached_tokens == 0 ? "" : fmt::format("cached: {}; ", count_text(cached_tokens, "token"));
+        reused == 0 ? "" : fmt::format("cached: {}; ", count_text(reused, "token"));
     // The prompt's last step gives the first token, so each later token is one decode step.
     return fmt::format("{}prefill: {}; decode: {}", cached,
-                       rate_text(prompt_tokens - cached_tokens, first_token - start),
-                       rate_text(tokens - 1, last_token - first_token));
+                       rate_text(status.prompt_tokens - reused, first_token - start),
+                       rate_text(status.tokens - 1, last_token - first_token));
   }
 };
 
@@ -54,13 +51,9 @@ Json& add_message(Json& request, const char* role, const std::string& content) {
 }  // namespace
 
 Speaker::Speaker(const ChatOptions& options, bool is_raw)
-    : options_(options),
-      setup_(options.model),
-      tokenizer_(Tokenizer::load(setup_.folder)),
-      config_(read_generation_config(
-          setup_.folder, [&](std::string_view text) { return tokenizer_.find(text); })) {
+    : options_(options), runner_(options.model, options.chat_template, tell) {
   if (!is_raw) {
-    format_ = ChatFormat::load(setup_.folder, tokenizer_, options.chat_template);
+    runner_.require_template();
   }
 }
 
@@ -77,54 +70,15 @@ ChatPrompt Speaker::prompt_for(const std::vector<Turn>& turns) const {
         add_message(request, index % 2 == 0 ? "user" : "assistant", turns[index].content);
     message["reasoning_content"] = turns[index].reasoning;
   }
-  return checked(format_->prompt(request));
-}
-
-ChatPrompt Speaker::raw_prompt(const std::string& text) const {
-  ChatPrompt prompt;
-  prompt.tokens = tokenizer_.encode(text, /*add_special=*/true);
-  if (prompt.tokens.empty()) {
-    fail("the prompt is empty");
-  }
-  return checked(std::move(prompt));
-}
-
-ChatPrompt Speaker::checked(ChatPrompt prompt) const {
-  check_token_ids(prompt.tokens, setup_.model.vocab_size,
-                  (setup_.folder / "tokenizer.json").string());
-  return prompt;
+  return runner_.chat_prompt(request);
 }
 
 int Speaker::load(const Demand& demand) {
-  const Capacity capacity = setup_.plan(demand);
-  if (!setup_.device.why_no_gpu.empty()) {
-    tell(fmt::format("using the CPU: {}", setup_.device.why_no_gpu));
-  }
-  backend_ = setup_.load(capacity);
-  engine_.emplace(*backend_, setup_.device.kind, capacity, setup_.model, /*parallel=*/1);
-  reuses_prefixes_ = demand.parallel > 0;
-  context_ = capacity.context;
-  return context_;
-}
-
-Request Speaker::make_request(const ChatPrompt& prompt) const {
-  SamplingRule sampling = config_.sampling;
-  sampling.seed = std::random_device()();
-  Request request;
-  request.prompt = prompt.tokens;
-  request.sampling = options_.sampling.applied_to(sampling);
-  request.max_tokens = options_.max_tokens.value_or(kMaxContext);
-  request.stop_tokens = config_.stop_tokens;
-  std::ranges::copy(prompt.stop_tokens, std::back_inserter(request.stop_tokens));
-  if (reuses_prefixes_) {
-    request.reuse_prefix = true;
-    request.snapshot_positions = prompt.snapshots;
-  }
-  return request;
+  runner_.load(demand);
+  return runner_.context();
 }
 
 std::optional<Turn> Speaker::reply_to(const ChatPrompt& prompt) {
-  ReplyParser parser(tokenizer_, prompt.reply, options_.stops);
   ReplyView view;
   Turn turn;
   const auto take = [&](const std::vector<ReplyEvent>& events) {
@@ -134,35 +88,26 @@ std::optional<Turn> Speaker::reply_to(const ChatPrompt& prompt) {
     }
   };
   Progress progress;
-  const RequestId id = engine_->add(make_request(prompt));
-  while (engine_->busy()) {
-    const Events events = engine_->advance();
-    for (const StartEvent& event : events.started) {
-      progress.cached_tokens = event.cached_tokens;
-    }
-    for (const TokenEvent& event : events.tokens) {
-      require_finite(event);
-      progress.record(event);
-      if (event.finish != Finish::stop_token) {
-        take(parser.add(event.token));
-      }
-    }
-    if (interrupted() || parser.stopped() || !view.has_reader()) {
-      engine_->cancel(id);
+  ReplyStream reply = runner_.reply(prompt, options_);
+  while (!reply.has_ended()) {
+    const std::vector<ReplyEvent> events = reply.advance();
+    progress.record(reply.status());
+    take(events);
+    if (interrupted() || !view.has_reader()) {
+      take(reply.cancel());
     }
   }
-  take(parser.finish());
   view.finish();
   has_reader_ = view.has_reader();
 
-  if (progress.tokens == 0) {
+  if (progress.status.tokens == 0) {
     tell("interrupted during prefill");
     return std::nullopt;
   }
-  if (progress.finish == Finish::context) {
-    tell(fmt::format("the reply filled the context of {} tokens", context_));
+  if (progress.status.ending == Ending::context) {
+    tell(fmt::format("the reply filled the context of {} tokens", runner_.context()));
   }
-  tell(progress.rates(std::ssize(prompt.tokens)));
+  tell(progress.rates());
   return turn;
 }
 

@@ -1,15 +1,12 @@
 // What `generate` and `chat` share: from messages to a reply on the screen.
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "cli/setup.h"
-#include "engine/engine.h"
-#include "engine/generation_config.h"
-#include "text/chat_format.h"
+#include "cli/commands.h"
+#include "runner/runner.h"
 
 namespace moerun::cli {
 
@@ -26,7 +23,9 @@ class Speaker {
 
   // The turns alternate, and the first and last are the user's.
   [[nodiscard]] ChatPrompt prompt_for(const std::vector<Turn>& turns) const;
-  [[nodiscard]] ChatPrompt raw_prompt(const std::string& text) const;
+  [[nodiscard]] ChatPrompt raw_prompt(const std::string& text) const {
+    return runner_.raw_prompt(text);
+  }
 
   // Loads the weights, and returns the context in tokens.
   int load(const Demand& demand);
@@ -39,18 +38,8 @@ class Speaker {
   [[nodiscard]] bool has_reader() const { return has_reader_; }
 
  private:
-  [[nodiscard]] ChatPrompt checked(ChatPrompt prompt) const;
-  [[nodiscard]] Request make_request(const ChatPrompt& prompt) const;
-
   const ChatOptions& options_;
-  Setup setup_;
-  Tokenizer tokenizer_;
-  GenerationConfig config_;
-  std::optional<ChatFormat> format_;
-  int context_ = 0;
-  bool reuses_prefixes_ = false;
-  std::unique_ptr<Backend> backend_;
-  std::optional<Engine> engine_;
+  Runner runner_;
   bool has_reader_ = true;
 };
 

@@ -12,9 +12,9 @@
 #include "cli/console.h"
 #include "cli/fields.h"
 #include "cli/npy_writer.h"
-#include "cli/setup.h"
 #include "engine/sequence.h"
 #include "engine/teacher_forcing.h"
+#include "runner/setup.h"
 #include "text/tokenizer.h"
 
 namespace moerun::cli {
@@ -138,7 +138,7 @@ class TraceOutput {
 int trace(const TraceOptions& options) {
   const std::string& file = options.ids_file ? *options.ids_file : *options.text_file;
   const std::string text = read_file(file);
-  const Setup setup(options.model);
+  const Setup setup(options.model, tell);
   const int vocab_size = setup.model.vocab_size;
   const bool by_line = options.batch.has_value();
   TokenLists sequences =

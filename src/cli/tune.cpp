@@ -7,8 +7,9 @@
 #include "base/fail.h"
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/setup.h"
+#include "cli/timing.h"
 #include "engine/tuner.h"
+#include "runner/setup.h"
 
 namespace moerun::cli {
 namespace {

@@ -11,22 +11,26 @@ namespace moerun {
 namespace {
 
 void check(const Request& request, int context, int vocab_size) {
-  if (request.prompt.empty()) {
-    fail("the prompt is empty");
-  }
-  if (std::ssize(request.prompt) > context) {
-    fail("the prompt has {} tokens, more than the context of {}", request.prompt.size(), context);
-  }
+  check_prompt(request.prompt, context, vocab_size);
   if (request.max_tokens < 1) {
     fail("a reply must be allowed at least one token, not {}", request.max_tokens);
   }
   if (request.top_logprobs.value_or(0) < 0) {
     fail("the number of likeliest tokens cannot be negative");
   }
-  check_token_ids(request.prompt, vocab_size, "the prompt");
 }
 
 }  // namespace
+
+void check_prompt(std::span<const TokenId> prompt, int context, int vocab_size) {
+  if (prompt.empty()) {
+    fail("the prompt is empty");
+  }
+  if (std::ssize(prompt) > context) {
+    fail("the prompt has {} tokens, more than the context of {}", prompt.size(), context);
+  }
+  check_token_ids(prompt, vocab_size, "the prompt");
+}
 
 Job::Job(RequestId id, Request request, int context, int vocab_size)
     : id_(id), request_(std::move(request)), vocab_size_(vocab_size), tokens_(request_.prompt) {
@@ -96,6 +100,9 @@ TokenEvent Job::deliver(TokenId token) {
 
 std::optional<TokenEvent> Job::read_logits(std::span<const float> logits, int position) {
   for (; !logits.empty(); logits = logits.subspan(vocab_size_)) {
+    if (request_.read_prompt_logits && position < std::ssize(request_.prompt)) {
+      request_.read_prompt_logits(position, logits.first(vocab_size_));
+    }
     if (++position == length()) {
       return draw(logits);
     }

@@ -11,6 +11,9 @@
 
 namespace moerun {
 
+// Throws an Error if the prompt is empty, too long, or has an id outside the vocabulary.
+void check_prompt(std::span<const TokenId> prompt, int context, int vocab_size);
+
 class Job {
  public:
   // Throws an Error if the request could never run.

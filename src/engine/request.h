@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "backend/sampling.h"
@@ -28,6 +30,9 @@ struct Request {
 
   // So does each token of the prompt, which is then computed whole.
   bool prompt_logprobs = false;
+
+  // With `prompt_logprobs`, takes the [vocab_size] logits that follow each token of the prompt.
+  std::function<void(int position, std::span<const float> logits)> read_prompt_logits{};
 };
 
 using RequestId = std::int64_t;

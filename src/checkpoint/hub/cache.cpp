@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/interruption.h"
 #include "checkpoint/hub/checksum.h"
 #include "checkpoint/hub/progress.h"
 
@@ -33,12 +34,20 @@ class OpenFile {
 
   // The lock lasts until the file is closed, or the process ends in any way.
   [[nodiscard]] bool try_lock() const { return flock(descriptor_, LOCK_EX | LOCK_NB) == 0; }
-  void lock() const { check(flock(descriptor_, LOCK_EX), "lock"); }
+
+  // It polls, since a wait inside flock could not be interrupted.
+  void lock() const {
+    while (!try_lock()) {
+      check(errno == EWOULDBLOCK ? 0 : -1, "lock");
+      pause_for(std::chrono::milliseconds(20));
+    }
+  }
 
   void read_all(const ByteSink& sink) const {
     std::vector<char> buffer(1 << 20);
     while (const std::size_t size =
                check(read(descriptor_, buffer.data(), buffer.size()), "read")) {
+      check_interruption();
       sink({buffer.data(), size});
     }
   }

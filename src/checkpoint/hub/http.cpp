@@ -8,6 +8,7 @@
 #include <exception>
 
 #include "base/fail.h"
+#include "base/interruption.h"
 
 namespace moerun::hub {
 namespace {
@@ -93,6 +94,18 @@ std::size_t on_body(char* data, std::size_t /*one*/, std::size_t size, Transfer*
   }
 }
 
+// libcurl calls it about once a second even when nothing arrives.
+int on_progress(Transfer* transfer, curl_off_t /*expected*/, curl_off_t /*received*/,
+                curl_off_t /*to_send*/, curl_off_t /*sent*/) {
+  try {
+    check_interruption();
+    return 0;
+  } catch (...) {
+    transfer->thrown = std::current_exception();
+    return 1;
+  }
+}
+
 }  // namespace
 
 Http::Http(const Settings& settings) : handle_(curl().init(), curl().cleanup) {
@@ -112,6 +125,8 @@ Http::Http(const Settings& settings) : handle_(curl().init(), curl().cleanup) {
   set(CURLOPT_LOW_SPEED_LIMIT, 1L);
   set(CURLOPT_HEADERFUNCTION, &on_header);
   set(CURLOPT_WRITEFUNCTION, &on_body);
+  set(CURLOPT_XFERINFOFUNCTION, &on_progress);
+  set(CURLOPT_NOPROGRESS, 0L);
   if (!settings.certificates.empty()) {
     set(CURLOPT_CAINFO, settings.certificates.c_str());
   }
@@ -130,6 +145,7 @@ Reply Http::get(const std::string& url, std::uint64_t offset, const ByteSink& si
   curl().set(handle, CURLOPT_RANGE, offset > 0 ? range.c_str() : nullptr);
   curl().set(handle, CURLOPT_HEADERDATA, &transfer);
   curl().set(handle, CURLOPT_WRITEDATA, &transfer);
+  curl().set(handle, CURLOPT_XFERINFODATA, &transfer);
   const CURLcode result = curl().perform(handle);
   if (transfer.thrown) {
     std::rethrow_exception(transfer.thrown);

@@ -2,11 +2,11 @@
 
 #include <chrono>
 #include <nlohmann/json.hpp>
-#include <thread>
 #include <utility>
 
 #include "base/fail.h"
 #include "base/files.h"
+#include "base/interruption.h"
 
 namespace moerun::hub {
 namespace {
@@ -149,7 +149,7 @@ void Remote::prepare_retry(const Reply& reply, const std::string& url, int failu
     fail("cannot get {}: {}", url,
          reply.fault.empty() ? fmt::format("HTTP {}", status) : reply.fault);
   }
-  std::this_thread::sleep_for(kFirstPause * (1 << (failures - 1)));
+  pause_for(kFirstPause * (1 << (failures - 1)));
 }
 
 void Remote::refuse_gated() const {

@@ -1,20 +1,24 @@
-// From the flags that commands share to a model on a device.
+// From a user's options to a model on a device.
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
-#include <optional>
 #include <string>
+#include <string_view>
 
 #include "backend/device.h"
-#include "cli/commands.h"
 #include "engine/capacity.h"
+#include "runner/options.h"
 
-namespace moerun::cli {
+namespace moerun {
+
+// Takes a line for the user: a warning, or news of what takes time.
+using Teller = std::function<void(std::string_view line)>;
 
 // Making one finds the device, fetches the files and checks them, but reads no weights.
 struct Setup {
-  explicit Setup(const ModelOptions& flags);
+  Setup(const ModelOptions& given, Teller teller);
 
   // The capacity for a demand, within the user's context.
   [[nodiscard]] Capacity plan(Demand demand) const;
@@ -29,6 +33,7 @@ struct Setup {
   [[nodiscard]] ModelDescription describe(int context) const;
 
   ModelOptions options;
+  Teller tell;
   Device device;
   KernelPolicy policy;
   std::filesystem::path folder;  // Empty for a synthetic model.
@@ -38,9 +43,4 @@ struct Setup {
 // As "cpu: AMD EPYC 9654, avx2, 8 threads".
 std::string device_text(const Device& device, Tier tier);
 
-void warn_of_sharing(const Device& device);
-
-// The overrides with one more, given as VAR=VALUE.
-KernelOverrides with_assignment(KernelOverrides overrides, std::string_view assignment);
-
-}  // namespace moerun::cli
+}  // namespace moerun

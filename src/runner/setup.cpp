@@ -1,30 +1,22 @@
-#include "cli/setup.h"
+#include "runner/setup.h"
+
+#include <utility>
 
 #include "backend/tuning_file.h"
-#include "base/fail.h"
+#include "base/count_text.h"
 #include "base/thread_pool.h"
 #include "checkpoint/hub/hub.h"
-#include "cli/console.h"
-#include "engine/generation_config.h"
 #include "model/load.h"
 
-namespace moerun::cli {
+namespace moerun {
 
-SamplingRule SamplingOptions::applied_to(SamplingRule rule) const {
-  for (const auto& [index, value] : parameters) {
-    rule.*kSamplingParameters.at(index).field = value;
-  }
-  rule.top_k = top_k.value_or(rule.top_k);
-  rule.seed = seed.value_or(rule.seed);
-  return rule;
-}
-
-Setup::Setup(const ModelOptions& flags)
-    : options(flags),
-      device(find_device(flags.device, flags.threads)),
+Setup::Setup(const ModelOptions& given, Teller teller)
+    : options(given),
+      tell(std::move(teller)),
+      device(find_device(given.device, given.threads)),
       policy(tuned_policy(tuning_file_path(), device, overrides_from_environment())),
-      folder(flags.synthetic ? "" : locate_model(flags.model, ModelFiles::all)),
-      model(describe(flags.context.value_or(0))) {}
+      folder(given.synthetic ? "" : locate_model(given.model, ModelFiles::all)),
+      model(describe(given.context.value_or(0))) {}
 
 ModelDescription Setup::describe(int context) const {
   if (options.synthetic) {
@@ -82,18 +74,4 @@ std::string device_text(const Device& device, Tier tier) {
   return fmt::format("{}, {}, {}", text, tier_name(tier), count_text(threads, "thread"));
 }
 
-void warn_of_sharing(const Device& device) {
-  tell(fmt::format("warning: another process is using {}, so timings cannot be trusted",
-                   device.name));
-}
-
-KernelOverrides with_assignment(KernelOverrides overrides, std::string_view assignment) {
-  const std::size_t equals = assignment.find('=');
-  if (equals == std::string_view::npos) {
-    fail("'{}' is not VAR=VALUE, as in MOERUN_FUSED_MOE=0", assignment);
-  }
-  overrides.set(assignment.substr(0, equals), assignment.substr(equals + 1));
-  return overrides;
-}
-
-}  // namespace moerun::cli
+}  // namespace moerun

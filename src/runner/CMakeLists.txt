@@ -1,0 +1,3 @@
+moerun_library(moerun_runner
+  SOURCES options.cpp reply_stream.cpp runner.cpp setup.cpp shared_engine.cpp
+  LINKS moerun_engine moerun_hub moerun_chat)

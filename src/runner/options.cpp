@@ -1,0 +1,58 @@
+#include "runner/options.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <limits>
+#include <string_view>
+
+#include "engine/capacity.h"
+#include "engine/generation_config.h"
+
+namespace moerun {
+namespace {
+
+template <class Number>
+void check_range(std::string_view name, Number value, Number lowest, Number highest) {
+  if (!(value >= lowest && value <= highest)) {
+    throw BadArgument(
+        fmt::format("{} must be from {} to {}, not {}", name, lowest, highest, value));
+  }
+}
+
+}  // namespace
+
+SamplingRule SamplingOptions::applied_to(SamplingRule rule) const {
+  for (const auto& [index, value] : parameters) {
+    rule.*kSamplingParameters.at(index).field = value;
+  }
+  rule.top_k = top_k.value_or(rule.top_k);
+  rule.seed = seed.value_or(rule.seed);
+  return rule;
+}
+
+void check_options(const ModelOptions& options, int parallel) {
+  if (!is_device_name(options.device)) {
+    throw BadArgument(fmt::format("'{}' is not the name of a device, such as auto, cpu or cuda:0",
+                                  options.device));
+  }
+  check_range("threads", options.threads, 0, kMaxThreads);
+  check_range("context", options.context.value_or(1), 1, kMaxContext);
+  check_range("parallel", parallel, 1, kMaxSequences);
+}
+
+void check_options(const ReplyOptions& options) {
+  for (const auto& [index, value] : options.sampling.parameters) {
+    const SamplingParameter& parameter = kSamplingParameters.at(index);
+    check_range(parameter.name, value, static_cast<float>(parameter.lowest),
+                static_cast<float>(parameter.highest));
+  }
+  constexpr int kMost = std::numeric_limits<int>::max();
+  check_range("top_k", options.sampling.top_k.value_or(0), 0, kMost);
+  check_range("max_tokens", options.max_tokens.value_or(1), 1, kMost);
+  if (std::ranges::any_of(options.stops, &std::string::empty)) {
+    throw BadArgument("a stop string cannot be empty");
+  }
+}
+
+}  // namespace moerun

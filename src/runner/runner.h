@@ -1,0 +1,73 @@
+// A checkpoint with its tokenizer and its engine: text goes in, and replies come out.
+#pragma once
+
+#include <exception>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/generation_config.h"
+#include "runner/options.h"
+#include "runner/reply_stream.h"
+#include "runner/setup.h"
+#include "text/chat_format.h"
+
+namespace moerun {
+
+// Once it is loaded, any number of threads may use it. Its methods throw a BadArgument for what the
+// caller got wrong.
+class Runner {
+ public:
+  // Reads all but the weights. `chat_template` is a file that replaces the model's.
+  Runner(const ModelOptions& options, const std::optional<std::string>& chat_template, Teller tell);
+
+  // For a library: checked, loaded in silence, and with room for `parallel` replies at once.
+  static Runner open(const ModelOptions& options, const std::optional<std::string>& chat_template,
+                     int parallel);
+
+  // Loads the weights, which `context`, `reply` and `score` need.
+  void load(const Demand& demand);
+
+  [[nodiscard]] const Setup& setup() const { return setup_; }
+  [[nodiscard]] const SamplingRule& default_sampling() const { return config_.sampling; }
+  [[nodiscard]] int context() const { return context_; }
+
+  [[nodiscard]] std::vector<TokenId> tokenize(std::string_view text, bool add_special) const;
+
+  // The bytes of a whole text, which need not be valid UTF-8.
+  [[nodiscard]] std::string detokenize(std::span<const TokenId> tokens) const;
+
+  // Throws the Error that says why the model cannot chat, if it cannot.
+  void require_template() const;
+
+  // `request` is as for ChatFormat::prompt.
+  [[nodiscard]] ChatPrompt chat_prompt(const Json& request) const;
+  [[nodiscard]] ChatPrompt raw_prompt(std::string_view text) const;
+
+  // Throws unless these tokens can run.
+  void check_prompt(std::span<const TokenId> tokens) const;
+
+  // Queues the reply, which may outlive the runner.
+  [[nodiscard]] ReplyStream reply(const ChatPrompt& prompt, const ReplyOptions& options) const;
+
+  // Writes the log-probability of each token but the first, and the [tokens, vocab_size] logits
+  // that follow each token. Either may be null. Checks for an interruption between steps.
+  void score(std::span<const TokenId> tokens, float* logprobs, float* logits) const;
+
+ private:
+  [[nodiscard]] ChatPrompt checked(ChatPrompt prompt) const;
+
+  Setup setup_;
+  Tokenizer tokenizer_;
+  GenerationConfig config_;
+  std::optional<ChatFormat> format_;
+  std::exception_ptr why_no_format_;
+  int context_ = 0;
+  bool reuses_prefixes_ = false;
+  std::shared_ptr<SharedEngine> engine_;
+};
+
+}  // namespace moerun
