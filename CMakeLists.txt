@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(moerun VERSION 0.1.0 LANGUAGES CXX)
 
 option(MOERUN_TESTS "Build the tests" ON)
+option(MOERUN_PYTHON "Build the Python module, which needs nanobind" OFF)
 set(MOERUN_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO to look for nvcc")
 option(MOERUN_HIP "Build the GPU backend for AMD cards, in place of CUDA" OFF)
 
@@ -31,16 +32,20 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 
 # The layers, lowest first. Each links only to those before it.
-foreach(layer base checkpoint text model backend engine runner server cli)
+foreach(layer base checkpoint text model backend engine runner api server cli)
   add_subdirectory(src/${layer})
 endforeach()
 
+if(MOERUN_PYTHON)
+  add_subdirectory(python)
+endif()
 add_subdirectory(benchmarks)
+include(cmake/package.cmake)
 
 if(MOERUN_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
-  foreach(suite base checkpoint hub text jinja model backend conformance engine server cli)
+  foreach(suite base checkpoint hub text jinja model backend conformance engine api server cli)
     add_subdirectory(tests/${suite})
   endforeach()
 endif()

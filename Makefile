@@ -4,6 +4,10 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= Explain in three sentences why the sky is blue.
 JOBS ?= $(shell scripts/count-jobs)
 
+# For `make package`. Hopper's PTX, unlike a later one, serves every card that has no code here.
+CUDA := AUTO
+CUDA_ARCHITECTURES := 80-real;86-real;89-real;90a-real;120-real;90-virtual
+
 # These two reach the shell as variables, unexpanded, so that quotes and $ in them stay text.
 override MODEL := $(value MODEL)
 override PROMPT := $(value PROMPT)
@@ -12,12 +16,12 @@ export MODEL PROMPT
 PYTHON := .venv/bin/python
 CONFIGURE := CMAKE_GENERATOR=Ninja cmake -S . >/dev/null
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1
-CXX_FILES = $(shell find src tests benchmarks \
-  -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES = $(shell find src python examples tests benchmarks \
+  -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 SHELL_FILES = .ci/run $(filter-out %.py %/__pycache__,$(wildcard scripts/*))
 
-.PHONY: run build test test-real sanitize lint format clean configure-tests
-.PHONY: packages-build packages-test packages-lint
+.PHONY: run build package test test-real test-package sanitize lint format clean configure-tests
+.PHONY: packages-build packages-test packages-lint packages-wheel
 .NOTPARALLEL:
 
 run: build
@@ -25,24 +29,40 @@ run: build
 	@build/moerun generate "$$MODEL" --quantize q4 -p "$$PROMPT"
 
 build: packages-build
-	@$(CONFIGURE) -B build -DMOERUN_TESTS=OFF
+	@$(CONFIGURE) -B build -DMOERUN_TESTS=OFF -DMOERUN_PYTHON=OFF
 	@cmake --build build --parallel $(JOBS) --target moerun >&2
 
-test: configure-tests .venv/test.installed
+# The wheel's build leaves in build-package all that the other two packages need but the C library.
+package: .venv/package.installed
+	@scripts/install-packages deb
+	@rm -rf dist
+	@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) -m pip wheel . --verbose --wheel-dir dist \
+	  --no-deps --no-cache-dir --no-build-isolation --config-settings build-dir=build-package \
+	  --config-settings cmake.define.MOERUN_CUDA=$(CUDA) \
+	  --config-settings 'cmake.define.CMAKE_CUDA_ARCHITECTURES=$(CUDA_ARCHITECTURES)'
+	@cmake --build build-package --parallel $(JOBS) --target moerun_shared
+	@cpack --config build-package/CPackConfig.cmake -B dist
+	@rm -r dist/_CPack_Packages
+	@ls dist/*
+
+test: configure-tests
 	@cmake --build build --parallel $(JOBS)
 	@$(PYTHON) scripts/run_tests.py build
 
 test-real: build .venv/real.installed
 	@$(PYTHON) -m pytest tests/real
 
+test-package: package packages-test .venv/test.installed
+	@$(PYTHON) -m pytest tests/package
+
 # A finding aborts, since the usual exit status of 1 would pass for a report of bad input.
 # The shared libstdc++ goes first, since ASan misses throws inside the static one and misreports.
-sanitize: .venv/test.installed
+sanitize: packages-test .venv/test.installed
 	@$(CONFIGURE) -B build-sanitize -DMOERUN_CUDA=OFF -DCMAKE_CXX_FLAGS='$(SANITIZERS)' \
 	  -DCMAKE_CXX_STANDARD_LIBRARIES=-l:libstdc++.so.6
 	@cmake --build build-sanitize --parallel $(JOBS)
 	@ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
-	  $(PYTHON) scripts/run_tests.py build-sanitize
+	  CFLAGS='$(SANITIZERS)' $(PYTHON) scripts/run_tests.py build-sanitize
 
 .PHONY: hip hip-check
 HIP_ARCHITECTURES ?= gfx1151
@@ -53,7 +73,7 @@ hip: packages-build
 	@$(CONFIGURE_HIP) -DMOERUN_TESTS=OFF
 	@cmake --build build-hip --parallel $(JOBS) --target moerun
 
-hip-check: .venv/test.installed
+hip-check: packages-test .venv/test.installed
 	@$(CONFIGURE_HIP) -DMOERUN_TESTS=ON
 	@cmake --build build-hip --parallel $(JOBS) --target moerun conformance_test
 	$(PYTHON) tests/oracle/check.py build-hip/moerun --device hip --cases tests/oracle
@@ -75,21 +95,25 @@ format: packages-lint .venv/lint.installed
 	@$(PYTHON) -m ruff format
 
 clean:
-	rm -rf build build-* .venv .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build build-* dist .venv .mypy_cache .pytest_cache .ruff_cache
 
-configure-tests: packages-test
-	@$(CONFIGURE) -B build -DMOERUN_TESTS=ON
+configure-tests: packages-test .venv/test.installed
+	@$(CONFIGURE) -B build -DMOERUN_TESTS=ON -DMOERUN_PYTHON=ON \
+	  -DPython_EXECUTABLE='$(CURDIR)/$(PYTHON)'
 
 packages-build:
 	@scripts/install-packages build
 
 packages-test:
-	@scripts/install-packages build test
+	@scripts/install-packages build wheel test
 
 packages-lint:
-	@scripts/install-packages build test lint
+	@scripts/install-packages build wheel test lint
 
-.venv/%.installed: $(wildcard requirements/*.txt) | packages-test
+packages-wheel:
+	@scripts/install-packages build wheel
+
+.venv/%.installed: $(wildcard requirements/*.txt) | packages-wheel
 	python3 -m venv .venv
 	$(PYTHON) -m pip install --quiet -r requirements/$*.txt
 	@touch $@

@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parents[2] / "src"
-LAYERS = ["base", "checkpoint", "text", "model", "backend", "engine", "runner", "server", "cli"]
+LAYERS = ["base", "checkpoint", "text", "model", "backend", "engine", "runner"]
+LAYERS += ["api", "server", "cli"]
 
 
 def test_every_folder_is_a_layer():
