@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cmath>
 #include <condition_variable>
+#include <csignal>
 #include <exception>
 #include <filesystem>
 #include <fstream>
@@ -73,6 +74,16 @@ double cgroup_quota() {
     }
   }
   return quota;
+}
+
+// Leaves the signals that are sent to the process to the threads that expect them.
+void refuse_signals() {
+  sigset_t signals;
+  sigfillset(&signals);
+  for (const int own : {SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV}) {
+    sigdelset(&signals, own);
+  }
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
 void relax() {
@@ -213,6 +224,7 @@ struct ThreadPool::State {
   }
 
   void serve(int thread) {
+    refuse_signals();
     for (std::uint64_t seen = 0; !stopping;) {
       work_ready.wait([&] { return jobs != seen || stopping; });
       seen = jobs;

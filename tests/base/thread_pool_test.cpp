@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <csignal>
 #include <latch>
 #include <set>
 #include <thread>
@@ -67,6 +68,17 @@ TEST(ThreadPool, RethrowsAndStaysUsable) {
   std::atomic<std::int64_t> sum = 0;
   pool.parallel_for(100, [&](std::int64_t index, int) { sum += index; });
   EXPECT_EQ(sum, 4950);
+}
+
+TEST(ThreadPool, WorkersLeaveSignalsToTheCaller) {
+  ThreadPool pool(2);
+  std::latch both(2);
+  pool.parallel_for(2, [&](std::int64_t, int thread) {
+    sigset_t blocked;
+    pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
+    EXPECT_EQ(sigismember(&blocked, SIGINT), thread == 0 ? 0 : 1);
+    both.arrive_and_wait();
+  });
 }
 
 TEST(ThreadPool, DefaultCountFollowsTheAffinityMask) {

@@ -82,6 +82,11 @@ class Terminal:
             select.select([], [], [], 0.01)
         return shown
 
+    def until_asleep(self):
+        """The editor misses a signal that comes between its echo and its next read."""
+        while Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(") ")[2][0] != "S":
+            select.select([], [], [], 0.01)
+
     def press(self, keys):
         os.write(self.screen, keys.encode())
 
@@ -186,6 +191,7 @@ class TestTerminal:
         chat = terminal("-n", "4", *template(BARE_TEMPLATE))
         chat.press("dropped")
         chat.until(rb"dropped")
+        chat.until_asleep()
         chat.press("\x03")
         chat.until_prompt()
         assert RATES.findall(chat.enter("a")) == [("", "2", "3")]
