@@ -5,9 +5,9 @@
 namespace moerun::bpe {
 namespace {
 
-constexpr std::size_t kMaxRecentBytes = std::size_t{4}
-                                        << 20;  // About 500,000 tokens with their text.
-constexpr std::size_t kEntryBytes = 128;        // A node and its allocations.
+// About 500,000 tokens with their text.
+constexpr std::size_t kMaxRecentBytes = std::size_t{4} << 20;
+constexpr std::size_t kEntryBytes = 128;  // A node and its allocations.
 
 }  // namespace
 
