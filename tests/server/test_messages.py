@@ -86,7 +86,11 @@ def test_what_claude_code_sends_reaches_the_template(server, given):
     result = {
         "type": "tool_result",
         "tool_use_id": "1",
-        "content": [text("Dry"), {"type": "image"}],
+        "content": [
+            text("Dry"),
+            {"type": "image"},
+            {"type": "tool_reference", "tool_name": "Edit"},
+        ],
     }
     request = {
         "system": [text("x-anthropic-billing-header: cch=1f3a"), text("Code")],
@@ -108,6 +112,7 @@ def test_what_claude_code_sends_reaches_the_template(server, given):
     assert (turn["reasoning_content"], turn["content"]) == ("Hm", "")
     assert turn["tool_calls"][0]["function"] == {"name": "weather", "arguments": {"city": "Oslo"}}
     assert tool["role"] == "tool" and tool["content"].startswith("Dry\n[An image")
+    assert tool["content"].endswith("\nAvailable tool: Edit")
     assert [tool["function"]["parameters"] for tool in seen["tools"]] == [SCHEMA]
     assert (seen["think"], seen["effort"]) == (True, "high")
     assert given(server, PATH, request | {"thinking": {"type": "disabled"}})["think"] is False

@@ -103,6 +103,19 @@ def test_what_codex_sends_reaches_the_template(server, given):
     assert seen["effort"] == "low"
 
 
+def test_tools_and_agents_may_speak_in_items(server, given):
+    def items(cue):
+        newer = CODEX_TOOLS[0] | {"tools": [READ | {"description": "Newer"}]}
+        lists = [{"type": "additional_tools", "tools": tools} for tools in (CODEX_TOOLS, [newer])]
+        return [*lists, {"type": "agent_message", "content": [{"type": "input_text", "text": cue}]}]
+
+    seen = given(server, PATH, {"input": items("?")})
+    assert seen["messages"] == [{"role": "user", "content": "?"}]
+    assert [tool["function"]["description"] for tool in seen["tools"]] == ["Newer", "Edits"]
+    output = server.post(PATH, {"input": items("n")}).json["output"]
+    assert [item["type"] for item in output] == ["function_call", "custom_tool_call"]
+
+
 def test_the_form_of_a_stream(server):
     answer = server.post(PATH, {"input": "c", "tools": TOOLS, "stream": True})
     events = answer.events

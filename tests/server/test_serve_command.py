@@ -100,6 +100,7 @@ def test_no_wrong_type_is_a_fault_of_the_server(server):
         COMPLETIONS: {"prompt": [[1], "h"], "echo": True, "logprobs": 1, "n": 2, "stop": ["a"]},
         RESPONSES: {
             "input": [
+                {"type": "additional_tools", "tools": [custom]},
                 {"type": "reasoning", "summary": parts},
                 {"role": "assistant", "content": parts},
                 {"type": "function_call"} | call,

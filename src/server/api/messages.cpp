@@ -141,6 +141,9 @@ class MessageReply : public Reply {
 // A block that is not text keeps only its type, from which ChatFormat writes a note.
 Json content_part(const Field& block) {
   const std::string type = block["type"].text();
+  if (type == "tool_reference") {  // What a search for tools found. All are offered from the start.
+    return text_part("Available tool: " + block["tool_name"].text());
+  }
   return type == "text" ? text_part(block["text"].text()) : Json{{"type", type}};
 }
 

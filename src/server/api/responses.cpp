@@ -45,11 +45,13 @@ class Conversation {
     parts.insert(parts.end(), content.begin(), content.end());
   }
 
-  // Items of other types record what OpenAI's own tools did, and mean nothing to this model.
+  // Items of other types list tools, or record what OpenAI's own tools did.
   void add_item(const Field& item) {
     const std::string type = item["type"].text_or("message");
     if (type == "message") {
       add_message(item["role"].text(), content_of(item["content"]));
+    } else if (type == "agent_message") {
+      add_message("user", content_of(item["content"]));
     } else if (type == "reasoning") {
       add_reasoning(item);
     } else if (type == "function_call") {
@@ -125,22 +127,48 @@ Json custom_schema(const Field& tool) {
           {"required", Json::array({kCustomInput})}};
 }
 
-// Offers the client's own tools as functions, and skips those that OpenAI would run.
-void offer(const Field& tools, const std::string& name_space, Json& functions,
-           OfferedTools& offered) {
-  for (const Field& tool : tools.items()) {
-    const std::string type = tool["type"].text();
-    if (type == "namespace") {
-      offer(tool["tools"], tool["name"].text(), functions, offered);
-    } else if (type == "function" || type == "custom") {
-      const std::string name = tool["name"].text();
-      const std::string flat = flat_name(name_space, name);
-      const Json schema = type == "custom" ? custom_schema(tool) : tool["parameters"].json();
-      functions.push_back(function_tool(flat, tool["description"].text_or(""), schema));
-      offered[flat] = {name_space, name, type == "custom"};
+// The client's own tools as functions, without those that OpenAI would run.
+class Toolbox {
+ public:
+  // For the model names that it knows, Codex lists its tools in items of the input.
+  void add_all(const Field& body) {
+    add(body["tools"], "");
+    if (!body["input"].is_list()) {
+      return;
+    }
+    for (const Field& item : body["input"].items()) {
+      if (item["type"].text_or("") == "additional_tools") {
+        add(item["tools"], "");
+      }
     }
   }
-}
+
+  Json functions = Json::array();
+  OfferedTools offered;
+
+ private:
+  void add(const Field& tools, const std::string& name_space) {
+    for (const Field& tool : tools.items()) {
+      const std::string type = tool["type"].text();
+      if (type == "namespace") {
+        add(tool["tools"], tool["name"].text());
+      } else if (type == "function" || type == "custom") {
+        add_one(tool, {name_space, tool["name"].text(), type == "custom"});
+      }
+    }
+  }
+
+  // A later tool of the same name takes the earlier one's place.
+  void add_one(const Field& tool, const OfferedTool& meaning) {
+    const std::string name = flat_name(meaning.name_space, meaning.name);
+    const Json schema = meaning.is_custom ? custom_schema(tool) : tool["parameters"].json();
+    const std::size_t place = places_.try_emplace(name, places_.size()).first->second;
+    functions[place] = function_tool(name, tool["description"].text_or(""), schema);
+    offered[name] = meaning;
+  }
+
+  std::map<std::string, std::size_t> places_;  // In `functions`.
+};
 
 Json settings_of(const ServedModel& model, const Field& body) {
   Json settings = {{"model", model.name}};
@@ -162,10 +190,11 @@ Generation responses(const ServedModel& model, const Field& body) {
   Json conversation;
   conversation["reasoning_effort"] = body["reasoning"]["effort"].json();
   conversation["chat_template_kwargs"] = body["chat_template_kwargs"].json();
-  OfferedTools offered;
+  Toolbox tools;
   if (allows_tools(body["tool_choice"])) {
-    offer(body["tools"], "", conversation["tools"], offered);
+    tools.add_all(body);
   }
+  conversation["tools"] = std::move(tools.functions);
   conversation["messages"] = read_messages(body);
   const ChatPrompt prompt = chat_prompt(model, std::move(conversation));
 
@@ -182,7 +211,8 @@ Generation responses(const ServedModel& model, const Field& body) {
     }
     generation.refusal = error;
   }
-  generation.reply = make_responses_reply(streams, settings_of(model, body), std::move(offered));
+  generation.reply =
+      make_responses_reply(streams, settings_of(model, body), std::move(tools.offered));
   return generation;
 }
 
