@@ -72,6 +72,11 @@ def test_a_limit_of_zero_scores_the_prompt_alone(server):
     assert reply["usage"]["completion_tokens"] == 0
 
 
+def test_the_scores_of_one_request_are_bounded(server):
+    answer = server.post(PATH, SCORING | {"prompt": ["a" * 4000] * 4, "n": 16, "logprobs": 20})
+    assert answer.status == 400 and "too many tokens" in answer.text
+
+
 def test_a_request_gives_the_same_text_alone_and_among_others(oracle):
     def complete(seed):
         request = {"prompt": f"Number {seed} " * 9, "seed": seed, "temperature": 1}

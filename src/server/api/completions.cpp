@@ -7,6 +7,9 @@
 namespace moerun::server {
 namespace {
 
+// Of the prompts of all choices. Each is held in memory, and so is each of its scores.
+constexpr std::int64_t kMaxTokensAndScores = 1 << 22;
+
 struct Prompt {
   std::vector<TokenId> tokens;
   std::string text;
@@ -152,6 +155,13 @@ Generation completions(const ServedModel& model, const Field& body) {
       choice.top_logprobs = logprobs.integer(0, kMaxTopLogprobs);
       choice.prompt_logprobs = body["echo"].flag_or(false);
     }
+  }
+  const Request& first = generation.choices.front();
+  const int scores = first.prompt_logprobs ? first.top_logprobs.value_or(0) : 0;
+  if (generation.prompt_tokens * generation.copies * (1 + scores) > kMaxTokensAndScores) {
+    body["prompt"].reject(
+        "has too many tokens for one request: send fewer prompts, or lower "
+        "'n' or 'logprobs'");
   }
   generation.reply =
       std::make_unique<CompletionReply>(model, body, std::move(prompts), generation.choices);
