@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstdlib>
 
 #include "base/fail.h"
@@ -58,8 +59,9 @@ server::LoadedModel load(const ServeOptions& options) {
   const Setup setup(options.model, tell);
   const std::shared_ptr<ServedModel> model = describe(setup, options);
   const bool is_gpu = setup.device.kind == DeviceKind::cuda;
-  model->parallel = options.parallel.value_or(is_gpu ? kParallelOnGpu : kParallelOnCpu);
-  const Capacity capacity = setup.plan(serving_demand(model->parallel));
+  const int parallel = options.parallel.value_or(is_gpu ? kParallelOnGpu : kParallelOnCpu);
+  const Capacity capacity = setup.plan(serving_demand(parallel));
+  model->parallel = std::min(parallel, capacity.slots);
   model->context = capacity.context;
   model->pages = capacity.pages;
   if (!setup.device.why_no_gpu.empty()) {
