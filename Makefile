@@ -21,6 +21,7 @@ CXX_FILES = $(shell find src python examples tests benchmarks \
 SHELL_FILES = .ci/run $(filter-out %.py %/__pycache__,$(wildcard scripts/*))
 
 .PHONY: run build package test test-real test-package sanitize lint format clean configure-tests
+.PHONY: test-clients soak sanitize-threads
 .PHONY: packages-build packages-test packages-lint packages-wheel
 .NOTPARALLEL:
 
@@ -55,6 +56,13 @@ test-real: build .venv/real.installed
 test-package: package packages-test .venv/test.installed
 	@$(PYTHON) -m pytest tests/package
 
+test-clients: build .venv/clients.installed
+	@scripts/install-packages page
+	@$(PYTHON) -m pytest tests/server/clients
+
+soak: build .venv/test.installed
+	@$(PYTHON) -m pytest -s tests/server/soak
+
 # A finding aborts, since the usual exit status of 1 would pass for a report of bad input.
 # The shared libstdc++ goes first, since ASan misses throws inside the static one and misreports.
 sanitize: packages-test .venv/test.installed
@@ -63,6 +71,14 @@ sanitize: packages-test .venv/test.installed
 	@cmake --build build-sanitize --parallel $(JOBS)
 	@ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
 	  CFLAGS='$(SANITIZERS)' $(PYTHON) scripts/run_tests.py build-sanitize
+
+sanitize-threads: export TSAN_OPTIONS := halt_on_error=1:abort_on_error=1
+sanitize-threads: packages-test .venv/test.installed
+	@$(CONFIGURE) -B build-threads -DMOERUN_CUDA=OFF -DCMAKE_CXX_FLAGS=-fsanitize=thread \
+	  -DCMAKE_CXX_FLAGS_RELEASE='-O1 -g1 -Wno-tsan' -DCMAKE_CXX_STANDARD_LIBRARIES=-l:libstdc++.so.6
+	@cmake --build build-threads --parallel $(JOBS) --target moerun http_test
+	@build-threads/http_test --gtest_brief=1
+	@MOERUN_BINARY=build-threads/moerun $(PYTHON) -m pytest tests/server
 
 .PHONY: hip hip-check
 HIP_ARCHITECTURES ?= gfx1151

@@ -40,6 +40,7 @@ SCRIPTS: dict[str, list[str | bytes]] = {
         END,
     ],
     "n": [call("mcp__files__read", {"path": "a.txt"}), call("patch", {"input": "+a\n-b"}), END],
+    "x": [call("exec_command", {"cmd": "cat cue.txt"}), END],  # A tool of Codex.
     "b": [b"bad \xff", b" bytes \xe2\x82", END],
     "m": [MARKUP[:20], MARKUP[20:], END],
     "e": ["tick ", "tock ", "tick "],
