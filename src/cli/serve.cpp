@@ -58,8 +58,8 @@ std::shared_ptr<ServedModel> describe(const Setup& setup, const ChatOptions& opt
 server::LoadedModel load(const ServeOptions& options) {
   const Setup setup(options.model, tell);
   const std::shared_ptr<ServedModel> model = describe(setup, options);
-  const bool is_gpu = setup.device.kind == DeviceKind::cuda;
-  const int parallel = options.parallel.value_or(is_gpu ? kParallelOnGpu : kParallelOnCpu);
+  const int parallel =
+      options.parallel.value_or(is_gpu(setup.device.kind) ? kParallelOnGpu : kParallelOnCpu);
   const Capacity capacity = setup.plan(serving_demand(parallel));
   model->parallel = std::min(parallel, capacity.slots);
   model->context = capacity.context;
