@@ -53,6 +53,7 @@ struct CodeKernels {
 
     MOERUN_TIER void next_block() {
       if (blocks_left_-- == 0) {
+        prefetch<2 * kCacheLine>(scales_ + kScalesAhead);  // A group of 16-bit scales and biases.
         scales_ = Policy::read_factors(type_, scales_, factors_);
         blocks_left_ = group_blocks_ - 1;
       }
@@ -68,7 +69,6 @@ struct CodeKernels {
       for (int word = 0; word < Policy::kBits; ++word) {
         prefetch<kCodeStep>(next_.from(word).first + ahead * kCodeStep);
       }
-      prefetch<kCacheLine>(scales_ + ahead * kCacheLine);  // Most formats have no more a block.
     }
 
    private:
@@ -128,7 +128,7 @@ struct CodeKernels {
     float* const sums = product.sums;
     const int blocks = ceil_div(product.last_column, kBlockColumns);
     for (int block = 0; block < blocks; ++block) {
-      reader.request(kPrefetchSteps);
+      reader.request(kStrandAhead / kCodeStep);
       reader.next_block();
 #pragma GCC unroll 1
       for (int first = 0; first < kVectors; first += kWidth) {

@@ -70,7 +70,6 @@ struct FloatKernels {
     for (int strand = 0; strand < kFloatStrands; ++strand) {
       hops[strand] = panel.column(strand + 1) - panel.column(strand);
     }
-    const int ahead = 2 * kPrefetchSteps * panel.step;  // Its steps are half as long as codes'.
     std::uint64_t column = product.first_column;
     const std::uint64_t last_column = product.last_column;
     const std::uint8_t* bytes = panel.column(product.first_column);
@@ -78,7 +77,7 @@ struct FloatKernels {
     do {
       Floats scales[2 * kWidth];
       if constexpr (Policy::kGroup > 0) {
-        prefetch<kPanelRows>(group + ahead);
+        prefetch<kPanelRows>(group + kScalesAhead);
         for (int pair = 0; pair < kWidth; ++pair) {
           Policy::scales(group, first_pair + pair, &scales[2 * pair]);
         }
@@ -87,7 +86,7 @@ struct FloatKernels {
       const std::uint64_t end = Policy::kGroup > 0 ? column + Policy::kGroup : last_column;
 #pragma GCC unroll 1
       for (; column < end; bytes += hops[column++ % kFloatStrands]) {
-        prefetch<Policy::kColumnBytes>(bytes + ahead);
+        prefetch<Policy::kColumnBytes>(bytes + kStrandAhead);
         Floats weights[2 * kWidth];
         for (int pair = 0; pair < kWidth; ++pair) {
           Policy::column(bytes, first_pair + pair, &scales[2 * pair], &weights[2 * pair]);

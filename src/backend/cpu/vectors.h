@@ -12,8 +12,9 @@ namespace moerun::cpu {
 
 constexpr int kCacheLine = 64;
 
-// How many steps ahead of its reader a strand is requested.
-constexpr int kPrefetchSteps = 3;
+// How many bytes ahead of its reader a strand is requested: on Zen 5, 1,536 to 2,048 is best.
+constexpr int kStrandAhead = 1536;
+constexpr int kScalesAhead = kStrandAhead / 2;  // Their strand moves more slowly.
 
 template <int kBytes>
 [[gnu::always_inline]] inline void prefetch(const void* address) {
