@@ -1,80 +1,23 @@
 #include "base/thread_pool.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <cmath>
 #include <condition_variable>
 #include <csignal>
 #include <exception>
-#include <filesystem>
-#include <fstream>
-#include <limits>
 #include <mutex>
 #include <optional>
-#include <set>
-#include <string>
 #include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "base/core_limits.h"
 #include "base/fail.h"
 
 namespace moerun {
 namespace {
-
-int physical_cores() {
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) {
-    return static_cast<int>(std::thread::hardware_concurrency());
-  }
-  std::set<std::string> cores;  // Each is named by its list of hardware threads.
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (CPU_ISSET(cpu, &allowed)) {
-      std::string siblings = std::to_string(cpu);
-      std::ifstream(
-          fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu)) >>
-          siblings;
-      cores.insert(siblings);
-    }
-  }
-  return static_cast<int>(cores.size());
-}
-
-constexpr double kUnlimited = std::numeric_limits<int>::max();
-
-// The cores' worth of time that one cgroup allows, in version 2 or 1.
-double quota_of(const std::filesystem::path& group) {
-  double quota = 0;
-  double period = 0;
-  if (!(std::ifstream(group / "cpu.max") >> quota >> period)) {
-    std::ifstream(group / "cpu.cfs_quota_us") >> quota;
-    std::ifstream(group / "cpu.cfs_period_us") >> period;
-  }
-  return quota > 0 && period > 0 ? quota / period : kUnlimited;
-}
-
-// The tightest quota among this process's cgroups and their ancestors.
-double cgroup_quota() {
-  double quota = kUnlimited;
-  std::ifstream groups("/proc/self/cgroup");
-  std::string id;
-  std::string controllers;
-  std::string path;
-  while (std::getline(groups, id, ':') && std::getline(groups, controllers, ':') &&
-         std::getline(groups, path)) {
-    std::filesystem::path group = "/sys/fs/cgroup/" + controllers;
-    quota = std::min(quota, quota_of(group));
-    for (const auto& part : std::filesystem::path(path).relative_path()) {
-      group /= part;
-      quota = std::min(quota, quota_of(group));
-    }
-  }
-  return quota;
-}
 
 // Leaves the signals that are sent to the process to the threads that expect them.
 void refuse_signals() {
@@ -167,7 +110,7 @@ class alignas(64) Share {
 }  // namespace
 
 int default_thread_count() {
-  return std::max(1, std::min(physical_cores(), static_cast<int>(std::ceil(cgroup_quota()))));
+  return std::max(1, std::min(physical_cores(), cores_in_quota()));
 }
 
 // A job ends when its tasks have run, whichever threads ran them, so a worker that is asleep or

@@ -1,5 +1,6 @@
 // What the host backends share: sampling, the step's bookkeeping and facts about the machine.
 #include <gtest/gtest.h>
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -12,6 +13,7 @@
 #include "backend/host_backend.h"
 #include "backend/host_info.h"
 #include "backend/host_sampling.h"
+#include "base/core_limits.h"
 
 namespace moerun {
 namespace {
@@ -206,6 +208,38 @@ TEST_F(HostInfo, ReadsAContainersOldCgroup) {
   write("sys/fs/cgroup/memory/memory.usage_in_bytes", "1096\n");
   write("sys/fs/cgroup/memory/memory.stat", "active_file 1\ntotal_active_file 50\n");
   EXPECT_EQ(free_host_bytes(root), 3050);
+}
+
+TEST_F(HostInfo, TheTightestCgroupBoundsTheCores) {
+  write("proc/self/cgroup", "0::/outer/inner\n");
+  write("sys/fs/cgroup/outer/inner/cpu.max", "max 100000\n");
+  EXPECT_EQ(cores_in_quota(root), std::numeric_limits<int>::max());
+  write("sys/fs/cgroup/outer/cpu.max", "250000 100000\n");
+  EXPECT_EQ(cores_in_quota(root), 3);
+  write("sys/fs/cgroup/outer/inner/cpu.max", "10000 50000\n");
+  EXPECT_EQ(cores_in_quota(root), 1);
+}
+
+TEST_F(HostInfo, ReadsAContainersOldQuota) {
+  write("proc/self/cgroup", "5:memory:/docker/abc\n4:cpu,cpuacct:/docker/abc\n");
+  write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+  write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(cores_in_quota(root), std::numeric_limits<int>::max());
+  write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "400000\n");
+  EXPECT_EQ(cores_in_quota(root), 4);
+}
+
+TEST_F(HostInfo, HardwareThreadsOfOneCoreCountOnce) {
+  cpu_set_t allowed;
+  ASSERT_EQ(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+  EXPECT_EQ(physical_cores(root), CPU_COUNT(&allowed));
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &allowed)) {
+      const std::string folder = "sys/devices/system/cpu/cpu" + std::to_string(cpu);
+      write(folder + "/topology/thread_siblings_list", "0-1023\n");
+    }
+  }
+  EXPECT_EQ(physical_cores(root), 1);
 }
 
 }  // namespace

@@ -2,12 +2,16 @@
 
 #include <gtest/gtest.h>
 #include <sched.h>
+#include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <csignal>
+#include <fstream>
 #include <latch>
 #include <set>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -39,6 +43,28 @@ TEST(ThreadPool, WakesSleepersAndGivesEachItsOwnNumber) {
     });
     EXPECT_EQ(numbers, 0b1111);
   }
+}
+
+// A worker that only polled would be running or runnable for ever.
+TEST(ThreadPool, IdleWorkersSleep) {
+  ThreadPool pool(2);
+  std::latch started(2);
+  std::array<pid_t, 2> ids{};
+  pool.parallel_for(2, [&](std::int64_t, int thread) {
+    ids[thread] = gettid();
+    started.arrive_and_wait();
+  });
+  const auto sleeps = [&] {
+    std::string status;
+    std::getline(std::ifstream("/proc/self/task/" + std::to_string(ids[1]) + "/stat"), status);
+    return status.find(") S ") != std::string::npos;
+  };
+  int in_a_row = 0;
+  for (int look = 0; look < 10000 && in_a_row < 20; ++look) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    in_a_row = sleeps() ? in_a_row + 1 : 0;
+  }
+  EXPECT_EQ(in_a_row, 20);
 }
 
 // The first index ends last, so the rest of its thread's share must go to the others.
