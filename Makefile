@@ -63,6 +63,17 @@ test-clients: build .venv/clients.installed
 soak: build .venv/test.installed
 	@$(PYTHON) -m pytest -s tests/server/soak
 
+# The SLOW tests would take an emulator too long.
+.PHONY: test-neon
+test-neon: SLOW := *RealModels*:*Thousand*:*Sampling*:*Qwen3*:*GptOss*:*Granite*:*Mixtral*
+test-neon: packages-test .venv/test.installed
+	@scripts/install-packages neon
+	@CMAKE_GENERATOR=Ninja cmake -S tests/neon -B build-neon >/dev/null
+	@cmake --build build-neon --parallel $(JOBS)
+	@build-neon/emulate build-neon/conformance_test --gtest_brief=1 \
+	  --gtest_filter='*/cpu_neon:-$(SLOW)'
+	@$(PYTHON) tests/oracle/check.py build-neon/moerun --cases tests/oracle --jobs $(JOBS)
+
 # A finding aborts, since the usual exit status of 1 would pass for a report of bad input.
 # The shared libstdc++ goes first, since ASan misses throws inside the static one and misreports.
 sanitize: packages-test .venv/test.installed
