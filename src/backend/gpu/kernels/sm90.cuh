@@ -11,6 +11,14 @@ __device__ inline void start_barrier(std::uint32_t barrier) {
   MOERUN_SM90_ASM("fence.proxy.async.shared::cta;" :: : "memory");
 }
 
+// On sm_120 a copy to the cluster's memory compiles to a call into the driver. The block's own
+// memory can be named only from CUDA 12.8 on, which those cards need anyway.
+#if __CUDA_ARCH__ >= 1000
+#define MOERUN_BULK_DESTINATION "shared::cta"
+#else
+#define MOERUN_BULK_DESTINATION "shared::cluster"
+#endif
+
 // For weights that are read once, and so should leave L2 before activations and the cache do.
 // copy_async takes no such hint, because ptxas 13.0 turns some of those into illegal instructions.
 __device__ inline void copy_bulk_once(std::uint32_t to, const void* from, int bytes,
@@ -18,7 +26,8 @@ __device__ inline void copy_bulk_once(std::uint32_t to, const void* from, int by
   MOERUN_SM90_ASM(
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
       "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2; "
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "cp.async.bulk." MOERUN_BULK_DESTINATION
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1], %2, [%3], policy; }" ::"r"(to),
       "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
