@@ -114,7 +114,7 @@ BlockTimer::BlockTimer(const Device& device, const KernelPolicy& policy,
 }
 
 std::vector<BlockTiming> BlockTimer::time(int tokens, std::span<const KernelPolicy> arms) {
-  // A new policy drops the graphs, and each place in the queue has its own.
+  // Each policy and each place in the queue has its own graph, which is recorded off the clock.
   const auto run_arm = [&](std::size_t arm, int steps) {
     backend_->set_policy(arms[arm]);
     if (records_graphs_) {

@@ -1,6 +1,7 @@
 // The queue of steps on a GPU, and the graphs that replay them.
 #include <algorithm>
 #include <map>
+#include <tuple>
 
 #include "backend/gpu/forward.h"
 #include "backend/gpu/gpu.h"
@@ -50,8 +51,15 @@ struct Ticket {
   std::vector<float> logits;
 };
 
+// All of a policy that picks kernels.
+auto choices_of(const KernelPolicy& policy) {
+  return std::tuple(policy.tier, policy.fused, policy.grouped, policy.fused_max_width,
+                    policy.fused_max_tokens, policy.gather_max_tokens, policy.vector_max_tokens);
+}
+
 struct GraphKey {
   const Ticket* ticket = nullptr;
+  decltype(choices_of({})) choices;
   StepShape shape;
   SamplerStages stages;
 
@@ -127,7 +135,6 @@ class GpuBackend final : public Backend {
   void set_policy(const KernelPolicy& policy) override {
     policy_ = policy;
     queue_.set_tier(policy.tier);
-    graphs_.clear();
   }
 
   [[nodiscard]] BackendReport report() const override {
@@ -176,7 +183,7 @@ class GpuBackend final : public Backend {
     if (graphs_.size() > kMaxGraphs) {
       graphs_.clear();
     }
-    auto& [graph, moe_path] = graphs_[{&ticket, lists.shape, stages}];
+    auto& [graph, moe_path] = graphs_[{&ticket, choices_of(policy_), lists.shape, stages}];
     if (!graph) {
       queue_.begin_graph();
       moe_path = run(ticket, lists, stages);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backend/gpu/kernels/repack.h"
 #include "base/fail.h"
 #include "base/numeric.h"
 
@@ -76,7 +77,7 @@ Queue::Queue()
     : stream_(make_stream()),
       copy_stream_(make_stream()),
       copied_(make_event()),
-      is_hopper_(attribute_of_device(cudaDevAttrComputeCapabilityMajor) == 9),
+      is_hopper_(runs_hopper_code()),
       multiprocessors_(attribute_of_device(cudaDevAttrMultiProcessorCount)),
       device_shared_bytes_(attribute_of_device(cudaDevAttrMaxSharedMemoryPerBlockOptin)) {}
 

@@ -96,6 +96,24 @@ __global__ void synthesis_kernel(Synthesis job) {
   }
 }
 
+// It never runs. Its attributes tell the host which of the build's targets the driver chose.
+constexpr int kHopperProbeThreads = 128;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ __launch_bounds__(kHopperProbeThreads) void probe_kernel() {}
+#else
+__global__ __launch_bounds__(2 * kHopperProbeThreads) void probe_kernel() {}
+#endif
+
+std::optional<cudaFuncAttributes> probe_attributes() {
+  cudaFuncAttributes attributes{};
+  if (cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(probe_kernel)) !=
+      cudaSuccess) {
+    static_cast<void>(cudaGetLastError());
+    return std::nullopt;
+  }
+  return attributes;
+}
+
 }  // namespace
 
 void launch_repack(Queue& queue, const Repack& repack) {
@@ -109,13 +127,13 @@ void launch_synthesis(Queue& queue, const Synthesis& synthesis) {
 }
 
 std::optional<int> compiled_architecture() {
-  cudaFuncAttributes attributes{};
-  const auto* kernel = reinterpret_cast<const void*>(synthesis_kernel);
-  if (cudaFuncGetAttributes(&attributes, kernel) != cudaSuccess) {
-    static_cast<void>(cudaGetLastError());
-    return std::nullopt;
-  }
-  return attributes.ptxVersion;
+  const std::optional<cudaFuncAttributes> probe = probe_attributes();
+  return probe ? std::optional(probe->ptxVersion) : std::nullopt;
+}
+
+bool runs_hopper_code() {
+  const std::optional<cudaFuncAttributes> probe = probe_attributes();
+  return probe && probe->maxThreadsPerBlock == kHopperProbeThreads;
 }
 
 }  // namespace moerun::gpu

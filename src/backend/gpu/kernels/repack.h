@@ -40,4 +40,7 @@ void launch_synthesis(Queue& queue, const Synthesis& synthesis);
 // The virtual architecture whose kernels the current device runs, such as 90, if any fits.
 std::optional<int> compiled_architecture();
 
+// Whether those kernels are for sm_90a. An H100 also runs code for plain sm_90, which lacks wgmma.
+bool runs_hopper_code();
+
 }  // namespace moerun::gpu
