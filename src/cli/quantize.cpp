@@ -16,7 +16,8 @@ namespace {
 constexpr int kPercentPerLine = 5;
 
 Conversion checked_conversion(const QuantizeOptions& options) {
-  const std::filesystem::path folder = locate_model(options.model, ModelFiles::all);
+  const std::filesystem::path folder =
+      locate_model(options.model, ModelFiles::all, require_supported);
   Conversion conversion = plan_conversion(folder, options.format);
   if (conversion.quantized() == 0) {
     fail("{} has no float matrix that {} fits, so there is nothing to quantize", options.model,

@@ -87,6 +87,15 @@ void run_once(Backend& backend, Engine& engine, const BenchTest& test, int vocab
   runs.distinct_experts += runs.last_report.distinct_experts - before.distinct_experts;
 }
 
+// The last step of a long prompt may be of a few tokens, so the first speaks for the rest.
+MoePath path_of_first_step(Backend& backend, Engine& engine, BenchTest test, int vocab_size,
+                           int step_tokens) {
+  test.tokens = std::max(step_tokens / test.streams, 1);
+  Runs runs;
+  run_once(backend, engine, test, vocab_size, kMostRuns + 1, runs);
+  return runs.last_report.moe_path;
+}
+
 // A step reads each dense matrix and each distinct expert once, however many tokens it has.
 double weight_bytes_per_step(const ModelDescription& model, double experts_per_step) {
   auto bytes = static_cast<double>(weight_bytes_per_token(model));
@@ -179,9 +188,14 @@ std::vector<BenchResult> run_bench_test(Backend& backend, const ModelDescription
     }
   }
   std::vector<BenchResult> results;
-  results.reserve(runs.size());
-  for (Runs& of_arm : runs) {
-    results.push_back(summarize(std::move(of_arm), model, capacity, test));
+  for (std::size_t arm = 0; arm < arms.size(); ++arm) {
+    results.push_back(summarize(std::move(runs[arm]), model, capacity, test));
+    if (test.phase == Phase::prefill &&
+        std::int64_t{test.tokens} * test.streams > capacity.step_tokens) {
+      backend.set_policy(arms[arm]);
+      results.back().moe_path =
+          path_of_first_step(backend, engine, test, model.vocab_size, capacity.step_tokens);
+    }
   }
   return results;
 }

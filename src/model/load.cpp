@@ -86,6 +86,12 @@ ModelDescription describe_folder(const std::filesystem::path& folder,
 
 }  // namespace
 
+void require_supported(const std::filesystem::path& folder) {
+  const Config config(folder / "config.json");
+  find_family(config);
+  const QuantizationBlock checked_as_it_is_read(config);
+}
+
 ModelDescription load_checkpoint(const std::filesystem::path& folder,
                                  std::optional<Format> quantize, int context) {
   return describe_folder(folder, quantize, context, nullptr);

@@ -11,6 +11,9 @@ namespace moerun {
 
 class Conversion;
 
+// Throws an Error if the folder's config names a family or a quantization that moerun lacks.
+void require_supported(const std::filesystem::path& folder);
+
 // Describes the checkpoint in a folder, and checks every tensor's presence, type and shape.
 // With `quantize`, float matrices are quantized as they are read. `context` is the longest
 // sequence that will run, or 0 for the model's own. LongRoPE (Phi) chooses its factors by it.

@@ -23,6 +23,15 @@ void check_range(std::string_view name, Number value, Number lowest, Number high
 }  // namespace
 
 SamplingRule SamplingOptions::applied_to(SamplingRule rule) const {
+  // A filter would do nothing to a greedy rule, so it asks for sampling unless a temperature
+  // follows.
+  const bool filters = top_k || std::ranges::any_of(parameters, [](const auto& given) {
+                         const auto field = kSamplingParameters.at(given.first).field;
+                         return field == &SamplingRule::top_p || field == &SamplingRule::min_p;
+                       });
+  if (filters && rule.temperature == 0) {
+    rule.temperature = 1;
+  }
   for (const auto& [index, value] : parameters) {
     rule.*kSamplingParameters.at(index).field = value;
   }

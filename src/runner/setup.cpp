@@ -15,7 +15,7 @@ Setup::Setup(const ModelOptions& given, Teller teller)
       tell(std::move(teller)),
       device(find_device(given.device, given.threads)),
       policy(tuned_policy(tuning_file_path(), device, overrides_from_environment())),
-      folder(given.synthetic ? "" : locate_model(given.model, ModelFiles::all)),
+      folder(given.synthetic ? "" : locate_model(given.model, ModelFiles::all, require_supported)),
       model(describe(given.context.value_or(0))) {}
 
 ModelDescription Setup::describe(int context) const {
@@ -45,6 +45,12 @@ Capacity Setup::plan(Demand demand) const {
 
 std::unique_ptr<Backend> Setup::load(const Capacity& capacity) const {
   require_memory(device, model, capacity);
+  if (options.quantize && expert_format() != format_name(*options.quantize)) {
+    tell(
+        fmt::format("warning: the feed-forward stays {}: {} applies only to float matrices whose "
+                    "width is a multiple of {}",
+                    expert_format(), format_name(*options.quantize), options.quantize->group));
+  }
   tell(fmt::format("loading {} ({}, {}) on {}", model.name, expert_format(),
                    size_text(weight_bytes(model)), device_text(device, policy.tier)));
   if (options.context) {

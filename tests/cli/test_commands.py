@@ -168,6 +168,17 @@ class TestGenerate:
         assert result.stdout == whole[: whole.index(stop)] + "\n"
         assert token_counts(result)[1] < 199
 
+    @pytest.mark.parametrize("flag", ["--top-k=40", "--top-p=0.99", "--min-p=0.001"])
+    def test_a_filter_asks_for_sampling(self, generate, flag):
+        flags = ("-n", 24, "--seed", 1, flag)
+        greedy = generate("-n", 24).stdout
+        assert generate(*flags).stdout == generate(*flags, "--temperature", 1).stdout != greedy
+        assert generate(*flags, "--temperature", 0).stdout == greedy
+
+    def test_says_when_quantizing_leaves_the_experts(self, generate):
+        assert "stays q4: q2 applies only" in generate("-n", 1, "--quantize", "q2").stderr
+        assert "warning" not in generate("-n", 1, "--quantize", "q4").stderr
+
     def test_sampling_defaults_come_from_the_checkpoint(self, generate, model):
         greedy = generate("-n", 24).stdout
         sampled = generate("-n", 24, "--temperature", 1.5, "--top-k", 40, "--seed", 1).stdout
@@ -461,6 +472,10 @@ class TestBench:
             return [json.loads(line) for line in lines]
 
         return bench
+
+    def test_a_prompt_of_several_steps_reports_the_path_of_a_whole_one(self, bench):
+        lines = bench("-p", 513, "-n", 0, "--vs", "MOERUN_GROUPED_MOE=0")
+        assert [line["moe_path"] for line in lines] == ["grouped", "gather"]
 
     def test_json_has_a_line_for_each_test_and_arm(self, bench):
         lines = bench("-p", "64,96", "-n", 4, "--vs", "MOERUN_FUSED_MOE=0")

@@ -472,3 +472,21 @@ def test_progress_on_a_terminal_is_a_bar_that_fits(user, columns):
     assert "[ " in frames[0]
     assert "#] 100%" in frames[-1]
     assert max(map(len, frames)) < columns
+
+
+@pytest.mark.parametrize(
+    ("config", "field"),
+    [
+        ({"model_type": "bert"}, "model_type"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "quant_method"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_its_weights(moerun, hub, tmp_path, config, field):
+    hub.files["config.json"] = json.dumps(config).encode()
+    variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path)}
+    result = subprocess.run(
+        [moerun, "inspect", MODEL], env=variables, capture_output=True, text=True
+    )
+    assert result.returncode == 1
+    assert field in result.stderr
+    assert not [request for request in hub.requests if "safetensors" in request.path]

@@ -91,7 +91,7 @@ std::optional<fs::path> cached_snapshot(const hub::Cache& cache, ModelFiles file
 }
 
 fs::path download(hub::Remote& remote, const std::string& commit, const hub::Cache& cache,
-                  ModelFiles files) {
+                  ModelFiles files, const ConfigCheck& check) {
   const std::map<std::string, hub::RemoteFile> listing = remote.list(commit);
   const auto listed = [&](const std::string& name) {
     if (!listing.contains(name)) {
@@ -106,6 +106,10 @@ fs::path download(hub::Remote& remote, const std::string& commit, const hub::Cac
         (name == kConfig && files == ModelFiles::all)) {
       wanted.push_back(listed(name));
     }
+  }
+  if (check) {
+    cache.fill(remote, commit, {listed(kConfig)});
+    check(cache.snapshot(commit));
   }
   if (files == ModelFiles::all) {
     // As in loading, a single file wins over an index, which conversions often leave stale.
@@ -124,7 +128,7 @@ fs::path download(hub::Remote& remote, const std::string& commit, const hub::Cac
   return cache.snapshot(commit);
 }
 
-fs::path locate_on_hub(const std::string& id, ModelFiles files) {
+fs::path locate_on_hub(const std::string& id, ModelFiles files, const ConfigCheck& check) {
   const hub::Settings settings = hub::Settings::from_environment();
   const hub::Cache cache(settings.cache, id);
   const std::optional<fs::path> cached = cached_snapshot(cache, files);
@@ -139,7 +143,7 @@ fs::path locate_on_hub(const std::string& id, ModelFiles files) {
     hub::Settings hurried = settings;
     hurried.stall_seconds = std::min(settings.stall_seconds, kCachedStallSeconds);
     const std::string commit = cached ? hub::Remote(hurried, id).head(1) : remote.head(kAttempts);
-    return download(remote, commit, cache, files);
+    return download(remote, commit, cache, files, check);
   } catch (const std::runtime_error& error) {
     if (!cached) {
       throw;
@@ -151,7 +155,7 @@ fs::path locate_on_hub(const std::string& id, ModelFiles files) {
 
 }  // namespace
 
-fs::path locate_model(const std::string& model, ModelFiles files) {
+fs::path locate_model(const std::string& model, ModelFiles files, const ConfigCheck& check) {
   std::error_code error;
   const fs::file_status status = fs::status(model, error);
   if (fs::is_directory(status)) {
@@ -167,7 +171,7 @@ fs::path locate_model(const std::string& model, ModelFiles files) {
     fail("there is no folder {}, and it is not a Hugging Face id (owner/name)", model);
   }
   try {
-    return locate_on_hub(model, files);
+    return locate_on_hub(model, files, check);
   } catch (const std::runtime_error& cause) {
     fail("there is no folder {}, and it cannot be downloaded: {}", model, cause.what());
   }
