@@ -239,12 +239,21 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
 }
 
 // A phase that memory bounds wants small blocks, so that all are resident at once. One that only
-// waits for its input wants each warp to have few tiles. Measured on an H100.
-inline int wanted_warps(const Product& product) {
+// waits for its input wants each warp to have few tiles. Measured on an H100 and an H200.
+inline int wanted_warps(const Queue& queue, const Product& product) {
   constexpr int kMostStripsOfLargeBlocks = 512;
+  constexpr int kWarpsThatFillAnSm = 12;
   const bool is_routed = product.routing.scores != nullptr;
+  const int ranks = product.routing.token_rows;
   if (product.ending == Ending::residual) {
-    return is_routed ? std::clamp(product.routing.token_rows, 8, kMaxSlices) : kMaxSlices;
+    // An SM has the shared memory for two blocks of eight warps, or three of six.
+    const bool needs_three = product.weights.strips > 2 * queue.multiprocessors() && ranks <= 2;
+    return is_routed ? std::clamp(ranks, needs_three ? 6 : 8, kMaxSlices) : kMaxSlices;
+  }
+  // Each warp repeats the top-k and starts its ring empty, so strips are split only to fill SMs.
+  if (is_routed && product.ending == Ending::gated &&
+      product.weights.strips * ranks >= kWarpsThatFillAnSm * queue.multiprocessors()) {
+    return 1;
   }
   if (is_routed || product.ending == Ending::gated ||
       product.weights.strips > kMostStripsOfLargeBlocks) {
@@ -263,7 +272,7 @@ void launch_slices(Queue& queue, const Product& product) {
                           weights.strips > kRouterStrips;
   job.uses_bulk_copies = queue.has_bulk_copies();
   const auto shared_bytes = [&] { return job.ranks * job.slices * job.slice_bytes; };
-  int warps = wanted_warps(product);
+  int warps = wanted_warps(queue, product);
   do {
     job.ranks = adds ? std::min(product.routing.token_rows, warps) : 1;
     job.slice_tiles = round_up(ceil_div(weights.strip_tiles, warps / job.ranks), Slice::kChunk);
