@@ -240,9 +240,10 @@ class TaggedReader final : public Reader {
       if (literal_end_.is_at(byte)) {
         end_call();
       }
-    } else if (!kFunctionStart.starts_with(held_) && !held_.starts_with(kFunctionStart)) {
-      end_call();
-    } else if (held_.ends_with(tags_.end) && call_text().ends_with(kFunctionEnd)) {
+      return;
+    }
+    const bool is_function = kFunctionStart.starts_with(held_) || held_.starts_with(kFunctionStart);
+    if (!is_function || (held_.ends_with(tags_.end) && call_text().ends_with(kFunctionEnd))) {
       end_call();
     }
   }
