@@ -14,6 +14,26 @@ namespace {
 // Copying and printing a value recurse, so its depth must be bounded.
 constexpr int kMaxJsonDepth = 200;
 
+// Python writes a bare Infinity, which is not JSON, and older Mamba-2 configs have one. This gives
+// it the form that transformers now writes.
+std::string with_infinities_as_objects(std::string_view text) {
+  constexpr std::string_view kBare = "Infinity";
+  std::string json;
+  bool in_string = false;
+  for (std::size_t at = 0; at < text.size();) {
+    if (!in_string && text.substr(at).starts_with(kBare)) {
+      json += R"({"__float__":"Infinity"})";
+      at += kBare.size();
+      continue;
+    }
+    const std::size_t length = in_string && text[at] == '\\' ? 2 : 1;
+    in_string = in_string != (text[at] == '"');
+    json += text.substr(at, length);
+    at += length;
+  }
+  return json;
+}
+
 }  // namespace
 
 std::string read_file(const std::filesystem::path& path) {
@@ -45,7 +65,7 @@ Json parse_json(std::string_view text, std::string_view source) {
 }
 
 Json read_json_file(const std::filesystem::path& path) {
-  return parse_json(read_file(path), path.string());
+  return parse_json(with_infinities_as_objects(read_file(path)), path.string());
 }
 
 }  // namespace moerun

@@ -32,6 +32,13 @@ void on_interrupt(int signal_number) {
   }
 }
 
+void catch_signal(int signal_number) {
+  struct sigaction action{};
+  action.sa_handler = on_interrupt;
+  action.sa_flags = SA_RESTART;
+  sigaction(signal_number, &action, nullptr);
+}
+
 }  // namespace
 
 bool print(std::string_view text) {
@@ -68,10 +75,14 @@ std::string without_controls(std::string_view text) {
 void catch_interrupt(SecondInterrupt second) {
   second_interrupt = second;
   interrupt_ms = -1;
-  struct sigaction action{};
-  action.sa_handler = on_interrupt;
-  action.sa_flags = SA_RESTART;
-  sigaction(SIGINT, &action, nullptr);
+  catch_signal(SIGINT);
+}
+
+void catch_termination() {
+  catch_signal(SIGTERM);
+  if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN) {  // Under nohup it stays ignored.
+    catch_signal(SIGHUP);
+  }
 }
 
 bool interrupted() {

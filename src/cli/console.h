@@ -24,6 +24,8 @@ std::string without_controls(std::string_view text);
 // program.
 enum class SecondInterrupt : std::uint8_t { ends_program, is_ignored };
 void catch_interrupt(SecondInterrupt second = SecondInterrupt::ends_program);
+// A request to terminate, or a closed terminal, then counts as Ctrl-C too.
+void catch_termination();
 bool interrupted();
 
 }  // namespace moerun::cli

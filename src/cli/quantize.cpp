@@ -37,8 +37,9 @@ int quantize(const QuantizeOptions& options) {
   const Conversion conversion = checked_conversion(options);
   const std::int64_t total = conversion.bytes();
   tell(fmt::format("quantizing {} to {}", options.model, format_name(options.format)));
-  // Both become Errors, so that the unfinished folder is removed.
+  // All become Errors, so that the unfinished folder is removed.
   catch_interrupt();
+  catch_termination();
   std::signal(SIGXFSZ, SIG_IGN);
   std::int64_t next_percent = 0;
   conversion.write(options.output, [&](const std::string& tensor, std::int64_t written) {

@@ -100,7 +100,7 @@ Templates find_templates(const fs::path& folder, const Json& config) {
   if (templates.empty()) {
     fail(
         "{} has no default chat template in chat_template.jinja, tokenizer_config.json or "
-        "chat_template.json",
+        "chat_template.json: give one with --chat-template, or use generate --raw",
         folder.string());
   }
   return templates;

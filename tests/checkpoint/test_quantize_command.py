@@ -166,7 +166,8 @@ def slow_model(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("number", "left"), [(signal.SIGINT, []), (signal.SIGKILL, ["out.partial-1"])]
+    ("number", "left"),
+    [(signal.SIGINT, []), (signal.SIGTERM, []), (signal.SIGKILL, ["out.partial-1"])],
 )
 def test_a_stopped_run_leaves_no_output(moerun, quantize, slow_model, tmp_path, number, left):
     command = [moerun, "quantize", slow_model, "out"]

@@ -175,6 +175,11 @@ class TestGenerate:
         assert generate(*flags).stdout == generate(*flags, "--temperature", 1).stdout != greedy
         assert generate(*flags, "--temperature", 0).stdout == greedy
 
+    def test_a_config_may_hold_pythons_infinity(self, generate, model):
+        expected = generate("-n", 8).stdout
+        edit_json(model / "config.json", note='Infinity \\" Infinity\\', limit=[0.0, float("inf")])
+        assert generate("-n", 8).stdout == expected
+
     def test_says_when_quantizing_leaves_the_experts(self, generate):
         assert "stays q4: q2 applies only" in generate("-n", 1, "--quantize", "q2").stderr
         assert "warning" not in generate("-n", 1, "--quantize", "q4").stderr
