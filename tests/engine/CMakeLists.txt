@@ -5,6 +5,7 @@ moerun_test(engine_test
 moerun_test(families_test SOURCES families_test.cpp LINKS moerun_engine)
 
 add_library(fake_driver MODULE fake_driver.cpp)
+set_target_properties(fake_driver PROPERTIES CXX_VISIBILITY_PRESET default)
 add_dependencies(engine_test fake_driver)
 set_source_files_properties(tuning_test.cpp PROPERTIES
   COMPILE_DEFINITIONS FAKE_DRIVER="$<TARGET_FILE:fake_driver>")
