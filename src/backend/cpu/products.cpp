@@ -95,8 +95,11 @@ PanelResults::PanelResults(const Kernels& kernels, const PackedLinear& linear, i
   const PackedMatrix& matrix = *linear.weight;
   const int first_row = panel * kPanelRows;
   if (!linear.bias.empty()) {
-    std::copy_n(&linear.bias[std::int64_t{batch.expert} * matrix.rows() + first_row], width_,
-                bias_.begin());
+    const float* const bias = &linear.bias[std::int64_t{batch.expert} * matrix.rows() + first_row];
+    std::copy_n(bias, width_, bias_.begin());
+    // The next panel's. Waiting for them took 3% of gpt-oss's decode.
+    __builtin_prefetch(bias + kPanelRows * 3 / 2);
+    __builtin_prefetch(bias + kPanelRows * 2);
   }
   const auto run = [&]<class Input>(void (*multiply)(const PanelProduct<Input>&),
                                     const Input* (Inputs::*form)(std::int64_t) const) {
