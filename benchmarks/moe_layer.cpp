@@ -27,8 +27,8 @@ and 1, 8, 32, 512 and 4096 tokens. The MOERUN_ variables apply.
 )";
 
 constexpr const char* kMethod =
-    R"(# Each layer has attention of one small head before its experts. Its time, 'other us', is taken
-# as half that of a layer whose feed-forward is as small, and is left out of 'us' and the rates.
+    R"(# Each layer has attention of one small head before its experts. Its time, 'other us',
+# is taken as half that of a layer whose feed-forward is as small, and is left out of the rest.
 # The norm, router, activation, shared expert and residual sum are timed. TFLOP/s counts the
 # products of the chosen and shared experts; GB/s counts the weights of each distinct one once.
 )";

@@ -285,7 +285,8 @@ TEST_F(Edited, OptionalFeatures) {
   EXPECT_EQ(attention_of(gpt_oss, 0).window, 16);
   EXPECT_EQ(attention_of(gpt_oss, 1).window, 0);
   const auto qwen = describe("qwen3_moe-hf", R"({"num_hidden_layers": 4, "decoder_sparse_step": 2,
-                                                 "mlp_only_layers": [1], "norm_topk_prob": false})");
+                                                 "mlp_only_layers": [1],
+                                                 "norm_topk_prob": false})");
   for (const int layer : {0, 1, 2}) {
     EXPECT_EQ(std::get<GatedMlp>(qwen.layers[layer].feed_forward).width(), 6144);
   }

@@ -254,7 +254,8 @@ class PublishedTemplates : public testing::Test {
       message("developer", "S2"),
       R"({"role": "user", "content": [{"type": "text", "text": "U1"}]})",
       R"({"role": "assistant", "content": "A1", "reasoning_content": "R1", "tool_calls": [
-          {"id": "a", "function": {"name": "weather", "arguments": "{\"city\":\"Oslo\",\"hot\":true}"}},
+          {"id": "a",
+           "function": {"name": "weather", "arguments": "{\"city\":\"Oslo\",\"hot\":true}"}},
           {"id": "b", "function": {"name": "clock", "arguments": ""}}]})",
       R"({"role": "tool", "tool_call_id": "b", "content": "T2"})",
       R"({"role": "tool", "tool_call_id": "a", "content": "T1"})",
@@ -356,7 +357,8 @@ TEST_F(PublishedTemplates, SeeNoSpecialTokenInAnyField) {
   const std::string request =
       R"([{"role": "system", "content": "@"}, {"role": "user", "content": "@"},
       {"role": "assistant", "content": "@", "reasoning_content": "@", "tool_calls": [
-        {"function": {"name": "@", "arguments": {"@": ["@"]}}}]}, {"role": "tool", "content": "@"}])";
+        {"function": {"name": "@", "arguments": {"@": ["@"]}}}]},
+        {"role": "tool", "content": "@"}])";
   const std::string tools = R"("tools": [{"function": {"name": "@", "description": "@"}}])";
   for (const Published& published : kWithTools) {
     const Model model = load(published);

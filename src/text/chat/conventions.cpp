@@ -52,9 +52,9 @@ int count_calls_per_message(const ChatTemplate& chat_template) {
   std::string calls;
   for (int count = 0; count < 2; ++count) {
     const std::string name = fmt::format("probe_call_{}", count);
-    calls += fmt::format(
-        R"({}{{"id": "abcdefgh{}", "type": "function", "function": {{"name": "{}", "arguments": {{}}}}}})",
-        count == 0 ? "" : ",", count, name);
+    calls += fmt::format(R"({}{{"id": "abcdefgh{}", "type": "function", )"
+                         R"("function": {{"name": "{}", "arguments": {{}}}}}})",
+                         count == 0 ? "" : ",", count, name);
     const std::string messages = fmt::format(
         R"({}, {{"role": "assistant", "content": "", "tool_calls": [{}]}})", kUser, calls);
     if (!contains(probe(chat_template, messages, kTools), name)) {
