@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -11,6 +12,8 @@
 
 namespace moerun::server {
 namespace {
+
+constexpr std::size_t kEscapeLength = 6;  // Of \uXXXX.
 
 // Copying a value recurses, an object finds its keys by linear search, and a value takes up to 30
 // times the memory of its text.
@@ -88,9 +91,38 @@ const char* error_type(int status, Dialect dialect) {
   }
 }
 
+// The UTF-16 unit of a \uXXXX escape at that place, or 0.
+unsigned escaped_unit(std::string_view text, std::size_t at) {
+  unsigned unit = 0;
+  if (at + kEscapeLength <= text.size() && text.substr(at).starts_with("\\u")) {
+    std::from_chars(&text[at + 2], &text[at] + kEscapeLength, unit, 16);
+  }
+  return unit;
+}
+
+// JavaScript writes half of a surrogate pair for a string that was cut inside an emoji. Refusing it
+// would fail every later turn of that conversation.
+std::string without_lone_surrogates(std::string_view body) {
+  constexpr unsigned kHalfMask = 0xfc00;
+  constexpr unsigned kHigh = 0xd800;
+  constexpr unsigned kLow = 0xdc00;
+  std::string text(body);
+  for (std::size_t at = text.find('\\'); at != std::string::npos; at = text.find('\\', at + 2)) {
+    const unsigned half = escaped_unit(text, at) & kHalfMask;
+    if (half == kHigh && (escaped_unit(text, at + kEscapeLength) & kHalfMask) == kLow) {
+      at += kEscapeLength;
+    } else if (half == kHigh || half == kLow) {
+      text.replace(at, kEscapeLength, "\\ufffd");
+    }
+  }
+  return text;
+}
+
 }  // namespace
 
 Json parse_request(std::string_view body) {
+  const std::string mended = without_lone_surrogates(body);
+  body = mended;
   LimitCheck check;
   Json::sax_parse(body, &check);
   Json request = Json::parse(body);

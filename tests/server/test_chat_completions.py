@@ -175,3 +175,14 @@ def test_flags_are_defaults_that_a_request_overrides(start, scripted, given):
         for fields, content in [({}, "tick t"), ({"stop": []}, "tick tock " * 2)]:
             reply = server.post(PATH, {"messages": user("e")} | fields).json
             assert reply["choices"][0]["message"]["content"] == content
+
+
+def test_half_of_a_surrogate_pair_is_replaced(server, given):
+    seen = given(server, PATH, {"messages": user("\ud83d \ud83d\U0001f600\ude00 \\ud83d?")})
+    assert seen["messages"][0]["content"] == "\ufffd \ufffd\U0001f600\ufffd \\ud83d?"
+
+
+@pytest.mark.parametrize("field", [{"functions": [{"name": "f"}]}, {"guided_json": {}}])
+def test_older_ways_to_constrain_are_refused(server, field):
+    answer = server.post(PATH, {"messages": user("h")} | field)
+    assert (answer.status, [answer.json["error"]["param"]]) == (400, list(field))

@@ -127,3 +127,10 @@ def test_the_form_of_a_stream(server):
     assert events[0]["message"]["content"] == []
     for name in ("content_block_start", "content_block_stop"):
         assert [event["index"] for event in events if event["type"] == name] == [0, 1, 2, 3]
+
+
+def test_a_document_of_plain_text_reaches_the_model(server, given):
+    source = {"type": "text", "media_type": "text/plain", "data": "Notes"}
+    request = {"messages": user([{"type": "document", "source": source}, text("Well?")])}
+    seen = given(server, PATH, request | {"max_tokens": 1})
+    assert seen["messages"][0]["content"] == "Notes\nWell?"

@@ -112,6 +112,12 @@ class ChatReply : public ChoicesReply {
 
 Generation chat_completions(const ServedModel& model, const Field& body) {
   require_plain_text(body["response_format"]);
+  if (const Field schema = body["guided_json"]) {
+    schema.reject("is not supported: output cannot be constrained");
+  }
+  if (const Field functions = body["functions"]; !functions.items().empty()) {
+    functions.reject("is not supported: use 'tools'");
+  }
   Json conversation;
   conversation["reasoning_effort"] = body["reasoning_effort"].json();
   conversation["chat_template_kwargs"] = body["chat_template_kwargs"].json();

@@ -144,6 +144,9 @@ Json content_part(const Field& block) {
   if (type == "tool_reference") {  // What a search for tools found. All are offered from the start.
     return text_part("Available tool: " + block["tool_name"].text());
   }
+  if (type == "document" && block["source"]["type"].text_or("") == "text") {
+    return text_part(block["source"]["data"].text());
+  }
   return type == "text" ? text_part(block["text"].text()) : Json{{"type", type}};
 }
 

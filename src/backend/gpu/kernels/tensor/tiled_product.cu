@@ -30,7 +30,7 @@ struct Shape {
   // wgmma still reads one stage while the next is unpacked.
   static constexpr int kBusyStages = kWgmma ? 2 : 1;
   static constexpr int kStages = std::clamp(kBudget / kStageBytes, kBusyStages + 1, 8);
-  static constexpr int kStagesAhead = kStages - kBusyStages;
+  [[maybe_unused]] static constexpr int kStagesAhead = kStages - kBusyStages;
 };
 
 // Computes a tile of at most kTokens rows, which may be fewer than the shape allows.
