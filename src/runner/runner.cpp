@@ -63,11 +63,7 @@ std::vector<TokenId> Runner::tokenize(std::string_view text, bool add_special) c
 
 std::string Runner::detokenize(std::span<const TokenId> tokens) const {
   blaming_caller([&] { check_token_ids(tokens, setup_.model.vocab_size, "the list"); });
-  std::string text;
-  for (const TokenId token : tokens) {
-    text += tokenizer_.bytes_of(token);
-  }
-  return tokenizer_.strips_leading_space() && text.starts_with(' ') ? text.substr(1) : text;
+  return tokenizer_.decode(tokens);
 }
 
 void Runner::require_template() const {

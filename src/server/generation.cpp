@@ -190,12 +190,9 @@ std::vector<TokenId> token_ids(const ServedModel& model, const Field& list) {
 }
 
 std::string text_of(const ServedModel& model, const std::vector<TokenId>& tokens) {
-  std::string bytes;
-  for (const TokenId token : tokens) {
-    bytes += model.tokenizer.bytes_of(model.shown(token));
-  }
-  const bool drops_space = model.tokenizer.strips_leading_space() && bytes.starts_with(' ');
-  return valid_text(std::string_view(bytes).substr(drops_space ? 1 : 0));
+  std::vector<TokenId> shown(tokens.size());
+  std::ranges::transform(tokens, shown.begin(), [&](TokenId token) { return model.shown(token); });
+  return valid_text(model.tokenizer.decode(shown));
 }
 
 }  // namespace moerun::server

@@ -191,6 +191,14 @@ std::string_view Tokenizer::bytes_of(TokenId token) const {
   return parts_->token_bytes[token];
 }
 
+std::string Tokenizer::decode(std::span<const TokenId> tokens) const {
+  std::string text;
+  for (const TokenId token : tokens) {
+    text += bytes_of(token);
+  }
+  return strips_leading_space() && text.starts_with(' ') ? text.substr(1) : text;
+}
+
 bool Tokenizer::strips_leading_space() const {
   return parts_->decoder.strips_leading_space();
 }

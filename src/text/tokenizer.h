@@ -38,6 +38,9 @@ class Tokenizer {
   // outside the vocabulary, since models pad theirs.
   [[nodiscard]] std::string_view bytes_of(TokenId token) const;
 
+  // The bytes of a whole text, which need not be valid UTF-8.
+  [[nodiscard]] std::string decode(std::span<const TokenId> tokens) const;
+
   // Whether decoding drops a space at the very start of a text, as SentencePiece does.
   [[nodiscard]] bool strips_leading_space() const;
 

@@ -95,14 +95,6 @@ Tokenizer sentence_piece(std::string_view spaces) {
                    vocab + R"("▁": 256, "a": 257, "▁a": 258}}})");
 }
 
-std::string decode(const Tokenizer& tokenizer, const Ids& ids) {
-  std::string text;
-  for (const TokenId id : ids) {
-    text += tokenizer.bytes_of(id);
-  }
-  return tokenizer.strips_leading_space() && text.starts_with(' ') ? text.substr(1) : text;
-}
-
 std::string random_text(std::mt19937& random) {
   constexpr std::array<std::string_view, 18> kFragments = {
       "a",  " ",  " a", "\r\n", "\t",     "é",      "e\u0301", "中",   "😀",
@@ -206,8 +198,8 @@ TEST(PostProcessor, WrapsTheTextOnRequest) {
 }
 
 TEST(Decoder, MayBeMetaspaceOrAbsent) {
-  EXPECT_EQ(decode(letters(), {5, 2}), "ab c");
-  EXPECT_EQ(decode(letters(R"("decoder": {"type": "Metaspace", "replacement": "a"},)"), {5, 5}),
+  EXPECT_EQ(letters().decode(Ids{5, 2}), "ab c");
+  EXPECT_EQ(letters(R"("decoder": {"type": "Metaspace", "replacement": "a"},)").decode(Ids{5, 5}),
             "b b");
 }
 
@@ -218,7 +210,7 @@ TEST(RoundTrip, HoldsForRandomTextOnSeveralThreads) {
       std::mt19937 random(seed);
       for (int trial = 0; trial < 1000; ++trial) {
         const std::string text = random_text(random);
-        ASSERT_EQ(decode(tokenizer, tokenizer.encode(text)), text);
+        ASSERT_EQ(tokenizer.decode(tokenizer.encode(text)), text);
       }
     };
     auto other = std::async(std::launch::async, check, 1);
@@ -231,7 +223,7 @@ TEST(RoundTrip, HoldsForLongRuns) {
   const Tokenizer tokenizer = byte_level();
   for (const char character : {' ', '\n', 'a', '7', '!'}) {
     const std::string text(1'000'000, character);
-    EXPECT_TRUE(decode(tokenizer, tokenizer.encode(text)) == text) << character;
+    EXPECT_TRUE(tokenizer.decode(tokenizer.encode(text)) == text) << character;
   }
 }
 
