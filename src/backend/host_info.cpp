@@ -9,6 +9,8 @@
 #include <sstream>
 #include <string_view>
 
+#include "base/cgroup.h"
+
 namespace moerun {
 namespace {
 
@@ -75,12 +77,8 @@ std::int64_t free_host_bytes(const fs::path& root) {
   std::int64_t bytes =
       available_kb ? *available_kb * 1024 : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   for (const CgroupFiles& files : kCgroupVersions) {
-    // A container mounts its own group at the top, whatever its path is called.
-    fs::path folder = root / files.mount;
-    bytes = std::min(bytes, room_in_cgroup(folder, files).value_or(bytes));
     const fs::path group = text_after(root / "proc/self/cgroup", files.marker).value_or("");
-    for (const fs::path& name : group) {
-      folder /= name;
+    for (const fs::path& folder : cgroup_folders(root / files.mount, group)) {
       bytes = std::min(bytes, room_in_cgroup(folder, files).value_or(bytes));
     }
   }

@@ -10,6 +10,8 @@
 #include <string>
 #include <thread>
 
+#include "base/cgroup.h"
+
 namespace moerun {
 namespace {
 
@@ -55,11 +57,7 @@ int cores_in_quota(const fs::path& root) {
   std::string path;
   while (std::getline(groups, id, ':') && std::getline(groups, controllers, ':') &&
          std::getline(groups, path)) {
-    // A container mounts its own group at the top, whatever its path is called.
-    fs::path group = root / "sys/fs/cgroup" / controllers;
-    quota = std::min(quota, quota_of(group));
-    for (const fs::path& name : fs::path(path).relative_path()) {
-      group /= name;
+    for (const fs::path& group : cgroup_folders(root / "sys/fs/cgroup" / controllers, path)) {
       quota = std::min(quota, quota_of(group));
     }
   }
