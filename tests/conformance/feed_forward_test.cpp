@@ -12,8 +12,8 @@
 namespace moerun::conformance {
 namespace {
 
-const std::vector<int> kTileEdges{1,  2,  7,  8,  9,  15,  16,  17,  31,
-                                  32, 33, 63, 64, 65, 127, 128, 129, 300};
+const std::vector<int> kTileEdges{1,  2,  7,  8,  9,  15, 16, 17,  24,  25,  31,
+                                  32, 33, 48, 49, 63, 64, 65, 127, 128, 129, 300};
 
 // The tokens of a step of `count` rows, among the first `known`.
 std::vector<TokenId> step_tokens(int count, int known) {

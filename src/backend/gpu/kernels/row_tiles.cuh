@@ -22,14 +22,19 @@ inline int most_row_tiles(const Product& job, int tile_rows) {
   return (rows + std::min(rows, job.routing.stack_experts()) * (tile_rows - 1)) / tile_rows;
 }
 
+__device__ inline RowTile dense_row_tile(const Product& job, int tile_rows) {
+  const int first = blockIdx.y * tile_rows;
+  return {0, first, min(tile_rows, job.tokens - first)};
+}
+
 // Tiles are numbered expert by expert, and blockIdx.y is this block's. Each warp finds it from the
 // experts' counts. The last expert comes first: a shared one has the most rows, and would end late.
 template <int kTileRows>
 __device__ inline RowTile find_row_tile(const Product& job) {
-  int tile = blockIdx.y;
   if (job.routing.scores == nullptr) {
-    return {0, tile * kTileRows, min(kTileRows, job.tokens - tile * kTileRows)};
+    return dense_row_tile(job, kTileRows);
   }
+  int tile = blockIdx.y;
   constexpr int kOfLane = 9;  // One pass serves 256 experts and a shared one.
 #pragma unroll 1
   for (int start = 0; start < job.routing.stack_experts(); start += kOfLane * kWarpLanes) {

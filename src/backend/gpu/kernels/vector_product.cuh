@@ -4,9 +4,8 @@
 //   aim_at(row)                   says where the input is
 //   start_weights(expert, strip)  and start_input() may begin to load them
 //   await_input()                 is called if the input was started last
-//   multiply()                    returns the sums of the lane's two rows, to be added over its
-//   four
-//                                 neighbours
+//   multiply()                    returns the sums of the lane's two rows, which each
+//                                 group of four lanes then adds up
 #pragma once
 
 #include <algorithm>

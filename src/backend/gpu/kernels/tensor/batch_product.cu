@@ -11,6 +11,8 @@ namespace moerun::gpu::tensor {
 namespace {
 
 constexpr int kTileRows = 32;
+// Experts here have few rows, but for a shared one, whose blocks would end long after the others.
+constexpr int kRoutedTileRows = 16;
 constexpr int kMaxWarps = 8;
 constexpr int kTileBytes = kTileColumns * sizeof(Bf16);  // Of a row of the input.
 constexpr int kRowPadding = 16;  // Bytes, so that eight rows of the panel fall in different banks.
@@ -20,6 +22,7 @@ using BlockRows = BatchRows<kTileRows>;
 
 // Shared memory holds the panel, the rings, and the sums that the cluster sends to this block.
 struct BatchProduct : Product {
+  int tile_rows = 0;    // The most in a tile.
   int warp_strips = 1;  // That a warp takes, one after another.
   int slice_tiles = 0;  // Of a strip, for each block of the cluster.
   int ring_places = 0;  // The ring's depth, or all the chunks that a warp has if that is fewer.
@@ -244,7 +247,8 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes,
   if (job.routing.scores != nullptr && job.ending == Ending::gated) {
     wait_then_start_next();
   }
-  const RowTile tile = find_row_tile<kTileRows>(job);
+  const RowTile tile = job.routing.scores == nullptr ? dense_row_tile(job, job.tile_rows)
+                                                     : find_row_tile<kRoutedTileRows>(job);
   if (tile.count == 0) {
     return;
   }
@@ -261,6 +265,8 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes,
     own.template run<1>(rows);
   } else if (tile.count <= 16) {
     own.template run<2>(rows);
+  } else if (tile.count <= 24) {
+    own.template run<3>(rows);
   } else {
     own.template run<kTileRows / 8>(rows);
   }
@@ -299,9 +305,11 @@ void launch_with(Queue& queue, const Product& product) {
   const bool is_routed = product.routing.scores != nullptr;
   const BlockPlan& plan = is_routed ? kRoutedPlan : kDensePlan;
   const int chunks = ceil_div(weights.strip_tiles, kChunk);
-  const int row_tiles = most_row_tiles(product, kTileRows);
+  const int row_tiles = most_row_tiles(product, is_routed ? kRoutedTileRows : kTileRows);
 
   BatchProduct job{product};
+  // A dense product takes as long as its largest tile, so its tiles are equal.
+  job.tile_rows = is_routed ? kRoutedTileRows : ceil_div(product.tokens, row_tiles);
   job.warp_strips = ceil_div(plan.least_chunks, chunks);
   const int groups = ceil_div(weights.strips, plan.warps * job.warp_strips);
   const int slices =
@@ -309,9 +317,8 @@ void launch_with(Queue& queue, const Product& product) {
   job.slice_tiles = ceil_div(weights.strip_tiles, slices);
   job.uses_bulk_copies = queue.has_bulk_copies();
 
-  const int rows = std::min(product.tokens, kTileRows);
-  const int octets = rows > 16 ? kTileRows / 8 : ceil_div(rows, 8);
-  const int sum_bytes = slices == 1 ? 0 : kMaxWarps * octets * kOctetBytes;
+  const int rows = std::min(product.tokens, job.tile_rows);
+  const int sum_bytes = slices == 1 ? 0 : kMaxWarps * ceil_div(rows, 8) * kOctetBytes;
   const auto panel_of = [&](int tiles) { return rows * (tiles * kTileBytes + kRowPadding); };
   const int least_panel = panel_of(std::min(kChunk, job.slice_tiles));
   const int most_bytes = queue.max_shared_bytes() - kStaticBytes;

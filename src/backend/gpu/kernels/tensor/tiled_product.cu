@@ -240,6 +240,15 @@ int rows_of_expert(const Product& job) {
   return job.tokens * job.routing.token_rows / job.routing.stack_experts();
 }
 
+// Where tiles overtake the batch product on an H200, at the shapes of Qwen3, Qwen3.5 and gpt-oss.
+// That is sooner for a matrix as tall as an output head, which gives each SM several blocks.
+int least_rows(const Queue& queue, const Product& job) {
+  if (job.routing.scores != nullptr) {
+    return 11;
+  }
+  return job.weights.strips >= 4 * 8 * queue.multiprocessors() ? 17 : 49;
+}
+
 template <class Decoder>
 void launch_with(Queue& queue, const Product& job) {
   constexpr int kMostRowsForSmallTiles = 48;
@@ -267,9 +276,7 @@ void launch_with(Queue& queue, const Product& job) {
 }  // namespace
 
 bool fills_tiles(const Queue& queue, const Product& product) {
-  // Where the two took equally long on an H200, at the shapes of Qwen3 and gpt-oss.
-  const int least_rows = product.routing.scores == nullptr ? 33 : 11;
-  return rows_of_expert(product) >= least_rows && fills(queue, product, 64, 8);
+  return rows_of_expert(product) >= least_rows(queue, product) && fills(queue, product, 64, 8);
 }
 
 void launch_tiled_product(Queue& queue, const Product& product) {

@@ -67,14 +67,7 @@ __device__ inline void pin(std::uint32_t (&operand)[kCount]) {
 template <int kTokens, bool kTransposed = false>
 __device__ inline void wgmma(float (&sums)[kTokens / 2], const std::uint32_t (&a)[4],
                              std::uint64_t b) {
-  if constexpr (kTokens == 16) {
-    asm volatile(
-        "wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 "
-        "{%0, %1, %2, %3, %4, %5, %6, %7}, "
-        "{%8, %9, %10, %11}, %12, 1, 1, 1, %13;"
-        : MOERUN_EIGHT_SUMS(0)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kTransposed}));
-  } else if constexpr (kTokens == 32) {
+  if constexpr (kTokens == 32) {
     asm volatile(
         "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
         "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
@@ -89,16 +82,6 @@ __device__ inline void wgmma(float (&sums)[kTokens / 2], const std::uint32_t (&a
         "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
         : MOERUN_EIGHT_SUMS(0), MOERUN_EIGHT_SUMS(8), MOERUN_EIGHT_SUMS(16), MOERUN_EIGHT_SUMS(24)
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kTransposed}));
-  } else if constexpr (kTokens == 96) {
-    asm volatile(
-        "wgmma.mma_async.sync.aligned.m64n96k16.f32.bf16.bf16 "
-        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, "
-        "%18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34,"
-        " %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47}, "
-        "{%48, %49, %50, %51}, %52, 1, 1, 1, %53;"
-        : MOERUN_EIGHT_SUMS(0), MOERUN_EIGHT_SUMS(8), MOERUN_EIGHT_SUMS(16), MOERUN_EIGHT_SUMS(24),
-          MOERUN_EIGHT_SUMS(32), MOERUN_EIGHT_SUMS(40)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kTransposed}));
   } else if constexpr (kTokens == 128) {
     asm volatile(
         "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
@@ -111,7 +94,7 @@ __device__ inline void wgmma(float (&sums)[kTokens / 2], const std::uint32_t (&a
           MOERUN_EIGHT_SUMS(32), MOERUN_EIGHT_SUMS(40), MOERUN_EIGHT_SUMS(48), MOERUN_EIGHT_SUMS(56)
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kTransposed}));
   } else {
-    static_assert(kTokens == 16, "no instruction of this width is listed");
+    static_assert(kTokens == 32, "no instruction of this width is listed");
   }
 }
 
