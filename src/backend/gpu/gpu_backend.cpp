@@ -66,6 +66,11 @@ struct GraphKey {
   auto operator<=>(const GraphKey&) const = default;
 };
 
+struct RecordedStep {
+  Graph graph;
+  MoePath moe_path = MoePath::none;
+};
+
 class GpuBackend final : public Backend {
  public:
   GpuBackend(const Device& device, const ModelDescription& model, const Capacity& capacity,
@@ -183,14 +188,12 @@ class GpuBackend final : public Backend {
     if (graphs_.size() > kMaxGraphs) {
       graphs_.clear();
     }
-    auto& [graph, moe_path] = graphs_[{&ticket, choices_of(policy_), lists.shape, stages}];
-    if (!graph) {
-      queue_.begin_graph();
-      moe_path = run(ticket, lists, stages);
-      graph = queue_.end_graph();
+    RecordedStep& step = graphs_[{&ticket, choices_of(policy_), lists.shape, stages}];
+    if (!step.graph) {
+      step.graph = queue_.record([&] { step.moe_path = run(ticket, lists, stages); });
     }
-    check(cudaGraphLaunch(graph.get(), queue_.stream()), "launching a graph");
-    return moe_path;
+    check(cudaGraphLaunch(step.graph.get(), queue_.stream()), "launching a graph");
+    return step.moe_path;
   }
 
   Device device_;
@@ -203,7 +206,7 @@ class GpuBackend final : public Backend {
   std::vector<Ticket> tickets_;
   std::int64_t submitted_ = 0;
   std::int64_t collected_ = 0;
-  std::map<GraphKey, std::pair<Graph, MoePath>> graphs_;
+  std::map<GraphKey, RecordedStep> graphs_;
   BackendReport report_;
   std::int64_t least_free_bytes_ = 0;
 };

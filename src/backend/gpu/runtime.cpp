@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <exception>
 
 #include "backend/gpu/kernels/repack.h"
 #include "base/fail.h"
@@ -104,14 +105,22 @@ void Queue::wait() {
   check(cudaStreamSynchronize(stream()), "running kernels");
 }
 
-void Queue::begin_graph() {
+Graph Queue::record(const std::function<void()>& launches) {
   check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "recording a graph");
-}
-
-Graph Queue::end_graph() {
+  // A stream that is left recording refuses to be waited for, even for the steps already in it.
+  std::exception_ptr failure;
+  try {
+    launches();
+  } catch (...) {
+    failure = std::current_exception();
+  }
   cudaGraph_t recorded = nullptr;
-  check(cudaStreamEndCapture(stream(), &recorded), "recording a graph");
+  const cudaError_t status = cudaStreamEndCapture(stream(), &recorded);
   const Owned<cudaGraph_t, cudaGraphDestroy> owner(recorded);
+  if (failure) {
+    std::rethrow_exception(failure);
+  }
+  check(status, "recording a graph");
   cudaGraphExec_t graph = nullptr;
   check(cudaGraphInstantiateWithFlags(&graph, recorded, 0), "preparing a graph");
   return Graph(graph);

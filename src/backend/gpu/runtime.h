@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <type_traits>
 #include <unordered_map>
@@ -94,9 +95,8 @@ class Queue {
   void zero(void* memory, std::int64_t bytes);
   void wait();
 
-  // The launches between these two calls are recorded and not run.
-  void begin_graph();
-  Graph end_graph();
+  // Records what `launches` queues, and runs none of it.
+  Graph record(const std::function<void()>& launches);
 
  private:
   void launch_untyped(const void* kernel, const LaunchShape& shape, void* arguments);
