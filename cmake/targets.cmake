@@ -31,4 +31,6 @@ function(moerun_test name)
   set_source_files_properties(${ARG_SOURCES} PROPERTIES COMPILE_OPTIONS -O0)
   target_compile_options(${name} PRIVATE -O1)
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  # Property tests repeat under CTest. Run by hand, they draw a new seed and print it.
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT RC_PARAMS=seed=1)
 endfunction()
