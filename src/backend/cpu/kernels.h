@@ -95,8 +95,8 @@ struct RunningSoftmax {
 constexpr int kStateColumns = 32;
 
 // One token's effect on a strip of a recurrent head's matrix S, whose lanes are values so that no
-// sum crosses lanes: S = kept S, then S += strength key (values - key^T S), and results = query^T
-// S.
+// sum crosses lanes: S = kept S, then S += strength key (values - key^T S), and at last
+// results = query^T S.
 struct StateUpdate {
   float* state = nullptr;  // [key_size, kStateColumns]
   int key_size = 0;
