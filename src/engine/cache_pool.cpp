@@ -33,6 +33,7 @@ int CachePool::take_slot() {
 
 int CachePool::take_page() {
   const int page = take_last(free_pages_);
+  holders_[page].is_sound = false;
   share_page(page, Holder::sequence);
   return page;
 }
@@ -60,6 +61,12 @@ void CachePool::release_page(int page, Holder holder) {
 void CachePool::release_pages(const Sequence& sequence) {
   for (auto page = sequence.pages.rbegin(); page != sequence.pages.rend(); ++page) {
     release_page(*page, Holder::sequence);
+  }
+}
+
+void CachePool::mark_sound(const Sequence& sequence) {
+  for (const int page : sequence.pages) {
+    holders_[page].is_sound = true;
   }
 }
 

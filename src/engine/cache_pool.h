@@ -34,10 +34,15 @@ class CachePool {
   void release_page(int page, Holder holder);
   void release_pages(const Sequence& sequence);
 
+  // A page is sound, until it is taken anew, once a sequence that holds it has had finite logits.
+  void mark_sound(const Sequence& sequence);
+  [[nodiscard]] bool is_sound(int page) const { return holders_[page].is_sound; }
+
  private:
   struct Holders {
     int sequences = 0;
     int nodes = 0;  // Of the tree.
+    bool is_sound = false;
   };
 
   std::vector<int> free_slots_;  // Taken from the back, so that a host touches little memory.

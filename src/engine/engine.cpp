@@ -125,15 +125,27 @@ std::vector<TokenEvent> Engine::collect_step() {
     if (!event) {
       continue;
     }
-    const bool is_finite = event->finish != Finish::not_finite;
-    generated_tokens_ += is_finite ? 1 : 0;
-    if (event->finish != Finish::no) {
-      // A step that was queued ahead feeds this token, so the cache can keep that too.
-      scheduler_.end(output.request, is_finite);
+    if (event->finish != Finish::not_finite) {
+      ++generated_tokens_;
+      if (event->finish != Finish::no) {
+        // A step that was queued ahead feeds this token, so the cache can keep that too.
+        scheduler_.end(output.request);
+      }
+    } else if (scheduler_.retry(output.request)) {
+      disown_queued_outputs(output.request);
+      continue;
     }
     events.push_back(std::move(*event));
   }
   return events;
+}
+
+void Engine::disown_queued_outputs(RequestId id) {
+  for (std::vector<Output>& outputs : queued_) {
+    for (Output& output : outputs) {
+      output.request = output.request == id ? kNobody : output.request;
+    }
+  }
 }
 
 }  // namespace moerun

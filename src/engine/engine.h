@@ -38,7 +38,8 @@ class Engine {
   [[nodiscard]] bool busy() const;
 
   // Waits for one step and returns its tokens, of which a part of a prompt has none. On a GPU the
-  // next step is then already queued, so the caller's work on the tokens delays nothing.
+  // next step is then already queued, so the caller's work on the tokens delays nothing. If the
+  // backend throws, so does this, and the engine must not be used again.
   Events advance();
 
   [[nodiscard]] EngineStatistics statistics() const;
@@ -51,6 +52,8 @@ class Engine {
   [[nodiscard]] std::int64_t steps() const { return steps_; }
 
  private:
+  static constexpr RequestId kNobody = -1;
+
   // What a queued step will return for one request.
   struct Output {
     RequestId request = 0;
@@ -62,6 +65,7 @@ class Engine {
   bool find_pages();
   bool submit_step();
   std::vector<TokenEvent> collect_step();
+  void disown_queued_outputs(RequestId id);
 
   Backend& backend_;
   int context_;

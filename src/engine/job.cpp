@@ -46,7 +46,7 @@ TokensSoFar Job::so_far() const {
 }
 
 std::span<const TokenId> Job::skippable() const {
-  const bool scores_prompt = request_.prompt_logprobs && so_far().reply.empty();
+  const bool scores_prompt = request_.prompt_logprobs && !has_replied();
   return tokens().first(scores_prompt ? prompt_logprobs_.size() : tokens_.size() - 1);
 }
 
@@ -57,6 +57,7 @@ bool Job::may_grow() const {
 void Job::start(Sequence sequence) {
   sequence_ = std::move(sequence);
   has_started_ = true;
+  may_share_ = request_.reuse_prefix;
   decodes_ = false;
 }
 

@@ -40,6 +40,15 @@ class Job {
   [[nodiscard]] Sequence& sequence() { return sequence_; }
   [[nodiscard]] int position() const { return sequence_.position; }
 
+  // Whether it has had finite logits after its whole prompt.
+  [[nodiscard]] bool has_replied() const { return tokens_.size() > request_.prompt.size(); }
+
+  // Whether its sequence may have taken pages from the prefix cache, or given it some.
+  [[nodiscard]] bool may_share() const { return may_share_; }
+
+  // From now on it neither takes nor gives any.
+  void leave_cache() { request_.reuse_prefix = false; }
+
   // Whether it has fed its prompt, and feeds one token a step.
   [[nodiscard]] bool decodes() const { return decodes_; }
 
@@ -72,6 +81,7 @@ class Job {
   Sequence sequence_;
   std::set<int> cuts_;
   bool has_started_ = false;
+  bool may_share_ = false;
   bool decodes_ = false;
 };
 

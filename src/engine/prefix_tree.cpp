@@ -1,6 +1,7 @@
 #include "engine/prefix_tree.h"
 
 #include <algorithm>
+#include <functional>
 #include <iterator>
 
 namespace moerun {
@@ -149,6 +150,16 @@ bool PrefixTree::evict_snapshot() {
   }
   drop_snapshot(*snapshots_.front());
   return true;
+}
+
+void PrefixTree::drop_unsound() {
+  std::vector<Node*> longest_first(by_age_.begin(), by_age_.end());
+  std::ranges::sort(longest_first, std::greater(), &Node::end);
+  for (Node* node : longest_first) {
+    if (node->children == 0 && !pool_.is_sound(node->page)) {
+      erase(*node);
+    }
+  }
 }
 
 void PrefixTree::drop_snapshot(Node& node) {

@@ -43,6 +43,10 @@ class PrefixTree {
   bool evict_page();
   bool evict_snapshot();
 
+  // Drops the nodes whose pages are not sound. A sequence that uses such a page must insert no
+  // more: the sequences that share its later pages might then not use their ancestors.
+  void drop_unsound();
+
  private:
   static constexpr int kRoot = -1;
 

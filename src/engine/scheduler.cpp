@@ -24,21 +24,52 @@ void Scheduler::add(Job job) {
   changed_ = true;
 }
 
-void Scheduler::end(RequestId id, bool keep) {
+void Scheduler::end(RequestId id) {
   if (const auto job = running_.extract(id)) {
-    release(job.mapped(), keep);
+    release(job.mapped());
   }
   waiting_.erase(id);
   leads_.erase(id);
   changed_ = true;
 }
 
-void Scheduler::release(Job& job, bool keep) {
-  if (keep && job.request().reuse_prefix && job.position() > 0) {
-    cache_.retire(job.sequence(), job.tokens());
-  } else {
+void Scheduler::release(Job& job) {
+  if (!job.request().reuse_prefix || job.position() == 0) {
     cache_.discard(job.sequence());
+    return;
   }
+  cache_.retire(job.sequence(), job.tokens());
+  if (job.has_replied()) {
+    cache_.mark_sound(job.sequence());
+  }
+}
+
+bool Scheduler::retry(RequestId id) {
+  auto entry = running_.extract(id);
+  Job& job = entry.mapped();
+  cache_.discard(job.sequence());
+  leads_.erase(id);
+  changed_ = true;
+  if (!job.may_share()) {
+    return false;
+  }
+  purge_cache();
+  job.leave_cache();
+  waiting_.insert(std::move(entry));
+  return true;
+}
+
+// A prompt is cached as it is submitted, before its logits show whether it is finite. And a NaN can
+// reach the earlier tokens of its step, so even a prefix of good tokens may be spoiled.
+void Scheduler::purge_cache() {
+  for (auto& [id, job] : running_) {
+    if (job.has_replied()) {
+      cache_.mark_sound(job.sequence());
+    } else {
+      job.leave_cache();
+    }
+  }
+  cache_.drop_unsound();
 }
 
 std::vector<StartEvent> Scheduler::admit() {
@@ -137,7 +168,7 @@ bool Scheduler::grow() {
 
 void Scheduler::preempt() {
   auto youngest = running_.extract(std::prev(running_.end()));
-  release(youngest.mapped(), true);
+  release(youngest.mapped());
   waiting_.insert(std::move(youngest));
   ++totals_.preemptions;
   changed_ = true;

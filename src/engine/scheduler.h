@@ -22,9 +22,14 @@ class Scheduler {
 
   void add(Job job);
 
-  // Ends a job, if there is one with that id. Unless `keep` is false, the cache keeps what it fed,
-  // so every token that it fed must have been delivered.
-  void end(RequestId id, bool keep = true);
+  // Ends a job, if there is one with that id. The cache keeps what it fed, so every token that it
+  // fed must have been delivered.
+  void end(RequestId id);
+
+  // Takes a running job whose logits were not finite. The cause may be in pages that another job
+  // computed, so one that shared any waits to run again without the cache, and this returns true.
+  // Otherwise the job has ended.
+  bool retry(RequestId id);
 
   // Whether a job waits, and something has changed since `admit` left it waiting.
   [[nodiscard]] bool may_admit() const { return changed_ && !waiting_.empty(); }
@@ -56,7 +61,8 @@ class Scheduler {
   [[nodiscard]] bool has_room(const Job& job, const Prefix& prefix) const;
   void start(Job& job, const Prefix& prefix);
   void plan_snapshots(Job& job, const Prefix& prefix);
-  void release(Job& job, bool keep);
+  void release(Job& job);
+  void purge_cache();
 
   Backend& backend_;
   int parallel_;

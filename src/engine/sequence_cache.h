@@ -43,6 +43,10 @@ class SequenceCache {
   // Ends the sequence, and caches no more of it.
   void discard(const Sequence& sequence);
 
+  // As CachePool's and PrefixTree's.
+  void mark_sound(const Sequence& sequence) { pool_.mark_sound(sequence); }
+  void drop_unsound() { tree_.drop_unsound(); }
+
  private:
   bool make_room_for_slot() { return pool_.free_slots() > 0 || tree_.evict_snapshot(); }
   bool make_room_for_page();
