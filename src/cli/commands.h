@@ -11,10 +11,8 @@
 
 namespace moerun::cli {
 
-struct ChatOptions : ReplyOptions {
+struct ChatOptions : ConversationOptions {
   ModelOptions model;
-  std::optional<std::string> system;
-  std::optional<bool> think;
   std::optional<std::string> chat_template;
 };
 
@@ -74,6 +72,7 @@ struct BenchOptions {
 
 struct TuneOptions {
   std::string device = "auto";
+  int threads = 0;
   std::optional<std::string> csv_file;
 };
 

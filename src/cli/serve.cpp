@@ -4,8 +4,7 @@
 #include "base/fail.h"
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "engine/generation_config.h"
-#include "runner/setup.h"
+#include "runner/model_text.h"
 #include "server/server.h"
 
 namespace moerun::cli {
@@ -17,41 +16,17 @@ using server::ServedModel;
 constexpr int kParallelOnGpu = 32;
 constexpr int kParallelOnCpu = 16;
 
-// A model with no template still serves completions.
-void load_chat_format(ServedModel& model, const Setup& setup, const ChatOptions& options) {
-  try {
-    model.chat = ChatFormat::load(setup.folder, model.tokenizer, options.chat_template);
-  } catch (const Error& error) {
-    if (options.chat_template) {
-      throw;
-    }
-    tell(fmt::format("warning: only /v1/completions will generate, since {}", error.what()));
-  }
-}
-
 std::shared_ptr<ServedModel> describe(const Setup& setup, const ChatOptions& options) {
-  const bool is_synthetic = options.model.synthetic.has_value();
-  auto model = std::make_shared<ServedModel>(is_synthetic ? Tokenizer::of_bytes()
-                                                          : Tokenizer::load(setup.folder));
+  auto model = std::make_shared<ServedModel>(ModelText(setup, options.chat_template));
+  if (!model->chat) {
+    tell(fmt::format("warning: only /v1/completions will generate, since {}", model->why_no_chat));
+  }
   model->name = setup.model.name;
-  model->is_synthetic = is_synthetic;
+  model->is_synthetic = options.model.synthetic.has_value();
   model->vocab_size = setup.model.vocab_size;
   model->bos_token = named_token(setup.folder, "bos_token");
   model->eos_token = named_token(setup.folder, "eos_token");
-  load_chat_format(*model, setup, options);
-  GenerationConfig config;
-  if (!is_synthetic) {
-    config = read_generation_config(
-        setup.folder, [&](std::string_view text) { return model->tokenizer.find(text); });
-  }
-  model->stop_tokens = config.stop_tokens;
-  server::Defaults& defaults = model->defaults;
-  defaults.sampling = options.sampling.applied_to(config.sampling);
-  defaults.has_seed = options.sampling.seed.has_value();
-  defaults.max_tokens = options.max_tokens;
-  defaults.stops = options.stops;
-  defaults.system = options.system;
-  defaults.think = options.think;
+  model->defaults = static_cast<const ConversationOptions&>(options);
   return model;
 }
 
@@ -64,15 +39,7 @@ server::LoadedModel load(const ServeOptions& options) {
   model->parallel = std::min(parallel, capacity.slots);
   model->context = capacity.context;
   model->pages = capacity.pages;
-  if (!setup.device.why_no_gpu.empty()) {
-    tell(fmt::format("using the CPU: {}", setup.device.why_no_gpu));
-  }
-  server::LoadedModel loaded;
-  loaded.model = model;
-  loaded.backend = setup.load(capacity);
-  loaded.engine = std::make_unique<Engine>(*loaded.backend, setup.device.kind, capacity,
-                                           setup.model, model->parallel);
-  return loaded;
+  return {setup.load_engine(capacity, model->parallel), model};
 }
 
 }  // namespace

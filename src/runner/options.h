@@ -57,6 +57,11 @@ struct ReplyOptions {
   std::vector<std::string> stops;
 };
 
+struct ConversationOptions : ReplyOptions {
+  std::optional<std::string> system;
+  std::optional<bool> think;
+};
+
 // Each throws a BadArgument that names the option at fault.
 void check_options(const ModelOptions& options, int parallel);
 void check_options(const ReplyOptions& options);

@@ -1,43 +1,16 @@
 #include "runner/runner.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <iterator>
 #include <utility>
 
-#include "base/fail.h"
 #include "base/interruption.h"
 
 namespace moerun {
-namespace {
-
-// std::random_device would raise the glibc that the library needs from 2.35 to 2.36.
-std::uint64_t random_seed() {
-  std::uint64_t seed = 0;
-  if (getentropy(&seed, sizeof seed) != 0) {
-    fail("the system gives no random numbers for a seed");
-  }
-  return seed;
-}
-
-}  // namespace
 
 Runner::Runner(const ModelOptions& options, const std::optional<std::string>& chat_template,
                Teller tell)
-    : setup_(options, std::move(tell)),
-      tokenizer_(Tokenizer::load(setup_.folder)),
-      config_(read_generation_config(
-          setup_.folder, [&](std::string_view text) { return tokenizer_.find(text); })) {
-  try {
-    format_ = ChatFormat::load(setup_.folder, tokenizer_, chat_template);
-  } catch (const Error&) {
-    if (chat_template) {
-      throw;
-    }
-    why_no_format_ = std::current_exception();  // A base model still continues a text.
-  }
-}
+    : setup_(options, std::move(tell)), text_(setup_, chat_template) {}
 
 Runner Runner::open(const ModelOptions& options, const std::optional<std::string>& chat_template,
                     int parallel) {
@@ -49,32 +22,30 @@ Runner Runner::open(const ModelOptions& options, const std::optional<std::string
 
 void Runner::load(const Demand& demand) {
   const Capacity capacity = setup_.plan(demand);
-  if (!setup_.device.why_no_gpu.empty()) {
-    setup_.tell(fmt::format("using the CPU: {}", setup_.device.why_no_gpu));
-  }
-  engine_ = std::make_shared<SharedEngine>(setup_, capacity, std::max(demand.parallel, 1));
+  engine_ =
+      std::make_shared<SharedEngine>(setup_.load_engine(capacity, std::max(demand.parallel, 1)));
   reuses_prefixes_ = demand.parallel > 0;
   context_ = capacity.context;
 }
 
 std::vector<TokenId> Runner::tokenize(std::string_view text, bool add_special) const {
-  return blaming_caller([&] { return tokenizer_.encode(text, add_special); });
+  return blaming_caller([&] { return text_.tokenizer.encode(text, add_special); });
 }
 
 std::string Runner::detokenize(std::span<const TokenId> tokens) const {
   blaming_caller([&] { check_token_ids(tokens, setup_.model.vocab_size, "the list"); });
-  return tokenizer_.decode(tokens);
+  return text_.tokenizer.decode(tokens);
 }
 
 void Runner::require_template() const {
-  if (why_no_format_) {
-    std::rethrow_exception(why_no_format_);
+  if (!text_.chat) {
+    throw Error(text_.why_no_chat);
   }
 }
 
 ChatPrompt Runner::chat_prompt(const Json& request) const {
   require_template();
-  return checked(blaming_caller([&] { return format_->prompt(request); }));
+  return checked(blaming_caller([&] { return text_.chat->prompt(request); }));
 }
 
 ChatPrompt Runner::raw_prompt(std::string_view text) const {
@@ -99,19 +70,17 @@ void Runner::check_prompt(std::span<const TokenId> tokens) const {
 ReplyStream Runner::reply(const ChatPrompt& prompt, const ReplyOptions& options) const {
   check_options(options);
   check_prompt(prompt.tokens);
-  SamplingRule sampling = config_.sampling;
-  sampling.seed = random_seed();
   Request request;
   request.prompt = prompt.tokens;
-  request.sampling = options.sampling.applied_to(sampling);
+  request.sampling = text_.sampling(options.sampling);
   request.max_tokens = options.max_tokens.value_or(kMaxContext);
-  request.stop_tokens = config_.stop_tokens;
+  request.stop_tokens = text_.config.stop_tokens;
   std::ranges::copy(prompt.stop_tokens, std::back_inserter(request.stop_tokens));
   if (reuses_prefixes_) {
     request.reuse_prefix = true;
     request.snapshot_positions = prompt.snapshots;
   }
-  return {engine_, std::move(request), ReplyParser(tokenizer_, prompt.reply, options.stops)};
+  return {engine_, std::move(request), ReplyParser(text_.tokenizer, prompt.reply, options.stops)};
 }
 
 void Runner::score(std::span<const TokenId> tokens, float* logprobs, float* logits) const {

@@ -1,7 +1,6 @@
 // A checkpoint with its tokenizer and its engine: text goes in, and replies come out.
 #pragma once
 
-#include <exception>
 #include <memory>
 #include <optional>
 #include <span>
@@ -9,11 +8,10 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/generation_config.h"
+#include "runner/model_text.h"
 #include "runner/options.h"
 #include "runner/reply_stream.h"
 #include "runner/setup.h"
-#include "text/chat_format.h"
 
 namespace moerun {
 
@@ -32,7 +30,7 @@ class Runner {
   void load(const Demand& demand);
 
   [[nodiscard]] const Setup& setup() const { return setup_; }
-  [[nodiscard]] const SamplingRule& default_sampling() const { return config_.sampling; }
+  [[nodiscard]] const SamplingRule& default_sampling() const { return text_.config.sampling; }
   [[nodiscard]] int context() const { return context_; }
 
   [[nodiscard]] std::vector<TokenId> tokenize(std::string_view text, bool add_special) const;
@@ -61,10 +59,7 @@ class Runner {
   [[nodiscard]] ChatPrompt checked(ChatPrompt prompt) const;
 
   Setup setup_;
-  Tokenizer tokenizer_;
-  GenerationConfig config_;
-  std::optional<ChatFormat> format_;
-  std::exception_ptr why_no_format_;
+  ModelText text_;
   int context_ = 0;
   bool reuses_prefixes_ = false;
   std::shared_ptr<SharedEngine> engine_;

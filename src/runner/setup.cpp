@@ -59,6 +59,16 @@ std::unique_ptr<Backend> Setup::load(const Capacity& capacity) const {
   return make_backend(device, describe(capacity.context), capacity, policy);
 }
 
+LoadedEngine Setup::load_engine(const Capacity& capacity, int parallel) const {
+  if (!device.why_no_gpu.empty()) {
+    tell(fmt::format("using the CPU: {}", device.why_no_gpu));
+  }
+  LoadedEngine loaded;
+  loaded.backend = load(capacity);
+  loaded.engine = std::make_unique<Engine>(*loaded.backend, device.kind, capacity, model, parallel);
+  return loaded;
+}
+
 std::string Setup::expert_format() const {
   for (const Layer& layer : model.layers) {
     if (const auto* routed = std::get_if<RoutedExperts>(&layer.feed_forward)) {

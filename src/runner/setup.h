@@ -9,12 +9,18 @@
 
 #include "backend/device.h"
 #include "engine/capacity.h"
+#include "engine/engine.h"
 #include "runner/options.h"
 
 namespace moerun {
 
 // Takes a line for the user: a warning, or news of what takes time.
 using Teller = std::function<void(std::string_view line)>;
+
+struct LoadedEngine {
+  std::unique_ptr<Backend> backend;
+  std::unique_ptr<Engine> engine;  // On that backend.
+};
 
 // Making one finds the device, fetches the files and checks them, but reads no weights.
 struct Setup {
@@ -25,6 +31,9 @@ struct Setup {
 
   // Checks that the memory is there, and loads the weights.
   [[nodiscard]] std::unique_ptr<Backend> load(const Capacity& capacity) const;
+
+  // As `load`, for replies, of which `parallel` may run at once. Says why no GPU is in use.
+  [[nodiscard]] LoadedEngine load_engine(const Capacity& capacity, int parallel) const;
 
   // The name of the experts' format, or of the feed-forward's in a dense model.
   [[nodiscard]] std::string expert_format() const;

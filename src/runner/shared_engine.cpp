@@ -19,13 +19,9 @@ void SharedEngine::FairMutex::unlock() {
   served_ticket_.notify_all();
 }
 
-SharedEngine::SharedEngine(const Setup& setup, const Capacity& capacity, int parallel)
-    : backend_(setup.load(capacity)),
-      engine_(*backend_, setup.device.kind, capacity, setup.model, parallel) {}
-
 RequestId SharedEngine::add(Request request) {
   const std::scoped_lock lock(mutex_);
-  const RequestId id = engine_.add(std::move(request));
+  const RequestId id = loaded_.engine->add(std::move(request));
   unread_.try_emplace(id);
   return id;
 }
@@ -46,7 +42,7 @@ void SharedEngine::step() {
   // The reference backend reads weights in each step, and a step must not stop half way.
   const InterruptionScope uninterrupted([] { return false; });
   try {
-    Events events = engine_.advance();
+    Events events = loaded_.engine->advance();
     for (const StartEvent& event : events.started) {
       unread_.at(event.request).started.push_back(event);
     }
@@ -64,7 +60,7 @@ void SharedEngine::remove(RequestId id) noexcept {
   unread_.erase(id);
   try {
     if (!fault_) {
-      engine_.cancel(id);
+      loaded_.engine->cancel(id);
     }
   } catch (...) {
     fault_ = std::current_exception();

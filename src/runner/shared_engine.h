@@ -6,16 +6,15 @@
 #include <exception>
 #include <map>
 #include <memory>
+#include <utility>
 
-#include "engine/engine.h"
 #include "runner/setup.h"
 
 namespace moerun {
 
 class SharedEngine {
  public:
-  // Loads the weights.
-  SharedEngine(const Setup& setup, const Capacity& capacity, int parallel);
+  explicit SharedEngine(LoadedEngine loaded) : loaded_(std::move(loaded)) {}
 
  private:
   friend class RunningRequest;
@@ -38,8 +37,7 @@ class SharedEngine {
   void step();
 
   FairMutex mutex_;
-  std::unique_ptr<Backend> backend_;
-  Engine engine_;
+  LoadedEngine loaded_;
   std::map<RequestId, Events> unread_;
   std::exception_ptr fault_;  // After one, the cache cannot be trusted, so every call throws it.
 };

@@ -9,10 +9,10 @@ file(READ page.html MOERUN_PAGE)
 configure_file(page.h.in ${PROJECT_BINARY_DIR}/generated/server/page.h @ONLY)
 
 moerun_library(moerun_server
-  SOURCES access.cpp engine_thread.cpp generation.cpp jobs.cpp json.cpp metrics.cpp reply.cpp
-          server.cpp api/chat_completions.cpp api/completions.cpp api/messages.cpp api/queries.cpp
-          api/responses.cpp api/responses_reply.cpp
-  LINKS moerun_http moerun_engine moerun_chat)
+  SOURCES access.cpp api_error.cpp engine_thread.cpp generation.cpp jobs.cpp json.cpp metrics.cpp
+          reply.cpp request_body.cpp server.cpp api/chat_completions.cpp api/completions.cpp
+          api/messages.cpp api/queries.cpp api/responses.cpp api/responses_reply.cpp
+  LINKS moerun_http moerun_runner)
 target_include_directories(moerun_server PRIVATE ${PROJECT_BINARY_DIR}/generated)
 
 # These are mostly templates, slow to optimize further, and a token spends microseconds in them.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "server/http.h"
 
 namespace moerun::server {
 
@@ -26,5 +27,10 @@ struct ApiError : Error {
 
 // Agents recognise a prompt that is too long by this code.
 constexpr const char* kOverflowCode = "context_length_exceeded";
+
+HttpResponse error_response(const ApiError& error, Dialect dialect);
+
+// The exception being handled, as a client is told: a fault of the server, unless it is an Error.
+ApiError current_api_error();
 
 }  // namespace moerun::server

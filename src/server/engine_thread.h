@@ -13,15 +13,13 @@
 #include <utility>
 #include <vector>
 
-#include "engine/engine.h"
+#include "runner/setup.h"
 #include "server/served_model.h"
 
 namespace moerun::server {
 
-struct LoadedModel {
+struct LoadedModel : LoadedEngine {
   std::shared_ptr<const ServedModel> model;
-  std::unique_ptr<Backend> backend;
-  std::unique_ptr<Engine> engine;
 };
 
 // Names a request before the engine has seen it. Events carry it in place of the engine's id.

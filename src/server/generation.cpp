@@ -14,32 +14,31 @@ constexpr int kMaxChoices = 1024;
 constexpr std::size_t kMaxStops = 64;
 constexpr std::size_t kMaxStopBytes = 1024;
 
-constexpr std::string_view kUnconstrained = "is not supported: output cannot be constrained yet";
-
-std::uint64_t read_seed(const Defaults& defaults, const Field& seed) {
-  if (!seed) {
-    return defaults.has_seed ? defaults.sampling.seed : random_number();
-  }
+// Nothing for -1, which asks for any.
+std::optional<std::uint64_t> read_seed(const Field& seed) {
   if (!seed.json().is_number_integer()) {
     seed.reject("must be a whole number");
   }
-  const auto value = seed.json().get<std::uint64_t>();
   const bool asks_for_any = !seed.json().is_number_unsigned() && seed.json() == -1;
-  return asks_for_any ? random_number() : value;
+  return asks_for_any ? std::nullopt : std::optional(seed.json().get<std::uint64_t>());
 }
 
-SamplingRule read_sampling(const Defaults& defaults, const Field& body) {
-  SamplingRule rule = defaults.sampling;
-  for (const SamplingParameter& parameter : kSamplingParameters) {
+// The request's choices, over those of the server's flags.
+SamplingOptions read_sampling(SamplingOptions options, const Field& body) {
+  for (int index = 0; index < std::ssize(kSamplingParameters); ++index) {
+    const SamplingParameter& parameter = kSamplingParameters.at(index);
     if (const Field value = body[parameter.name]) {
-      rule.*parameter.field = static_cast<float>(value.number(parameter.lowest, parameter.highest));
+      options.parameters[index] =
+          static_cast<float>(value.number(parameter.lowest, parameter.highest));
     }
   }
   if (const Field top_k = body["top_k"]) {
-    rule.top_k = std::max(top_k.integer(-1), 0);
+    options.top_k = std::max(top_k.integer(-1), 0);
   }
-  rule.seed = read_seed(defaults, body["seed"]);
-  return rule;
+  if (const Field seed = body["seed"]) {
+    options.seed = read_seed(seed);
+  }
+  return options;
 }
 
 std::vector<std::string> read_stops(const Field& field) {
@@ -53,6 +52,14 @@ std::vector<std::string> read_stops(const Field& field) {
   return stops;
 }
 
+bool has_system_message(const Field& messages) {
+  return std::ranges::any_of(messages.items(), [](const Field& message) {
+    return message["role"].text() == "system" || message["role"].text() == "developer";
+  });
+}
+
+}  // namespace
+
 void require_fit(const ServedModel& model, const std::vector<TokenId>& prompt) {
   if (prompt.empty()) {
     throw ApiError(400, "the prompt is empty");
@@ -64,17 +71,9 @@ void require_fit(const ServedModel& model, const std::vector<TokenId>& prompt) {
   }
 }
 
-bool has_system_message(const Field& messages) {
-  return std::ranges::any_of(messages.items(), [](const Field& message) {
-    return message["role"].text() == "system" || message["role"].text() == "developer";
-  });
-}
-
-}  // namespace
-
 Generation raw_generation(const ServedModel& model, const Field& body, const ReplyBounds& bounds,
                           const std::vector<std::vector<TokenId>>& prompts, int copies) {
-  const Defaults& defaults = model.defaults;
+  const ConversationOptions& defaults = model.defaults;
   const int limit = bounds.max_tokens ? bounds.max_tokens.integer(0)
                                       : defaults.max_tokens.value_or(model.context);
   if (std::ssize(prompts) * copies > kMaxChoices) {
@@ -85,12 +84,11 @@ Generation raw_generation(const ServedModel& model, const Field& body, const Rep
   generation.copies = copies;
   generation.keeps_tokens = limit > 0;
   Request request;
-  request.sampling = read_sampling(defaults, body);
+  request.sampling = model.sampling(read_sampling(defaults.sampling, body));
   request.max_tokens = std::clamp(limit, 1, model.context);
-  request.stop_tokens = model.stop_tokens;
+  request.stop_tokens = model.config.stop_tokens;
   request.reuse_prefix = true;
   for (const std::vector<TokenId>& prompt : prompts) {
-    require_fit(model, prompt);
     generation.prompt_tokens += std::ssize(prompt);
     request.prompt = prompt;
     for (int copy = 0; copy < copies; ++copy) {
@@ -106,7 +104,7 @@ ChatPrompt chat_prompt(const ServedModel& model, Json conversation) {
                    "this model has no usable chat template: use /v1/completions, or start the "
                    "server with --chat-template");
   }
-  const Defaults& defaults = model.defaults;
+  const ConversationOptions& defaults = model.defaults;
   const Field fields(conversation);
   // As everywhere else, null means absent.
   if (Json& variables = conversation["chat_template_kwargs"]; variables.is_object()) {
@@ -127,6 +125,7 @@ ChatPrompt chat_prompt(const ServedModel& model, Json conversation) {
 
 Generation chat_generation(const ServedModel& model, const Field& body, const ReplyBounds& bounds,
                            const ChatPrompt& prompt, int copies) {
+  require_fit(model, prompt.tokens);
   Generation generation = raw_generation(model, body, bounds, {prompt.tokens}, copies);
   generation.format = prompt.reply;
   generation.ends_at_first_call = !body["parallel_tool_calls"].flag_or(true);

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "engine/request.h"
@@ -31,8 +32,13 @@ struct ReplyBounds {
   Field stop;
 };
 
-// `copies` choices for each prompt, with the request's sampling. Throws an ApiError if a prompt is
-// longer than the context.
+// The end of the complaint about a field that asks for a certain form of output.
+constexpr std::string_view kUnconstrained = "is not supported: output cannot be constrained yet";
+
+// Throws an ApiError if the prompt is empty, or longer than the context.
+void require_fit(const ServedModel& model, const std::vector<TokenId>& prompt);
+
+// `copies` choices for each prompt, with the request's sampling. Every prompt fits.
 Generation raw_generation(const ServedModel& model, const Field& body, const ReplyBounds& bounds,
                           const std::vector<std::vector<TokenId>>& prompts, int copies);
 

@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 namespace moerun::server {
 
@@ -47,6 +48,10 @@ struct HttpResponse {
   std::string body{};
   std::map<std::string, std::string> headers{};
 };
+
+inline HttpResponse json_response(int status, std::string body) {
+  return {.status = status, .content_type = "application/json", .body = std::move(body)};
+}
 
 // The way back to a request's client. It takes either `respond`, or a stream from its beginning to
 // its end, and nothing after that. None of them waits, and all do nothing once the client is gone.

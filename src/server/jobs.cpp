@@ -6,32 +6,6 @@ namespace moerun::server {
 
 using Kind = ReplyEvent::Kind;
 
-HttpResponse json_response(int status, std::string body) {
-  return {.status = status, .content_type = "application/json", .body = std::move(body)};
-}
-
-HttpResponse error_response(const ApiError& error, Dialect dialect) {
-  HttpResponse response = json_response(error.status, error.json_text(dialect));
-  if (error.status == 429 || error.status == 503) {
-    response.headers["Retry-After"] = "1";
-  } else if (error.status == 401) {
-    response.headers["WWW-Authenticate"] = "Bearer";
-  }
-  return response;
-}
-
-ApiError current_api_error() {
-  try {
-    throw;
-  } catch (const ApiError& error) {
-    return error;
-  } catch (const Error& error) {
-    return {400, error.what()};
-  } catch (const std::exception& error) {
-    return {500, error.what()};
-  }
-}
-
 struct Jobs::Choice {
   Ticket ticket;
   ReplyParser parser;

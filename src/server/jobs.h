@@ -11,12 +11,6 @@
 
 namespace moerun::server {
 
-HttpResponse json_response(int status, std::string body);
-HttpResponse error_response(const ApiError& error, Dialect dialect);
-
-// The exception being handled, as a client is told: a fault of the server, unless it is an Error.
-ApiError current_api_error();
-
 class Jobs {
  public:
   explicit Jobs(EngineThread& engine) : engine_(engine) {}

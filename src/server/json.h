@@ -10,9 +10,6 @@
 
 namespace moerun::server {
 
-// Throws an ApiError unless the body is a JSON object within the limits on size and nesting.
-Json parse_request(std::string_view body);
-
 // On one line, with U+FFFD for bytes that are not UTF-8.
 std::string json_text(const Json& value);
 

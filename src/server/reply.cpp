@@ -3,8 +3,8 @@
 #include <fmt/core.h>
 
 #include <ctime>
-#include <random>
 
+#include "runner/random_number.h"
 #include "server/json.h"
 
 namespace moerun::server {
@@ -48,11 +48,6 @@ void Reply::send_event(std::string_view name, std::string_view data) {
     output_ += fmt::format("event: {}\n", name);
   }
   output_ += fmt::format("data: {}\n\n", data);
-}
-
-std::uint64_t random_number() {
-  thread_local std::random_device device;
-  return std::uniform_int_distribution<std::uint64_t>()(device);
 }
 
 std::string new_id(std::string_view prefix) {

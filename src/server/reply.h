@@ -75,7 +75,6 @@ class Reply {
 // The prefix and 24 random hexadecimal digits.
 std::string new_id(std::string_view prefix);
 
-std::uint64_t random_number();
 std::int64_t unix_time();
 
 }  // namespace moerun::server

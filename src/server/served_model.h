@@ -1,29 +1,16 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
-#include <vector>
+#include <utility>
 
-#include "backend/sampling.h"
-#include "text/chat_format.h"
-#include "text/tokenizer.h"
+#include "runner/model_text.h"
 
 namespace moerun::server {
 
-// For what a request leaves out.
-struct Defaults {
-  SamplingRule sampling{};
-  bool has_seed = false;  // Or else each request draws its own.
-  std::optional<int> max_tokens{};
-  std::vector<std::string> stops{};
-  std::optional<std::string> system{};
-  std::optional<bool> think{};
-};
-
 // All that reading requests and writing replies need of a model. Any thread may read it.
-struct ServedModel {
-  explicit ServedModel(Tokenizer model_tokenizer) : tokenizer(std::move(model_tokenizer)) {}
+struct ServedModel : ModelText {
+  explicit ServedModel(ModelText text) : ModelText(std::move(text)) {}
 
   // The token whose text stands for this one. A synthetic model has text for few of its tokens, so
   // the others show as letters, and a client sees a stream as busy as a real model's.
@@ -37,12 +24,9 @@ struct ServedModel {
   int context = 0;
   int parallel = 0;
   int pages = 0;  // Of the cache.
-  Tokenizer tokenizer;
-  std::vector<TokenId> stop_tokens;
   std::optional<std::string> bos_token;
   std::optional<std::string> eos_token;
-  std::optional<ChatFormat> chat;  // A base model has none.
-  Defaults defaults;
+  ConversationOptions defaults;  // For what a request leaves out.
 };
 
 }  // namespace moerun::server

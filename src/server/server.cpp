@@ -8,6 +8,7 @@
 
 #include "server/api/api.h"
 #include "server/page.h"
+#include "server/request_body.h"
 
 namespace moerun::server {
 
@@ -18,8 +19,12 @@ struct Route {
   Json (*query)(const ServedModel&, const Field&) = nullptr;
   Json (*describe)(const ServedModel&) = nullptr;
   bool needs_key = true;
+  bool takes_name = false;  // After the path. The one model answers to any.
 
   [[nodiscard]] bool takes_post() const { return generate != nullptr || query != nullptr; }
+  [[nodiscard]] bool matches(std::string_view asked) const {
+    return takes_name ? asked.starts_with(path) && asked != path : asked == path;
+  }
 };
 
 namespace {
@@ -29,7 +34,7 @@ constexpr int kMaxQueries = 256;
 constexpr std::string_view kPagePath = "/";
 constexpr std::string_view kHealthPath = "/health";
 
-constexpr std::array<Route, 12> kRoutes{{
+constexpr std::array<Route, 13> kRoutes{{
     {.path = "/v1/chat/completions", .generate = chat_completions},
     {.path = "/v1/completions", .generate = completions},
     {.path = "/v1/responses", .generate = responses},
@@ -39,13 +44,15 @@ constexpr std::array<Route, 12> kRoutes{{
     {.path = "/detokenize", .query = detokenize},
     {.path = "/tokenizer_info", .describe = tokenizer_info},
     {.path = "/v1/models", .describe = list_models},
+    {.path = "/v1/models/", .describe = describe_model, .takes_name = true},
     {.path = "/metrics"},
     {.path = kHealthPath, .needs_key = false},
     {.path = kPagePath, .needs_key = false},
 }};
 
 const Route& route_of(const HttpRequest& request) {
-  const auto* const route = std::ranges::find(kRoutes, request.path, &Route::path);
+  const auto* const route =
+      std::ranges::find_if(kRoutes, [&](const Route& one) { return one.matches(request.path); });
   if (route == kRoutes.end()) {
     throw ApiError(404, fmt::format("there is no route {}", request.path));
   }
@@ -73,6 +80,18 @@ HttpResponse preflight() {
   response.headers["Access-Control-Allow-Headers"] = "*, Authorization";
   response.headers["Access-Control-Max-Age"] = "7200";
   return response;
+}
+
+std::string why_stopping(const std::exception_ptr& failure) {
+  std::string why = "the server is stopping";
+  try {
+    if (failure) {
+      std::rethrow_exception(failure);
+    }
+  } catch (const std::exception& error) {
+    why += fmt::format(": {}", error.what());
+  }
+  return why;
 }
 
 }  // namespace
@@ -106,7 +125,7 @@ void Server::run(std::function<LoadedModel()> load,
   };
   jobs_.emplace(engine_.emplace(std::move(callbacks)));
   http_.run(*this);
-  jobs_->fail_all(ApiError(503, "the server is stopping"));
+  jobs_->fail_all(ApiError(503, why_stopping(failure_)));
   http_.flush();
   if (failure_) {
     std::rethrow_exception(failure_);

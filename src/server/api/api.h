@@ -19,6 +19,7 @@ Json detokenize(const ServedModel& model, const Field& body);
 
 // And these have no request to read.
 Json tokenizer_info(const ServedModel& model);
+Json describe_model(const ServedModel& model);
 Json list_models(const ServedModel& model);
 
 }  // namespace moerun::server

@@ -113,7 +113,7 @@ class ChatReply : public ChoicesReply {
 Generation chat_completions(const ServedModel& model, const Field& body) {
   require_plain_text(body["response_format"]);
   if (const Field schema = body["guided_json"]) {
-    schema.reject("is not supported: output cannot be constrained");
+    schema.reject(kUnconstrained);
   }
   if (const Field functions = body["functions"]; !functions.items().empty()) {
     functions.reject("is not supported: use 'tools'");

@@ -120,7 +120,8 @@ class CompletionReply : public ChoicesReply {
   bool scores_;
 };
 
-std::vector<Prompt> read_prompts(const ServedModel& model, const Field& body) {
+// Each token counts `weight` times toward kMaxTokensAndScores.
+std::vector<Prompt> read_prompts(const ServedModel& model, const Field& body, int weight) {
   const Field field = body["prompt"];
   if (!field.is_text() && (!field.is_list() || field.json().empty())) {
     field.reject("must be a string, a list of token ids, or a list of either");
@@ -128,10 +129,17 @@ std::vector<Prompt> read_prompts(const ServedModel& model, const Field& body) {
   const bool is_batch = field.is_list() && !field.json().front().is_number();
   const bool adds_special = body["add_special_tokens"].flag_or(true);
   std::vector<Prompt> prompts;
+  std::int64_t held = 0;
   for (const Field& entry : is_batch ? field.items() : std::vector{field}) {
     Prompt& prompt = prompts.emplace_back();
     prompt.tokens = entry.is_text() ? model.tokenizer.encode(entry.text(), adds_special)
                                     : token_ids(model, entry);
+    require_fit(model, prompt.tokens);
+    held += std::ssize(prompt.tokens) * weight;
+    if (held > kMaxTokensAndScores) {
+      field.reject(
+          "has too many tokens for one request: send fewer prompts, or lower 'n' or 'logprobs'");
+    }
     prompt.text = entry.is_text() ? entry.text() : text_of(model, prompt.tokens);
   }
   return prompts;
@@ -144,24 +152,20 @@ Generation completions(const ServedModel& model, const Field& body) {
   if (!body["suffix"].text_or("").empty()) {
     body["suffix"].reject("is not supported: write the model's fill-in tokens in the prompt");
   }
-  std::vector<Prompt> prompts = read_prompts(model, body);
+  const int copies = read_copies(body);
+  const std::optional<int> rivals =
+      body["logprobs"] ? std::optional(body["logprobs"].integer(0, kMaxTopLogprobs)) : std::nullopt;
+  const bool scores_prompt = rivals && body["echo"].flag_or(false);
+  std::vector<Prompt> prompts =
+      read_prompts(model, body, copies * (1 + (scores_prompt ? *rivals : 0)));
   std::vector<std::vector<TokenId>> tokens;
   std::ranges::transform(prompts, std::back_inserter(tokens), &Prompt::tokens);
   const Field limit = body["max_tokens"];
   const Field stop = body["stop"];
-  Generation generation = raw_generation(model, body, {limit, stop}, tokens, read_copies(body));
-  if (const Field logprobs = body["logprobs"]) {
-    for (Request& choice : generation.choices) {
-      choice.top_logprobs = logprobs.integer(0, kMaxTopLogprobs);
-      choice.prompt_logprobs = body["echo"].flag_or(false);
-    }
-  }
-  const Request& first = generation.choices.front();
-  const int scores = first.prompt_logprobs ? first.top_logprobs.value_or(0) : 0;
-  if (generation.prompt_tokens * generation.copies * (1 + scores) > kMaxTokensAndScores) {
-    body["prompt"].reject(
-        "has too many tokens for one request: send fewer prompts, or lower "
-        "'n' or 'logprobs'");
+  Generation generation = raw_generation(model, body, {limit, stop}, tokens, copies);
+  for (Request& choice : generation.choices) {
+    choice.top_logprobs = rivals;
+    choice.prompt_logprobs = scores_prompt;
   }
   generation.reply =
       std::make_unique<CompletionReply>(model, body, std::move(prompts), generation.choices);

@@ -22,14 +22,17 @@ Json tokenizer_info(const ServedModel& model) {
           {"chat_template", model.chat ? Json(model.chat->source()) : Json()}};
 }
 
-Json list_models(const ServedModel& model) {
+Json describe_model(const ServedModel& model) {
   static const std::int64_t created = unix_time();
-  const Json entry = {{"id", model.name},
-                      {"object", "model"},
-                      {"created", created},
-                      {"owned_by", "moerun"},
-                      {"max_model_len", model.context}};
-  return {{"object", "list"}, {"data", Json::array({entry})}};
+  return {{"id", model.name},
+          {"object", "model"},
+          {"created", created},
+          {"owned_by", "moerun"},
+          {"max_model_len", model.context}};
+}
+
+Json list_models(const ServedModel& model) {
+  return {{"object", "list"}, {"data", Json::array({describe_model(model)})}};
 }
 
 }  // namespace moerun::server

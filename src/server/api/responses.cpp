@@ -85,8 +85,8 @@ class Conversation {
   void add_reasoning(const Field& item) {
     const bool has_content = !item["content"].items().empty();
     for (const Field& part : item[has_content ? "content" : "summary"].items()) {
-      const std::string earlier = Field(turn())["reasoning_content"].text_or("");
-      turn()["reasoning_content"] = earlier + part["text"].text();
+      Json& reasoning = *turn().emplace("reasoning_content", "").first;
+      reasoning.get_ref<std::string&>() += part["text"].text();
     }
   }
 
