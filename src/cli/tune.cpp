@@ -55,7 +55,7 @@ void check_outputs(const std::filesystem::path& file, const std::optional<std::s
 }  // namespace
 
 int tune(const TuneOptions& options) {
-  const Device device = find_device(options.device);
+  const Device device = find_device(options.device, options.threads);
   if (device.kind == DeviceKind::reference) {
     fail("the reference has one kernel for each block, so there is nothing to tune");
   }

@@ -1,0 +1,169 @@
+// How a flag's value is read, and the flags that several commands have. CLI11 is slow to compile,
+// so main.cpp alone includes this.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <CLI/App.hpp>
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <limits>
+
+#include "backend/device.h"
+#include "base/fail.h"
+#include "base/parse_number.h"
+#include "checkpoint/format.h"
+#include "cli/commands.h"
+#include "engine/capacity.h"
+#include "engine/generation_config.h"
+
+namespace moerun::cli {
+
+constexpr const char* kModelHelp = "A checkpoint folder, or a Hugging Face id";
+constexpr const char* kTemplateHelp = "A Jinja chat template to use in place of the model's";
+
+// Takes a flag's value exactly as typed. An Error that it throws is wrong usage.
+using Reader = std::function<void(const std::string& value)>;
+
+inline CLI::Option* add_value(CLI::App& command, const std::string& flag,
+                              const std::string& placeholder, const std::string& help,
+                              Reader read) {
+  const auto take = [read = std::move(read), flag](const CLI::results_t& values) {
+    try {
+      std::ranges::for_each(values, read);
+    } catch (const Error& error) {
+      throw CLI::ValidationError(flag, error.what());
+    }
+    return true;
+  };
+  return command.add_option(flag, CLI::callback_t(take), help)->type_name(placeholder);
+}
+
+template <class Target>
+Reader text_into(Target& target) {
+  return [&target](const std::string& value) { target = value; };
+}
+
+template <class Target>
+Reader nonempty_into(Target& target) {
+  return [&target](const std::string& value) {
+    if (value.empty()) {
+      fail("it cannot be empty");
+    }
+    target = value;
+  };
+}
+
+template <class Number>
+Number number_within(std::string_view text, Number lowest, Number highest) {
+  const std::optional<Number> number = parse_number<Number>(text);
+  if (!number || !(*number >= lowest && *number <= highest)) {
+    fail("'{}' is not a {}number from {} to {}", text, std::is_integral_v<Number> ? "whole " : "",
+         lowest, highest);
+  }
+  return *number;
+}
+
+template <class Target>
+Reader count_into(Target& target, int lowest, int highest = kMaxContext) {
+  return [=, &target](const std::string& value) { target = number_within(value, lowest, highest); };
+}
+
+inline void require_one_of(const CLI::Option* first, const CLI::Option* second) {
+  if (first->empty() && second->empty()) {
+    throw CLI::RequiredError(first->get_name() + " or " + second->get_name());
+  }
+}
+
+inline CLI::Option* add_device(CLI::App& command, std::string& device) {
+  const auto read = [&](const std::string& name) {
+    if (!is_device_name(name)) {
+      fail("'{}' is not auto, cuda, cuda:N, hip, hip:N, cpu or reference", name);
+    }
+    device = name;
+  };
+  return add_value(command, "--device", "NAME",
+                   "auto (default), cuda[:N], hip[:N], cpu or reference", read);
+}
+
+inline CLI::Option* add_threads(CLI::App& command, int& threads) {
+  return add_value(command, "--threads", "N", "CPU threads (default: the physical cores)",
+                   count_into(threads, 1, kMaxThreads));
+}
+
+inline void add_device_flags(CLI::App& command, ModelOptions& options) {
+  const auto read_format = [&](const std::string& name) { options.quantize = parse_format(name); };
+  for (CLI::Option* option : {
+           add_device(command, options.device),
+           add_threads(command, options.threads),
+           add_value(command, "--context", "N",
+                     "The longest sequence (default: the model's own, or the most that fits)",
+                     count_into(options.context, 1)),
+           add_value(command, "--quantize", "FORMAT",
+                     "Quantize float weights while loading: q4, q8, mxfp4, ...", read_format),
+       }) {
+    option->group("Model");
+  }
+}
+
+// MODEL, or random weights in its place.
+inline void add_model_or_synthetic(CLI::App& command, ModelOptions& options) {
+  CLI::Option* model = add_value(command, "MODEL", "", kModelHelp, text_into(options.model));
+  CLI::Option* synthetic =
+      add_value(command, "--synthetic", "CONFIG", "Random weights at the shapes of a config.json",
+                text_into(options.synthetic));
+  synthetic->excludes(model)->group("Model");
+  add_value(command, "--layers", "N", "Keep the first N layers", count_into(options.layers, 1))
+      ->needs(synthetic)
+      ->group("Model");
+  add_device_flags(command, options);
+  command.parse_complete_callback([=] { require_one_of(model, synthetic); });
+}
+
+inline void add_sampling_flags(CLI::App& command, SamplingOptions& options,
+                               const std::string& group) {
+  for (int index = 0; index < std::ssize(kSamplingParameters); ++index) {
+    const SamplingParameter& parameter = kSamplingParameters.at(index);
+    std::string flag = fmt::format("--{}", parameter.name);
+    std::ranges::replace(flag, '_', '-');
+    const auto read = [&, index](const std::string& value) {
+      options.parameters[index] = number_within(value, parameter.lowest, parameter.highest);
+    };
+    add_value(command, flag, "X", std::string(parameter.meaning), read)->group(group);
+  }
+  add_value(command, "--top-k", "N", "Keep the N likeliest tokens; 0 keeps all",
+            count_into(options.top_k, 0))
+      ->group(group);
+  const auto read_seed = [&](const std::string& value) {
+    options.seed =
+        number_within<std::uint64_t>(value, 0, std::numeric_limits<std::uint64_t>::max());
+  };
+  add_value(command, "--seed", "N", "The same seed draws the same tokens", read_seed)->group(group);
+}
+
+inline void add_reply_flags(CLI::App& command, ChatOptions& options) {
+  add_value(command, "-n,--max-tokens", "N", "The longest reply (default: until it stops)",
+            count_into(options.max_tokens, 1));
+  add_value(command, "--system", "TEXT", "A system message", text_into(options.system));
+  const auto read_think = [&](const std::string& value) {
+    if (value != "on" && value != "off") {
+      fail("'{}' is neither on nor off", value);
+    }
+    options.think = value == "on";
+  };
+  add_value(command, "--think", "on|off", "Reason before answering, if the template can switch",
+            read_think);
+  add_value(command, "--chat-template", "FILE", kTemplateHelp, text_into(options.chat_template));
+  const auto read_stop = [&](const std::string& value) {
+    if (value.empty()) {
+      fail("a stop string cannot be empty");
+    }
+    options.stops.push_back(value);
+  };
+  add_value(command, "--stop", "TEXT", "End the reply before this text; may repeat", read_stop)
+      ->take_all();
+  add_sampling_flags(command, options.sampling, "Sampling (default: generation_config.json)");
+}
+
+}  // namespace moerun::cli
