@@ -56,11 +56,12 @@ std::optional<Row> parse_row(std::string_view line) {
 }
 
 std::vector<Row> read_trace(const std::string& file) {
-  const std::string text = read_file(file);
+  const std::string text = plain_text(read_file(file));
   std::vector<Row> rows;
   int line_number = 0;
-  for (const std::string_view line : lines_of(text)) {
+  for (std::string_view line : split(text, "\n")) {
     ++line_number;
+    line = line.substr(0, line.find_last_not_of(" \t") + 1);
     if (line.empty() || line.starts_with('#') || line.starts_with("chunk\t")) {
       continue;
     }
@@ -68,7 +69,7 @@ std::vector<Row> read_trace(const std::string& file) {
     if (!row) {
       fail(
           "{}, line {}: expected chunk, pos, target, nll, top_ids and top_logits, with tabs "
-          "between them and every number finite",
+          "between them and every number finite, saved as UTF-8",
           file, line_number);
     }
     rows.push_back(*row);

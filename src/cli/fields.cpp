@@ -14,18 +14,18 @@ std::vector<std::string_view> split(std::string_view text, std::string_view sepa
   }
 }
 
-std::vector<std::string_view> lines_of(std::string_view text) {
+std::string plain_text(std::string_view text) {
   constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
   if (text.starts_with(kByteOrderMark)) {
     text.remove_prefix(kByteOrderMark.size());
   }
-  std::vector<std::string_view> lines = split(text, "\n");
-  for (std::string_view& line : lines) {
-    if (line.ends_with('\r')) {
-      line.remove_suffix(1);
+  std::string plain;
+  for (; !text.empty(); text.remove_prefix(1)) {
+    if (!text.starts_with("\r\n")) {
+      plain += text.front();
     }
   }
-  return lines;
+  return plain;
 }
 
 }  // namespace moerun::cli

@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <iostream>
 #include <new>
+#include <utility>
 
 #include "cli/console.h"
 #include "cli/fields.h"
@@ -16,6 +17,7 @@ namespace moerun::cli {
 namespace {
 
 constexpr int kHistoryLength = 1000;
+constexpr wchar_t kCtrlC = 3;
 
 // Once asked, a terminal puts marks around pasted text, whose line breaks then send nothing.
 constexpr const char* kMarkPastes = "\x1b[?2004h";
@@ -27,14 +29,34 @@ const char* prompt(EditLine* /*editor*/) {
   return "> ";
 }
 
+unsigned char drop_message(EditLine* editor, int /*key*/) {
+  const LineInfoW* line = el_wline(editor);
+  el_deletestr(editor, el_cursor(editor, static_cast<int>(line->lastchar - line->cursor)));
+  el_winsertstr(editor, L"\n");  // With no text at all, the input would have ended.
+  tell("");
+  return CC_NEWLINE;
+}
+
 unsigned char insert_paste(EditLine* editor, int /*key*/) {
   std::wstring text;
-  wchar_t character = 0;
+  // The end of a line is CR, LF or both, and libedit has the terminal swap the two.
+  wchar_t other_half = 0;
   while (!text.ends_with(kPasteEnd)) {
+    wchar_t character = 0;
     if (el_wgetc(editor, &character) != 1) {
       return CC_ERROR;
     }
-    text += character == L'\r' ? L'\n' : character;
+    if (character == kCtrlC) {
+      return drop_message(editor, character);
+    }
+    if (character == std::exchange(other_half, 0)) {
+      continue;
+    }
+    if (character == L'\r' || character == L'\n') {
+      other_half = character == L'\r' ? L'\n' : L'\r';
+      character = L'\n';
+    }
+    text += character;
   }
   text.resize(text.size() - kPasteEnd.size());
   el_winsertstr(editor, text.c_str());
@@ -64,12 +86,16 @@ class LineReader::Editor {
     el_set(editor, EL_PROMPT, prompt);
     el_set(editor, EL_EDITOR, "emacs");
     el_set(editor, EL_SIGNAL, 1);  // Restores the terminal at a signal, and ends the read.
+    // While a message is typed, Ctrl-C is a key. The editor would miss a signal between two reads.
+    el_set(editor, EL_SETTY, "-d", "-intr", "intr=", nullptr);
+    el_wset(editor, EL_ADDFN, L"drop", L"Drop the message", drop_message);
     el_wset(editor, EL_ADDFN, L"paste", L"Insert pasted text", insert_paste);
     el_wset(editor, EL_ADDFN, L"line-break", L"Insert a line break", insert_line_break);
     for (const auto& [keys, action] : {std::pair(kPasteStart, "paste"),
                                        {"\\e\\n", "line-break"},
                                        {"\\e\\r", "line-break"},
                                        {"\\e[3~", "ed-delete-next-char"},
+                                       {"^C", "drop"},
                                        {"^R", "em-inc-search-prev"},
                                        {"^W", "ed-delete-prev-word"}}) {
       el_set(editor, EL_BIND, keys, action, nullptr);
@@ -86,7 +112,7 @@ class LineReader::Editor {
       tell("");
       return was_interrupted ? std::optional<std::string>("") : std::nullopt;
     }
-    std::string message = line;
+    std::string message(line, count);  // A dropped one has no NUL at its end.
     message.erase(message.find_last_not_of("\r\n") + 1);
     if (!message.empty()) {
       HistEvent ignored{};
@@ -116,7 +142,9 @@ std::optional<std::string> LineReader::read() {
   if (!std::getline(std::cin, line)) {
     return std::nullopt;
   }
-  return std::string(lines_of(line + '\n').front());
+  line = plain_text(line + '\n');
+  line.pop_back();
+  return line;
 }
 
 }  // namespace moerun::cli

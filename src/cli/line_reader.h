@@ -13,7 +13,7 @@ class LineReader {
   ~LineReader();
 
   // Without its line ending, and nothing at the end of the input. On a terminal it may have several
-  // lines, and Ctrl-C, if it is caught, makes it empty.
+  // lines, and Ctrl-C or a caught SIGINT makes it empty.
   std::optional<std::string> read();
 
   [[nodiscard]] bool is_terminal() const { return editor_ != nullptr; }

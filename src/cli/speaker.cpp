@@ -89,13 +89,20 @@ std::optional<Turn> Speaker::reply_to(const ChatPrompt& prompt) {
   };
   Progress progress;
   ReplyStream reply = runner_.reply(prompt, options_);
-  while (!reply.has_ended()) {
-    const std::vector<ReplyEvent> events = reply.advance();
-    progress.record(reply.status());
-    take(events);
-    if (interrupted() || !view.has_reader()) {
-      take(reply.cancel());
+  try {
+    while (!reply.has_ended()) {
+      const std::vector<ReplyEvent> events = reply.advance();
+      progress.record(reply.status());
+      take(events);
+      if (interrupted() || !view.has_reader()) {
+        take(reply.cancel());
+      }
     }
+  } catch (const Error&) {
+    if (progress.status.tokens > 0) {
+      view.finish();  // So that the message starts a line.
+    }
+    throw;
   }
   view.finish();
   has_reader_ = view.has_reader();

@@ -1,8 +1,7 @@
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <functional>
 #include <utility>
 
 #include "base/fail.h"
@@ -12,10 +11,11 @@
 #include "cli/console.h"
 #include "cli/fields.h"
 #include "cli/npy_writer.h"
+#include "engine/logprobs.h"
 #include "engine/sequence.h"
 #include "engine/teacher_forcing.h"
-#include "runner/setup.h"
-#include "text/tokenizer.h"
+#include "runner/model_text.h"
+#include "text/bpe/unicode.h"
 
 namespace moerun::cli {
 namespace {
@@ -24,10 +24,20 @@ constexpr int kTopTokens = 8;
 
 using TokenLists = std::vector<std::vector<TokenId>>;
 
+std::string read_text_file(const std::string& file) {
+  const std::string bytes = read_file(file);
+  try {
+    bpe::require_utf8(bytes);
+  } catch (const Error& error) {
+    fail("{}: {}. Save the file as UTF-8", file, error.what());
+  }
+  return plain_text(bytes);
+}
+
 TokenLists parse_ids(std::string_view text, bool by_line, const std::string& file) {
   TokenLists sequences;
   int line_number = 0;
-  for (const std::string_view line : lines_of(text)) {
+  for (const std::string_view line : split(text, "\n")) {
     ++line_number;
     if (by_line || sequences.empty()) {
       sequences.emplace_back();
@@ -44,34 +54,24 @@ TokenLists parse_ids(std::string_view text, bool by_line, const std::string& fil
 }
 
 TokenLists encode_text(std::string_view text, bool by_line, const Setup& setup) {
-  const Tokenizer tokenizer =
-      setup.folder.empty() ? Tokenizer::of_bytes() : Tokenizer::load(setup.folder);
+  const Tokenizer tokenizer = load_tokenizer(setup);
   TokenLists sequences;
-  for (const std::string_view part : by_line ? lines_of(text) : std::vector{text}) {
+  for (const std::string_view part : by_line ? split(text, "\n") : std::vector{text}) {
     sequences.push_back(tokenizer.encode(part));
   }
   return sequences;
 }
 
-// The row of a position whose logits are finite.
-std::string format_row(int sequence, int position, TokenId target, std::span<const float> logits) {
-  std::vector<TokenId> ids(logits.size());
-  std::iota(ids.begin(), ids.end(), 0);
-  const auto top = std::span(ids).first(std::min<std::size_t>(kTopTokens, ids.size()));
-  std::ranges::partial_sort(ids, ids.begin() + std::ssize(top), [&](TokenId left, TokenId right) {
-    return logits[left] != logits[right] ? logits[left] > logits[right] : left < right;
-  });
+std::string format_row(int sequence, int position, TokenId target, const Logprobs& scores,
+                       std::span<const float> logits) {
+  std::vector<TokenId> top_ids;
   std::vector<float> top_logits;
-  for (const TokenId id : top) {
-    top_logits.push_back(logits[id]);
+  for (const Candidate& candidate : scores.top) {
+    top_ids.push_back(candidate.token);
+    top_logits.push_back(logits[candidate.token]);
   }
-  double mass = 0;
-  for (const float logit : logits) {
-    mass += std::exp(logit - top_logits[0]);
-  }
-  const double nll = std::log(mass) + (top_logits[0] - logits[target]);
-  return fmt::format("{}\t{}\t{}\t{:.6f}\t{}\t{:.6f}\n", sequence, position, target, nll,
-                     fmt::join(top, ","), fmt::join(top_logits, ","));
+  return fmt::format("{}\t{}\t{}\t{:.6f}\t{}\t{:.6f}\n", sequence, position, target,
+                     std::abs(scores.chosen), fmt::join(top_ids, ","), fmt::join(top_logits, ","));
 }
 
 // Puts out the rows in the order of the file, whatever the order in which sequences run.
@@ -95,11 +95,11 @@ class TraceOutput {
       logits_->write_row(first_rows_[sequence] + position, logits);
     }
     ended_[sequence] = position + 1 == std::ssize(sequences_[sequence]);
-    if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
+    const TokenId target = ended_[sequence] ? 0 : sequences_[sequence][position + 1];
+    if (const std::optional<Logprobs> scores = logprobs_of(logits, target, kTopTokens); !scores) {
       not_finite_ = not_finite_.value_or(std::pair(sequence, position));
     } else if (!ended_[sequence]) {
-      const TokenId target = sequences_[sequence][position + 1];
-      unprinted_[sequence] += format_row(sequence, position, target, logits);
+      unprinted_[sequence] += format_row(sequence, position, target, *scores, logits);
     }
     bool has_reader = true;
     while (printing_ < sequences_.size()) {
@@ -137,7 +137,7 @@ class TraceOutput {
 
 int trace(const TraceOptions& options) {
   const std::string& file = options.ids_file ? *options.ids_file : *options.text_file;
-  const std::string text = read_file(file);
+  const std::string text = read_text_file(file);
   const Setup setup(options.model, tell);
   const int vocab_size = setup.model.vocab_size;
   const bool by_line = options.batch.has_value();
