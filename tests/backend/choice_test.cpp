@@ -1,9 +1,14 @@
 // The kernel choice and the cache layout, which need no device.
 #include <gtest/gtest.h>
+#include <rapidcheck/gtest.h>
 
+#include <algorithm>
+#include <limits>
+#include <optional>
 #include <set>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "backend/cache_layout.h"
 #include "backend/kernel_choice.h"
@@ -124,6 +129,88 @@ TEST(KernelChoice, AnErrorNamesTheVariable) {
           << error.what();
     }
   }
+}
+
+// Mostly small, so that widths and steps often meet their limits exactly.
+int any_count(int lowest) {
+  constexpr int kLargest = std::numeric_limits<int>::max();
+  return *rc::gen::weightedOneOf<int>({{8, rc::gen::inRange(lowest, 12)},
+                                       {1, rc::gen::inRange(lowest, kLargest)},
+                                       {1, rc::gen::just(kLargest)}});
+}
+
+template <class Value>
+std::optional<Value> perhaps(Value value) {
+  return *rc::gen::element(false, true) ? std::optional(value) : std::nullopt;
+}
+
+// Any device that has a choice, with any tuning file and any valid variables.
+class AnyPolicy : public testing::Test {
+ protected:
+  AnyPolicy() {
+    const std::vector<Tier> tiers = tiers_of(device);
+    best_tier = *rc::gen::elementOf(tiers);
+    overrides.tier = perhaps(*rc::gen::elementOf(tiers));
+    overrides.fused = perhaps(*rc::gen::element(true, false));
+    overrides.grouped = perhaps(*rc::gen::element(true, false));
+    overrides.fused_max_width = perhaps(any_count(0));
+    policy = make_policy(device, best_tier, overrides, tuned);
+  }
+
+  static std::vector<Tier> tiers_of(DeviceKind device) {
+    if (device == DeviceKind::cpu) {
+      return {Tier::portable, Tier::avx2, Tier::avx512};
+    }
+    return device == DeviceKind::cuda ? std::vector{Tier::portable, Tier::sm80, Tier::sm90}
+                                      : std::vector{Tier::portable};
+  }
+
+  DeviceKind device = *rc::gen::element(DeviceKind::cpu, DeviceKind::cuda, DeviceKind::hip);
+  std::optional<Crossovers> tuned =
+      perhaps(Crossovers{any_count(0), any_count(0), any_count(0), any_count(0)});
+  int width = any_count(1);
+  int tokens = any_count(1);
+  Tier best_tier = Tier::portable;
+  KernelOverrides overrides;
+  KernelPolicy policy;
+};
+
+RC_GTEST_FIXTURE_PROP(AnyPolicy, TheVariablesAreObeyedAndEveryStepHasAPathAndAReason, ()) {
+  const MoeChoice choice = choose_moe_path(policy, width, tokens);
+  RC_ASSERT(choice.path != MoePath::none);
+  RC_ASSERT_FALSE(choice.reason.empty());
+  if (!overrides.fused.value_or(true) || width > overrides.fused_max_width.value_or(width)) {
+    RC_ASSERT(choice.path != MoePath::fused);
+  }
+  if (!overrides.grouped.value_or(true)) {
+    RC_ASSERT(choice.path != MoePath::grouped);
+  }
+  RC_ASSERT(has_tier(best_tier, policy.tier));
+  RC_ASSERT(has_tier(overrides.tier.value_or(best_tier), policy.tier));
+  RC_ASSERT(policy.tier == best_tier || policy.tier == overrides.tier);
+}
+
+RC_GTEST_FIXTURE_PROP(AnyPolicy, AVariableBeatsATunedValueWhichBeatsTheDefault, ()) {
+  Crossovers expected = tuned.value_or(policy_with(device));
+  expected.fused_max_width = overrides.fused_max_width.value_or(expected.fused_max_width);
+  RC_ASSERT(Crossovers(policy) == expected);
+}
+
+RC_GTEST_FIXTURE_PROP(AnyPolicy, AStepWithinBothLimitsFusesUnlessThatIsForbidden, ()) {
+  const bool is_within = width <= policy.fused_max_width && tokens <= policy.fused_max_tokens;
+  const bool is_fused = path_of(policy, tokens, width) == MoePath::fused;
+  RC_ASSERT(is_fused == (is_within && overrides.fused.value_or(true)));
+}
+
+// `tune` relies on this: one crossover says where a path ends.
+RC_GTEST_FIXTURE_PROP(AnyPolicy, ALargerStepNeverReturnsToAPathForSmallOnes, ()) {
+  const int more = std::max(tokens, any_count(1));
+  const auto rank = [&](int step) {
+    const MoePath path = path_of(policy, step, width);
+    return path == MoePath::fused ? 0 : path == MoePath::gather ? 1 : 2;
+  };
+  RC_ASSERT(rank(tokens) <= rank(more));
+  RC_ASSERT(choose_product_path(policy, tokens) <= choose_product_path(policy, more));
 }
 
 TEST(CacheLayout, ALayerIsPagedUnlessItsRingsAreSmaller) {

@@ -74,7 +74,7 @@ TEST_P(Generation, EndsAtAStopTokenAndDropsTheStepAfterIt) {
 }
 
 TEST_P(Generation, ReportsLogitsThatAreNotFinite) {
-  backend.not_finite_at = 6;
+  backend.damaged_token = backend.reply(counting(5), 2).back();
   const Reply reply = reply_to(engine, request_for(counting(5), 50));
   EXPECT_EQ(reply.tokens.size(), 3U);
   expect_error([&] { require_finite({0, reply.tokens.back(), reply.finish}); }, "not finite");

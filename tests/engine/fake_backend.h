@@ -6,11 +6,13 @@
 #include <cmath>
 #include <deque>
 #include <map>
+#include <optional>
 #include <set>
 #include <utility>
 #include <vector>
 
 #include "backend/backend.h"
+#include "base/error.h"
 #include "model/description.h"
 
 namespace moerun {
@@ -20,6 +22,7 @@ namespace moerun {
 class FakeBackend : public Backend {
  public:
   static constexpr int kVocabulary = 1'000'000;
+  static constexpr const char* kFault = "the device is out of memory";
 
   static ModelDescription model(int vocab_size = kVocabulary, const Mixer& mixer = Attention{}) {
     ModelDescription model;
@@ -57,6 +60,9 @@ class FakeBackend : public Backend {
   }
 
   void submit(Step step) override {
+    if (std::ssize(steps) == steps_before_fault) {
+      throw Error(kFault);
+    }
     EXPECT_LT(queued(), kMaxQueuedSteps);
     StepResult& result = results_.emplace_back();
     std::vector<int>& shape = steps.emplace_back();
@@ -103,53 +109,67 @@ class FakeBackend : public Backend {
   std::vector<std::vector<int>> steps;  // The tokens of each sequence of each step.
   std::vector<std::vector<TokenId>> prompts;
   std::vector<MoePath> paths;  // Of each policy.
-  int not_finite_at = -1;      // A position.
+  int steps_before_fault = -1;
+
+  // As on a GPU, it spoils even the earlier tokens of its step. A spoiled position makes the logits
+  // of every later one not finite.
+  std::optional<TokenId> damaged_token;
 
  private:
+  struct Cached {
+    TokenId token = 0;
+    bool is_spoiled = false;
+  };
+
   [[nodiscard]] TokenId token_after(std::uint64_t hash) const {
     return static_cast<TokenId>(hash % vocab_size_);
   }
 
   // The next token's logit is 1, and the others are 0.
-  void add_logits(int position, TokenId token, std::vector<float>& logits) const {
+  void add_logits(TokenId token, bool is_spoiled, std::vector<float>& logits) const {
     logits.resize(logits.size() + vocab_size_);
-    logits[logits.size() - vocab_size_ + token] = position == not_finite_at ? NAN : 1;
+    logits[logits.size() - vocab_size_ + token] = is_spoiled ? NAN : 1;
   }
 
   void run(const StepSequence& sequence, StepResult& result) {
     const int end = sequence.position + static_cast<int>(sequence.tokens.size());
     ASSERT_LE(end, capacity_.context);
     ASSERT_EQ(std::ssize(sequence.pages), ceil_div(end, kPageTokens));
-    const auto cached = [&](int position) -> TokenId& {
+    const auto cached = [&](int position) -> Cached& {
       return cache_.at(sequence.pages[position / kPageTokens] * kPageTokens +
                        position % kPageTokens);
     };
     std::uint64_t hash = 0;
+    bool is_spoiled = false;
     for (int position = 0; position < sequence.position; ++position) {
-      hash = random_bits(hash, cached(position));
+      hash = random_bits(hash, cached(position).token);
+      is_spoiled |= cached(position).is_spoiled;
     }
     if (is_recurrent_ && sequence.position > 0) {
       ASSERT_EQ(states_.at(sequence.slot), hash) << "at position " << sequence.position;
     }
-    for (int position = sequence.position; position < end; ++position) {
-      const TokenId token = sequence.tokens[position - sequence.position];
-      cached(position) = token == kLastSampled ? last_sampled_.at(sequence.slot) : token;
-      hash = random_bits(hash, cached(position));
+    std::vector<TokenId> fed(sequence.tokens.begin(), sequence.tokens.end());
+    fed[0] = fed[0] == kLastSampled ? last_sampled_.at(sequence.slot) : fed[0];
+    is_spoiled |= damaged_token && std::ranges::count(fed, *damaged_token) > 0;
+    int position = sequence.position;
+    for (const TokenId token : fed) {
+      cached(position++) = {token, is_spoiled};
+      hash = random_bits(hash, token);
       if (sequence.output == StepOutput::logits) {
-        add_logits(position, token_after(hash), result.logits);
+        add_logits(token_after(hash), is_spoiled, result.logits);
       }
     }
     states_.at(sequence.slot) = hash;
     if (sequence.output == StepOutput::sample) {
       const TokenId token = last_sampled_[sequence.slot] = token_after(hash);
-      result.sampled.push_back(end - 1 == not_finite_at ? kNotFinite : token);
+      result.sampled.push_back(is_spoiled ? kNotFinite : token);
     }
   }
 
   Capacity capacity_;
   int vocab_size_;
   bool is_recurrent_;
-  std::vector<TokenId> cache_;
+  std::vector<Cached> cache_;
   std::vector<std::uint64_t> states_;  // [slots]
   std::map<int, TokenId> last_sampled_;
   std::deque<StepResult> results_;

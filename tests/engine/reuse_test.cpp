@@ -1,37 +1,14 @@
-// Prefix reuse, log-probabilities and the accounts of pages and slots, on the fake backend.
+// Prefix reuse and log-probabilities, on the fake backend.
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <tuple>
 
 #include "engine/logprobs.h"
-#include "fake_backend.h"
-#include "requests.h"
+#include "rig.h"
 
 namespace moerun {
 namespace {
-
-constexpr int kVocabulary = 1000;
-
-// A fake backend with its engine.
-struct Rig {
-  Rig(DeviceKind device, bool recurrent, const Capacity& capacity, int parallel)
-      : model(FakeBackend::model(kVocabulary, recurrent ? Mixer(DeltaRule{}) : Attention{})),
-        backend(capacity, model),
-        engine(backend, device, capacity, model, parallel) {}
-
-  // Checks the reply, and returns how much of the prompt was cached.
-  int cached_of(const Tokens& prompt, std::vector<int> snapshots = {}, int max_tokens = 1) {
-    const Reply reply =
-        reply_to(engine, reusing(request_for(prompt, max_tokens), std::move(snapshots)));
-    EXPECT_EQ(reply.tokens, backend.reply(prompt, max_tokens));
-    return reply.cached.value_or(-1);
-  }
-
-  ModelDescription model;
-  FakeBackend backend;
-  Engine engine;
-};
 
 class Reuse : public testing::TestWithParam<std::tuple<DeviceKind, bool>> {
  protected:
@@ -43,9 +20,10 @@ class Reuse : public testing::TestWithParam<std::tuple<DeviceKind, bool>> {
   Engine& engine = rig.engine;
 };
 
-INSTANTIATE_TEST_SUITE_P(DevicesAndModels, Reuse,
-                         testing::Combine(testing::Values(DeviceKind::cpu, DeviceKind::cuda),
-                                          testing::Bool()));
+const auto kDevicesAndModels =
+    testing::Combine(testing::Values(DeviceKind::cpu, DeviceKind::cuda), testing::Bool());
+
+INSTANTIATE_TEST_SUITE_P(DevicesAndModels, Reuse, kDevicesAndModels);
 
 TEST_P(Reuse, TheSamePromptAgainComputesOneToken) {
   for (const int length : {2, 64, 65, 150}) {
@@ -142,114 +120,61 @@ TEST_P(Reuse, AScoredPromptIsComputedWholeAndStopsAtLogitsThatAreNotFinite) {
   ASSERT_EQ(reply.prompt_logprobs.size(), 119U);
   for (std::size_t index = 0; index < 119; ++index) {
     const Logprobs& scored = reply.prompt_logprobs[index];
-    EXPECT_FLOAT_EQ(scored.chosen, 1 - std::log(std::exp(1.0) + kVocabulary - 1));
+    EXPECT_FLOAT_EQ(scored.chosen, 1 - std::log(std::exp(1.0) + Rig::kVocabulary - 1));
     EXPECT_EQ(scored.top.at(0).token, prompt[index + 1]);
     EXPECT_EQ(scored.top.at(0).logprob, scored.chosen);
   }
-  rig.backend.not_finite_at = 30;
+  rig.backend.damaged_token = prompt[30];
   EXPECT_EQ(reply_to(engine, request).finish, Finish::not_finite);
 }
 
-// Random requests, mostly cut from earlier ones, and random cancellations.
-class Crowd {
- public:
-  Crowd(Rig& rig, const Capacity& capacity, int parallel, std::uint64_t seed)
-      : rig_(rig), capacity_(capacity), parallel_(parallel), seed_(seed) {}
+class Damage : public Reuse {
+ protected:
+  Damage() { rig.backend.damaged_token = kDamaged; }
 
-  void act() {
-    const RequestId id = add_request();
-    for (int step = below(25); step > 0; --step) {
-      advance(rig_.engine, replies_);
-      const EngineStatistics now = rig_.engine.statistics();
-      ASSERT_LE(now.running, parallel_);
-      ASSERT_TRUE(now.pages_cached >= 0 && now.pages_used + now.pages_cached <= capacity_.pages);
-    }
-    if (const RequestId victim = id - below(3); victim >= 0 && below(4) == 0) {
-      rig_.engine.cancel(victim);
-      expected_[victim].resize(replies_[victim].tokens.size());
-    }
-  }
+  static constexpr TokenId kDamaged = 900;
 
-  void finish() {
-    replies_ = run_all(rig_.engine, replies_);
-    for (const auto& [id, tokens] : expected_) {
-      ASSERT_EQ(replies_[id].tokens, tokens) << "request " << id;
-      if (scored_.contains(id) && !tokens.empty()) {
-        ASSERT_EQ(replies_[id].prompt_logprobs.size(), scored_[id]) << "request " << id;
-      }
-    }
-  }
-
- private:
-  int below(int limit) { return static_cast<int>(random_bits(seed_, draws_++) % limit); }
-
-  RequestId add_request() {
-    Tokens prompt = texts_[texts_.size() - 1 - below(std::min<int>(std::ssize(texts_), 4))];
-    prompt.resize(std::min<int>(std::ssize(prompt), below(260)));
-    prompt = joined(prompt, counting(1 + below(30), below(3)));
-    const int length = static_cast<int>(prompt.size());
-    Tokens reply = rig_.backend.reply(prompt, std::min(1 + below(150), capacity_.context - length));
-    Request request = request_for(prompt, static_cast<int>(reply.size()));
-    if (below(2) == 0) {
-      request = request_for(prompt, 999, {reply.back()});
-      reply.erase(std::ranges::find(reply, reply.back()) + 1, reply.end());
-    }
-    request.reuse_prefix = below(5) > 0;
-    for (int count = below(3); count > 0; --count) {
-      request.snapshot_positions.push_back(below(length + 1));
-    }
-    if (below(12) == 0) {
-      request.top_logprobs = 0;
-      request.prompt_logprobs = below(2) == 0;
-    }
-    const RequestId id = rig_.engine.add(request);
-    scored_[id] = request.prompt_logprobs ? length - 1 : 0;
-    expected_[id] = reply;
-    texts_.push_back(joined(prompt, reply));
-    return id;
-  }
-
-  Rig& rig_;
-  Capacity capacity_;
-  int parallel_;
-  std::uint64_t seed_;
-  std::uint64_t draws_ = 0;
-  std::vector<Tokens> texts_{{}};
-  std::map<RequestId, Tokens> expected_;
-  std::map<RequestId, std::size_t> scored_;  // The prompt's log-probabilities that are due.
-  Replies replies_;
+  // Its third step has the damaged token, and spoils the 30 good ones before it.
+  const Request bad =
+      reusing(request_for(joined(joined(counting(130), {kDamaged}), counting(70)), 3));
 };
 
-// Requests that need every slot, and then every page, all run at once.
-void expect_nothing_lost(Rig& rig, const Capacity& capacity, int parallel) {
-  const EngineStatistics idle = rig.engine.statistics();
-  EXPECT_EQ(idle.running + idle.waiting + idle.pages_used, 0);
-  for (int index = 0; index < parallel; ++index) {
-    const int pages = (capacity.pages + index) / parallel;
-    rig.engine.add(request_for(counting(pages * kPageTokens), 1));
-  }
-  EXPECT_EQ(std::ssize(rig.engine.advance().started), parallel);
-  EXPECT_EQ(rig.engine.statistics().pages_cached, 0);
+INSTANTIATE_TEST_SUITE_P(DevicesAndModels, Damage, kDevicesAndModels);
+
+TEST_P(Damage, ABadRequestLeavesNothingInTheCacheAndTakesNothingOut) {
+  rig.cached_of(counting(80), {70});
+  const int cached_pages = engine.statistics().pages_cached;
+  const Reply reply = reply_to(engine, bad);
+  EXPECT_EQ(reply.cached, 80);
+  EXPECT_EQ(reply.tokens, Tokens{kNotFinite});
+  EXPECT_EQ(reply.finish, Finish::not_finite);
+  EXPECT_EQ(engine.statistics().pages_cached, cached_pages);
+  EXPECT_EQ(rig.cached_of(counting(129)), 80);
+  EXPECT_EQ(rig.cached_of(joined(counting(70), {1, 2})), 70);
 }
 
-TEST_P(Reuse, ACrowdInTightMemoryGetsTheRepliesItWouldAloneAndLosesNoPageOrSlot) {
-  EngineStatistics totals;
-  for (int seed = 0; seed < 12; ++seed) {
-    SCOPED_TRACE(seed);
-    const int parallel = 3 + seed % 3;
-    const Capacity capacity{320, parallel + seed % 4, 5 + seed * 5 % 11, 10 + 9 * seed};
-    Rig tight(device, recurrent, capacity, parallel);
-    Crowd crowd(tight, capacity, parallel, seed);
-    for (int round = 0; round < 40; ++round) {
-      crowd.act();
-    }
-    ASSERT_NO_FATAL_FAILURE(crowd.finish());
-    totals.preemptions += tight.engine.statistics().preemptions;
-    totals.reused_tokens += tight.engine.statistics().reused_tokens;
-    expect_nothing_lost(tight, capacity, parallel);
+TEST_P(Damage, ARequestThatTookSpoiledPagesIsComputedAgain) {
+  const RequestId id = engine.add(bad);
+  while (engine.statistics().prefilled_tokens < 150) {
+    engine.advance();
   }
-  EXPECT_GT(totals.preemptions, 20);
-  EXPECT_GT(totals.reused_tokens, 1000);
+  engine.cancel(id);
+  const Tokens good = joined(counting(120), {1, 2});
+  EXPECT_EQ(rig.cached_of(good, {}, 3), recurrent ? 0 : 120);
+  const std::int64_t before = engine.statistics().prefilled_tokens;
+  const int cached = rig.cached_of(good, {}, 3);
+  EXPECT_EQ(engine.statistics().prefilled_tokens - before, 122 - cached) << "they were still there";
+}
+
+TEST_P(Damage, AConversationThatRunsMeanwhileKeepsItsPrefix) {
+  const RequestId id = engine.add(reusing(request_for(counting(100, 300), 30), {90}));
+  Replies replies;
+  while (replies[id].tokens.empty()) {
+    advance(engine, replies);
+  }
+  engine.add(bad);
+  EXPECT_EQ(run_all(engine, replies)[id].tokens, rig.backend.reply(counting(100, 300), 30));
+  EXPECT_EQ(rig.cached_of(joined(counting(90, 300), {1, 2})), 90);
 }
 
 TEST(Logprobs, AreTheLogSoftmaxWithTheLikeliestFirst) {
