@@ -56,3 +56,14 @@ def test_score_prints_each_tokens_log_probability(examples, scripted):
     assert [text for _, text in rows] == ["b", "c"]
     # The script gives another token a logit of the square root of the width.
     assert [float(value) for value, _ in rows] == pytest.approx([-(384**0.5)] * 2, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("program", "text", "shown"),
+    [("generate", "#h", ""), ("generate", "e", "tick tock "), ("score", "a#b", "")],
+)
+def test_logits_that_are_not_finite_fail_the_call(examples, tmp_path, program, text, shown):
+    damaged = scripted_model.write(tmp_path / "my modèl", is_damaged=True)
+    result = subprocess.run([examples / program, damaged, text], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, shown)
+    assert "not finite" in result.stderr

@@ -211,6 +211,11 @@ def test_a_reply_outlives_its_closed_model(model):
         (lambda m: m.chat("h", stop=""), ValueError, "stop"),
         (lambda m: m.chat("h", temprature=1), TypeError, "temprature"),
         (lambda m: m.chat([]), ValueError, "messages"),
+        (
+            lambda m: m.chat("h", tools=[{"a": json.loads("[" * 201 + "]" * 201)}]),
+            ValueError,
+            "200",
+        ),
         (lambda m: m.chat({"role": "user", "content": "h"}), TypeError, "list of dicts"),
         (lambda m: m.chat([{"role": "king", "content": "h"}]), ValueError, "role"),
     ],
@@ -239,8 +244,20 @@ def test_a_fault_of_the_checkpoint_is_an_error(package, load, tmp_path):
     assert load(base, chat_template=template).chat("h").read() == HELLO
     with pytest.raises(package.Error, match="template"):
         load(base).chat("h")
+
+
+def test_logits_that_are_not_finite_fail_one_call_alone(package, load, tmp_path):
+    model = load(scripted_model.write(tmp_path / "my modèl", is_damaged=True), parallel=2)
+    beside = model.chat("h")
+    for call in (model.score, model.logits, lambda text: model.chat(text).read()):
+        for text in ("a#", "#h"):
+            with pytest.raises(package.Error, match="not finite"):
+                call(text)
+    reply = model.generate(ENDLESS)
+    assert (next(reply), next(reply)) == ("tick ", "tock ")
     with pytest.raises(package.Error, match="not finite"):
-        load(scripted_model.write(tmp_path / "damaged", strength=np.nan)).chat("h").read()
+        next(reply)
+    assert beside.read() == model.chat("h").read() == HELLO
 
 
 def test_it_says_why_it_took_the_cpu(load, caplog, capfd):

@@ -1,20 +1,16 @@
 """`chat`, through pipes and a pseudo-terminal, on the oracle's tiny checkpoints."""
 
 import fcntl
-import json
 import os
 import re
 import select
-import shutil
 import struct
 import subprocess
 import termios
-from pathlib import Path
 
 import pytest
+from commands import CASE, REFERENCE, as_windows_saves
 
-CASES = Path(__file__).resolve().parents[2] / "tests/oracle/cases"
-CASE = CASES / "qwen3_moe-mlx"
 RATES = re.compile(r"(?:cached: (\d+) tokens?; )?prefill: (\d+) tok.*?decode: (\d+) .*?tok/s")
 ENV = {"TERM": "xterm"}  # With no locale, as in a container.
 # Its prompt has one token for each byte of the messages, and one more.
@@ -36,23 +32,10 @@ def template(tmp_path):
 
 
 @pytest.fixture
-def endless_model(tmp_path):
-    """Has no stop token, given a template without one."""
-    model = shutil.copytree(CASE, tmp_path / "model", copy_function=shutil.copyfile)
-    config = json.loads((model / "config.json").read_text())
-    config |= {"eos_token_id": None, "max_position_embeddings": 100_000}
-    (model / "config.json").write_text(json.dumps(config))
-    (model / "tokenizer_config.json").write_text("{}")
-    return model
-
-
-@pytest.fixture
-def piped(moerun):
+def piped(run):
     def piped(text, *flags, command="chat", model=CASE, status=0):
-        line = [moerun, command, model, "--device", "reference", *flags]
-        result = subprocess.run(line, input=text, capture_output=True, timeout=60)
-        assert result.returncode == status, result.stderr
-        return result.stdout.decode(), result.stderr.decode()
+        result = run(command, model, *REFERENCE, *flags, typed=text, status=status)
+        return result.stdout, result.stderr
 
     return piped
 
@@ -82,11 +65,6 @@ class Terminal:
             select.select([], [], [], 0.01)
         return shown
 
-    def until_asleep(self):
-        """The editor misses a signal that comes between its echo and its next read."""
-        while Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(") ")[2][0] != "S":
-            select.select([], [], [], 0.01)
-
     def press(self, keys):
         os.write(self.screen, keys.encode())
 
@@ -104,7 +82,7 @@ class Terminal:
 @pytest.fixture
 def terminal(moerun, request):
     def terminal(*flags, model=CASE, env=ENV):
-        chat = Terminal([moerun, "chat", model, "--device", "reference", *flags], env)
+        chat = Terminal([moerun, "chat", model, *REFERENCE, *flags], env)
         request.addfinalizer(chat.close)
         chat.until_prompt()
         return chat
@@ -128,14 +106,15 @@ class TestPiped:
     @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "gpt_oss"])
     def test_earlier_turns_are_not_computed_again(self, piped, family):
         errors = piped(
-            b"a long message " * 5 + b"\ntwo\n", "-n", "4", model=CASES / f"{family}-mlx"
+            b"a long message " * 5 + b"\ntwo\n", "-n", "4", model=CASE.with_name(f"{family}-mlx")
         )[1]
         (_, first_prompt, _), (cached, _, _) = RATES.findall(errors)
         assert int(cached or 0) >= int(first_prompt) - len("^assistant\n")
 
-    def test_commands_change_the_conversation(self, piped, template):
-        script = b"a\nbb\n/undo\nccc\n/clear \n/undo\n/usr/bin\n/exit\nd\n"
-        errors = piped(script, "-n", "1", *template(BARE_TEMPLATE))[1]
+    @pytest.mark.parametrize("saved", [str, as_windows_saves])
+    def test_commands_change_the_conversation(self, piped, template, saved):
+        script = saved("a\nbb\n/undo\nccc\n/clear \n/undo\n/usr/bin\n/exit\nd\n")
+        errors = piped(script.encode(), "-n", "1", *template(BARE_TEMPLATE))[1]
         assert prompt_lengths(errors) == [2, 4, 5, 9]
 
     def test_special_tokens_in_a_message_stay_text(self, piped, template):
@@ -165,9 +144,11 @@ class TestTerminal:
         assert prompt_lengths(chat.enter("é中x\x7f\x01a")) == [len("aé中.".encode())]
         assert prompt_lengths(chat.enter("\x1b[A")) == [len("aé中aé中.".encode())]
 
-    def test_pasted_lines_are_one_message(self, terminal, template):
+    @pytest.mark.parametrize("end", ["\r", "\n", "\r\n"])
+    def test_pasted_lines_are_one_message(self, terminal, template, end):
         chat = terminal("-n", "1", *template(BARE_TEMPLATE))
-        assert prompt_lengths(chat.enter("\x1b[200~a\r\tb\x1b[201~\x1b\rc")) == [len("a\n\tb\nc.")]
+        shown = chat.enter(f"\x1b[200~a{end}{end}\tb\x1b[201~\x1b\rc")
+        assert prompt_lengths(shown) == [len("a\n\n\tb\nc.")]
 
     def test_ctrl_d_leaves_the_terminal_as_it_was(self, terminal):
         chat = terminal()
@@ -187,14 +168,21 @@ class TestTerminal:
             assert prompt_lengths(shown) == [expected]
             assert int(RATES.search(shown)[3]) > 5
 
-    def test_ctrl_c_drops_the_line_being_typed(self, terminal, template):
+    @pytest.mark.parametrize(
+        "begun", ["dropped", "one\x1b\rtwo\x01", "\x1b[200~cut", "\x12old", ""]
+    )
+    def test_ctrl_c_at_any_moment_drops_the_message(self, terminal, template, begun):
         chat = terminal("-n", "4", *template(BARE_TEMPLATE))
-        chat.press("dropped")
-        chat.until(rb"dropped")
-        chat.until_asleep()
-        chat.press("\x03")
+        chat.press(begun + "\x03")
         chat.until_prompt()
         assert RATES.findall(chat.enter("a")) == [("", "2", "3")]
+
+    def test_ctrl_c_is_a_key_while_a_message_is_typed(self, terminal):
+        """As a signal, it would be lost if it came between two of the editor's reads."""
+        chat = terminal("-n", "1")
+        for _ in range(2):
+            assert termios.tcgetattr(chat.device)[6][termios.VINTR] == b"\0"
+            chat.enter("Hi")
 
     def test_a_full_context_loses_nothing(self, terminal, template, endless_model):
         chat = terminal("--context", "16", *template(BARE_TEMPLATE), model=endless_model)

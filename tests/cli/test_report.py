@@ -3,12 +3,11 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from commands import ROOT
 
-ROOT = Path(__file__).resolve().parents[2]
 PAGE = "# Speed\n\n<!-- table -->\nstale\n<!-- /table -->\n\nThe rest, née.\n"
 DECODE = {
     "model": "qwen3-30b-a3b",

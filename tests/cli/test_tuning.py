@@ -1,14 +1,12 @@
 """The tuning file as a user meets it. The sweep itself takes too long, and has unit tests."""
 
 import json
-import os
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
+from commands import CASE, CPU
 
-CASE = Path(__file__).resolve().parents[1] / "oracle/cases/qwen3_moe-mlx"
 TUNED = {
     "fused_max_width": 0,
     "fused_max_tokens": 3,
@@ -24,22 +22,19 @@ def file(tmp_path):
 
 
 @pytest.fixture
-def run(moerun, tmp_path):
-    def run(*args, status=0, **variables):
-        env = {name: value for name, value in os.environ.items() if "MOERUN_" not in name}
-        env |= {"XDG_CONFIG_HOME": str(tmp_path), "MOERUN_KERNEL_TIER": "portable", **variables}
-        result = subprocess.run(
-            [moerun, *args], capture_output=True, text=True, env=env, timeout=60
-        )
-        assert result.returncode == status, result.stderr
+def portable(run):
+    """Gives the result, or the message of a failure."""
+
+    def portable(*args, status=0, **variables):
+        result = run(*args, status=status, env={"MOERUN_KERNEL_TIER": "portable"} | variables)
         return result.stderr if status else result.stdout
 
-    return run
+    return portable
 
 
 @pytest.fixture
-def inspect(run):
-    return lambda **options: run("inspect", CASE, "--device", "cpu", **options)
+def inspect(portable):
+    return lambda **options: portable("inspect", CASE, "--device", "cpu", **options)
 
 
 @pytest.fixture
@@ -64,9 +59,9 @@ def test_inspect_says_that_a_tuned_value_or_a_variable_applied(inspect, tuned, f
     assert re.search(r"1 token: +fused", text)
 
 
-def test_both_arms_of_a_benchmark_start_from_the_tuned_values(run, tuned):
-    flags = ("--device", "cpu", "--threads", "1", "-p", "8", "-n", "2", "--json")
-    lines = run("bench", CASE, *flags, "--vs", "MOERUN_FUSED_MOE_MAX_DFF=9999").splitlines()
+def test_both_arms_of_a_benchmark_start_from_the_tuned_values(portable, tuned):
+    flags = (*CPU, "-p", "8", "-n", "2", "--json")
+    lines = portable("bench", CASE, *flags, "--vs", "MOERUN_FUSED_MOE_MAX_DFF=9999").splitlines()
     assert [json.loads(x)["moe_path"] for x in lines] == ["gather", "gather", "gather", "fused"]
 
 
@@ -76,8 +71,19 @@ def test_a_damaged_file_is_named_with_the_cure(inspect, file):
     assert str(file) in message and "moerun tune" in message
 
 
-def test_tune_refuses_at_once_what_it_could_not_finish(run, tmp_path):
-    assert "nothing to tune" in run("tune", "--device", "reference", status=1)
-    assert "absent/sweep.csv" in run("tune", "--csv", tmp_path / "absent/sweep.csv", status=1)
+def test_tune_refuses_at_once_what_it_could_not_finish(portable, tmp_path):
+    assert "nothing to tune" in portable("tune", "--device", "reference", status=1)
+    assert "absent/sweep.csv" in portable("tune", "--csv", tmp_path / "absent/sweep.csv", status=1)
     (tmp_path / "plain").touch()
-    assert "plain/moerun" in run("tune", status=1, XDG_CONFIG_HOME=str(tmp_path / "plain"))
+    assert "plain/moerun" in portable("tune", status=1, XDG_CONFIG_HOME=str(tmp_path / "plain"))
+
+
+@pytest.mark.parametrize(("threads", "named"), [(1, "1 thread"), (3, "3 threads")])
+def test_tune_takes_the_threads_and_the_file_that_it_is_given(moerun, tmp_path, threads, named):
+    csv = tmp_path / "mes durées.csv"
+    command = [moerun, "tune", "--device", "cpu", "--threads", str(threads), "--csv", csv]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        line = process.stderr.readline()
+        process.kill()
+    assert re.fullmatch(f"tuning cpu: .*, {named}\n", line)
+    assert csv.exists()

@@ -16,6 +16,7 @@ WIDTH = 384  # Each token has a dimension to itself.
 HEAD = 64
 END = "<|im_end|>"
 SPECIAL = [END, "<|im_start|>", "<|start|>", "<|end|>", "<|return|>", "<|call|>"]
+DAMAGED = [b"#", b"tock "]  # In a damaged model, no logits after one of these are finite.
 
 HELLO = "Hello, wörld! 😀"
 THOUGHT = "Let me see."
@@ -108,7 +109,7 @@ def tokenizer() -> dict[str, object]:
     }
 
 
-def weights(strength: float) -> dict[str, np.ndarray]:
+def weights(is_damaged: bool) -> dict[str, np.ndarray]:
     ids = token_ids()
     following = np.full(WIDTH, ids[b"Hello"])
     for cue, script in SCRIPTS.items():
@@ -121,15 +122,18 @@ def weights(strength: float) -> dict[str, np.ndarray]:
     layer |= {"mlp.gate_proj": wide, "mlp.up_proj": wide}
     layer |= {"self_attn.o_proj": narrow, "mlp.down_proj": narrow}
     tensors = {f"model.layers.0.{name}": value for name, value in layer.items()}
-    tensors |= {"model.embed_tokens": identity, "model.norm": ones}
-    tensors["lm_head"] = strength * identity[:, following]
+    embedding = identity.copy()
+    if is_damaged:
+        embedding[[ids[piece] for piece in DAMAGED]] = np.nan
+    tensors |= {"model.embed_tokens": embedding, "model.norm": ones}
+    tensors["lm_head"] = identity[:, following]
     return {
         f"{name}.weight": np.array(value, np.float32, order="C") for name, value in tensors.items()
     }
 
 
-def write(folder: Path, strength: float = 1) -> Path:
-    """The scripted token's logit is about 20 times `strength`, and the others are 0."""
+def write(folder: Path, is_damaged: bool = False) -> Path:
+    """The scripted token's logit is about 20, and the others are 0."""
     config = {
         "model_type": "llama",
         "vocab_size": WIDTH,
@@ -149,5 +153,5 @@ def write(folder: Path, strength: float = 1) -> Path:
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer()))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": END}))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    save_file(weights(strength), folder / "model.safetensors")
+    save_file(weights(is_damaged), folder / "model.safetensors")
     return folder

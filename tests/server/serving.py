@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import socket
 import subprocess
 import tempfile
@@ -14,6 +15,10 @@ from typing import Any, Self
 
 PATIENCE = 120  # Seconds. Only a failing test waits that long.
 
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+APIS = [CHAT, COMPLETIONS, RESPONSES, MESSAGES]
+
 
 def wait_until(condition: Callable[[], object]) -> None:
     deadline = time.monotonic() + PATIENCE
@@ -24,6 +29,11 @@ def wait_until(condition: Callable[[], object]) -> None:
 
 def user(text: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": text}]
+
+
+def saying(cue: str, **fields: object) -> dict[str, object]:
+    """A request that every API takes."""
+    return {"messages": user(cue), "prompt": cue, "input": cue} | fields
 
 
 def request_bytes(path: str, body: object) -> bytes:
@@ -89,6 +99,16 @@ class Server:
     def log(self) -> str:
         self._log.seek(0)
         return self._log.read()
+
+    def cpu_seconds(self) -> float:
+        """To the kernel's tick, which is usually 10 ms."""
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def memory_mib(self, name: str) -> float:
+        """VmRSS is the resident set, and VmHWM its peak."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition(f"{name}:")[2].split()[0]) / 1024
 
     def connect(self) -> socket.socket:
         return socket.create_connection(("127.0.0.1", self.port), PATIENCE)

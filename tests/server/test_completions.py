@@ -111,3 +111,19 @@ def test_every_token_of_a_synthetic_model_shows(start):
         request = {"messages": user("Hi"), "max_tokens": 8}
         reply = server.post("/v1/chat/completions", request).json
         assert len(reply["choices"][0]["message"]["content"]) == 8
+
+
+@pytest.mark.parametrize("flags", [(), ("--temperature", 0)])
+def test_a_filter_asks_for_sampling_unless_a_temperature_is_given(moerun, flags):
+    model = CASE.with_name("qwen3_moe-mlx")
+    with Server(moerun, model, "--device", "reference", "--context", 64, *flags) as server:
+
+        def text(**fields):
+            request = {"prompt": "Hello", "max_tokens": 24, "seed": 1} | fields
+            return server.post(PATH, request).json["choices"][0]["text"]
+
+        greedy = text()
+        for field in ({"top_k": 40}, {"top_p": 0.99}, {"min_p": 0.001}):
+            sampled = text(temperature=1, **field)
+            assert text(temperature=0, **field) == greedy != sampled
+            assert text(**field) == (greedy if flags else sampled)

@@ -1,4 +1,4 @@
-"""What holds for every route: errors, access, the queue, and the life of the process."""
+"""What holds for every route: access, the queue, and the life of the process."""
 
 import json
 import os
@@ -14,16 +14,17 @@ import anthropic
 import openai
 import pytest
 import scripted_model
-from serving import read_until, user, wait_until
-
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
-APIS = [CHAT, COMPLETIONS, RESPONSES, MESSAGES]
-
-
-def saying(cue, **fields):
-    """A request that every API takes."""
-    return {"messages": user(cue), "prompt": cue, "input": cue} | fields
+from serving import (
+    APIS,
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    RESPONSES,
+    read_until,
+    saying,
+    user,
+    wait_until,
+)
 
 
 @pytest.fixture(scope="module")
@@ -33,123 +34,11 @@ def narrow(start, scripted):
         yield server
 
 
-@pytest.mark.parametrize(
-    ("path", "field", "value"),
-    [
-        *[(path, "temperature", value) for path in APIS for value in (-1, "hot")],
-        *[(path, "max_tokens", -1) for path in (CHAT, COMPLETIONS, MESSAGES)],
-        (CHAT, "max_tokens", 1.5),
-        (CHAT, "top_p", 2),
-        (CHAT, "stream", "yes"),
-        (CHAT, "seed", []),
-        (CHAT, "n", 0),
-        (CHAT, "stop", [1]),
-        (CHAT, "stop", ["a"] * 65),
-        (CHAT, "messages", []),
-        (CHAT, "messages", None),
-        (CHAT, "tool_choice", "required"),
-        (CHAT, "tool_choice", {"type": "function", "function": {"name": "f"}}),
-        (CHAT, "response_format", {"type": "json_schema"}),
-        (COMPLETIONS, "prompt", [384]),
-        (COMPLETIONS, "prompt", []),
-        (COMPLETIONS, "prompt", ""),
-        (COMPLETIONS, "logprobs", 21),
-        (COMPLETIONS, "suffix", "end"),
-        (RESPONSES, "max_output_tokens", -1),
-        (RESPONSES, "previous_response_id", "resp_1"),
-        (RESPONSES, "text", {"format": {"type": "json_schema"}}),
-        (RESPONSES, "input", [{"type": "item_reference", "id": "1"}]),
-        (MESSAGES, "tool_choice", {"type": "any"}),
-        (MESSAGES, "output_config", {"format": {"type": "json_schema"}}),
-        (MESSAGES, "messages", [{"role": "tool", "content": "h"}]),
-    ],
-)
-def test_a_bad_field_is_named(server, path, field, value):
-    answer = server.post(path, saying("h") | {field: value})
-    error = answer.json["error"]
-    assert (answer.status, error["type"]) == (400, "invalid_request_error")
-    assert field in error["message"]
-    assert set(error) == {"message", "type"} | (set() if path == MESSAGES else {"param", "code"})
-
-
-def variants(value):
-    """The value with each part of it in turn replaced by one of every type."""
-    yield from (None, True, -1, "", [], [[]], {}, {"type": 1})
-    if isinstance(value, dict):
-        for key, member in value.items():
-            yield from (value | {key: other} for other in variants(member))
-    elif isinstance(value, list):
-        for at, item in enumerate(value):
-            yield from ([*value[:at], other, *value[at + 1 :]] for other in variants(item))
-
-
-def test_no_wrong_type_is_a_fault_of_the_server(server):
-    call = {"id": "1", "call_id": "1", "name": "f", "arguments": "{}", "input": {}}
-    blocks = [{"type": "tool_use"} | call, {"type": "thinking", "thinking": "a"}]
-    parts = [{"type": "text", "text": "h"}]
-    result = {"tool_use_id": "1", "call_id": "1", "content": parts, "output": parts}
-    custom = {"type": "custom", "name": "f", "format": {"definition": "a"}, "input_schema": {}}
-    shared = {"chat_template_kwargs": {"a": 1}, "tool_choice": {"type": "auto"}, "top_k": 1}
-    requests = {
-        CHAT: {
-            "messages": [{"role": "assistant", "tool_calls": [{"function": call}]}, *user("h")],
-            "tools": [{"type": "function", "function": call}],
-            "stream_options": {"include_usage": True},
-            "reasoning_effort": "low",
-        },
-        COMPLETIONS: {"prompt": [[1], "h"], "echo": True, "logprobs": 1, "n": 2, "stop": ["a"]},
-        RESPONSES: {
-            "input": [
-                {"type": "additional_tools", "tools": [custom]},
-                {"type": "reasoning", "summary": parts},
-                {"role": "assistant", "content": parts},
-                {"type": "function_call"} | call,
-                {"type": "function_call_output"} | result,
-            ],
-            "tools": [{"type": "namespace", "name": "n", "tools": [custom]}],
-            "reasoning": {"effort": "low"},
-        },
-        MESSAGES: {
-            "system": parts,
-            "messages": [
-                {"role": "assistant", "content": blocks},
-                {"role": "user", "content": [{"type": "tool_result"} | result]},
-            ],
-            "tools": [custom],
-            "thinking": {"type": "enabled"},
-        },
-        "/tokenize": {"prompt": "h", "add_special_tokens": True},
-        "/detokenize": {"tokens": [1]},
-    }
-    for path, request in requests.items():
-        assert server.post(path, shared | request).status == 200
-        for variant in variants(shared | request):
-            assert server.post(path, variant).status in (200, 400), (path, variant)
-
-
-@pytest.mark.parametrize(
-    ("body", "why"),
-    [
-        (b"", "not valid JSON"),
-        (b'{"prompt": "\xff"}', "UTF-8"),
-        (b'{"temperature": 1e999}', "not valid JSON"),
-        (b"[" * 100_000, "nesting"),
-        (b"{" + b",".join(b'"%d":0' % key for key in range(2000)) + b"}", "members"),
-    ],
-    ids=["empty", "binary", "huge", "deep", "wide"],
-)
-def test_a_bad_body_is_explained(server, body, why):
-    answer = server.ask("POST", COMPLETIONS, body)
-    assert answer.status == 400 and why in answer.json["error"]["message"]
-
-
-def test_an_oversized_body_is_refused_before_it_is_sent(server):
-    answer = server.ask("POST", MESSAGES, None, Content_Length=str(1 << 40))
-    assert (answer.status, answer.json["error"]["type"]) == (413, "request_too_large")
-
-
 def test_routes_that_take_get(server, openai_of):
     assert [model.id for model in openai_of(server).models.list()] == ["scripted"]
+    for name in ("scripted", "another/name"):
+        assert openai_of(server).models.retrieve(name).id == "scripted"
+    assert server.get("/v1/models/").status == 404
     assert server.get("/health").json == {"status": "ok"}
     assert server.get("/v2/models").status == 404
     assert (server.get(CHAT).status, server.get(CHAT).headers["Allow"]) == (405, "POST")
@@ -157,6 +46,15 @@ def test_routes_that_take_get(server, openai_of):
     assert page.headers.get_content_type() == "text/html"
     assert "default-src 'none'" in page.headers["Content-Security-Policy"]
     assert not re.search("https?:|innerHTML", page.text)
+
+
+def test_paths_may_have_spaces_and_accents(start, tmp_path):
+    folder = scripted_model.write(tmp_path / "my modèl")
+    template = (folder / "chat_template.jinja").rename(tmp_path / "le modèle.jinja")
+    with start(folder, "--context", 64, "--chat-template", template) as server:
+        reply = server.post(CHAT, saying("h")).json
+    assert reply["model"] == "my modèl"
+    assert reply["choices"][0]["message"]["content"] == scripted_model.HELLO
 
 
 def test_metrics_count_tokens_and_answers(server):
@@ -177,8 +75,8 @@ def test_the_key_guards_all_but_health_and_the_page(start, scripted, openai_of, 
             openai_of(server, "secretsecret").chat.completions.create(**request)
         with pytest.raises(anthropic.AuthenticationError):
             anthropic_of(server, "secre").messages.create(**request)
-        paths = ["/", "/health", "/metrics", "/v1/models", "/tokenizer_info"]
-        assert [server.get(path).status for path in paths] == [200, 200, 401, 401, 401]
+        paths = ["/", "/health", "/metrics", "/v1/models", "/v1/models/any", "/tokenizer_info"]
+        assert [server.get(path).status for path in paths] == [200, 200, 401, 401, 401, 401]
 
         site = {"Origin": "https://chat.example", "Host": "llm.example"}
         assert "Authorization" in str(server.ask("OPTIONS", CHAT, **site).headers)
@@ -237,26 +135,11 @@ def test_waiting_streams_get_pings_and_a_full_queue_refuses(narrow):
 
 
 def test_an_idle_server_uses_no_cpu(narrow):
-    def ticks():
-        fields = Path(f"/proc/{narrow.process.pid}/stat").read_text().rpartition(")")[2].split()
-        return int(fields[11]) + int(fields[12])
-
     assert narrow.post(CHAT, saying("h")).status == 200
     time.sleep(0.5)
-    before = ticks()
+    before = narrow.cpu_seconds()
     time.sleep(1)
-    assert ticks() - before <= 1  # Time that was already spent may round up.
-
-
-def test_damaged_weights_fail_the_request_and_not_the_server(start, tmp_path):
-    damaged = scripted_model.write(tmp_path / "damaged", strength=float("nan"))
-    with start(damaged, "--context", 64) as server:
-        answer = server.post(CHAT, saying("h"))
-        assert answer.status == 500 and "not finite" in answer.text
-        last = {path: server.post(path, saying("h", stream=True)).events[-1] for path in APIS}
-        assert last[CHAT]["error"]["type"] == "server_error"
-        assert last[RESPONSES]["type"] == "response.failed"
-        assert last[MESSAGES]["type"] == "error"
+    assert narrow.cpu_seconds() - before < 0.015  # Time already spent may round up to a tick.
 
 
 def test_sigterm_tells_those_who_wait(start, scripted):

@@ -10,16 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from serving import read_until, request_bytes, user, wait_until
+from serving import APIS, read_until, request_bytes, user, wait_until
 
 HYBRID = Path(__file__).parents[2] / "oracle/cases/qwen3_5_moe-mlx"
-APIS = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
 CONTEXT = 512
 CLIENTS = 24  # More than run at once.
 MOST_STALLED = 20  # After a round, older ones are closed.
 # As many rounds again come first, in which the caches fill and the allocator's arenas settle.
 ROUNDS, ROUND = 5, 1000
-MOST_GROWTH = 2 << 20  # A leak of 420 bytes a request exceeds it.
+MOST_GROWTH_MIB = 2  # A leak of 420 bytes a request exceeds it.
 
 
 def read_some(connection, size):
@@ -119,11 +118,6 @@ def open_files(server):
     return len(list(Path(f"/proc/{server.process.pid}/fd").iterdir()))
 
 
-def resident_bytes(server):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(status.partition("VmRSS:")[2].split()[0]) << 10
-
-
 def fill_remembered_messages(server):
     """The tokenizer keeps 8 MiB of them, which these replace twice over."""
 
@@ -164,10 +158,10 @@ def test_memory_and_files_stay_flat(start, scripted, model):
         resident, counts, stalled = [], Counter(), []
         for first in range(0, 2 * ROUNDS * ROUND, ROUND):
             send(server, range(first, first + ROUND), counts, stalled)
-            resident.append(resident_bytes(server))
+            resident.append(server.memory_mib("VmRSS"))
         let_time_out(server, stalled, idle_files)
         answers = {name: n for name, n in server.metrics().items() if "status=" in name}
         print(f"\n{model}: {dict(counts)}\n{answers}\nopen files: {idle_files}")
-        print("resident MiB:", *(f"{size / (1 << 20):.1f}" for size in resident))
+        print("resident MiB:", *(f"{size:.1f}" for size in resident))
         assert not [name for name in answers if 'status="5' in name]
-        assert max(resident[ROUNDS:]) - max(resident[:ROUNDS]) < MOST_GROWTH
+        assert max(resident[ROUNDS:]) - max(resident[:ROUNDS]) < MOST_GROWTH_MIB

@@ -1,0 +1,109 @@
+"""What holds for every command: help, wrong usage, paths and output."""
+
+import json
+import re
+import subprocess
+
+import pytest
+from commands import (
+    CASE,
+    CPU,
+    FLOAT_CASE,
+    REFERENCE,
+    ROOT,
+    rows_of,
+)
+
+COMMANDS = ["generate", "chat", "tokenize", "inspect", "trace", "compare", "bench", "tune"]
+
+
+def test_help_and_version(run):
+    assert all(command in run("--help").stdout for command in COMMANDS)
+    assert "generate" in run(status=2).stderr
+    assert re.fullmatch(r"moerun \d+\.\d+\.\d+\n", run("--version").stdout)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example_and_the_manual_has_its_flags(run, command):
+    text = run(command, "--help").stdout
+    assert f"  moerun {command} " in text
+    manual = (ROOT / "docs/commands.md").read_text()
+    assert set(re.findall(r"--[a-z-]+", text)) <= set(re.findall(r"--[a-z-]+", manual))
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("frobnicate", "frobnicate"),
+        ("generate M", "--prompt"),
+        ("generate M -p x -n 0", "-n"),
+        ("generate M -p x --temperature nan", "--temperature"),
+        ("generate M -p x --top-p 1.5", "--top-p"),
+        ("generate M -p x --seed -1", "--seed"),
+        ("generate M -p x --think maybe", "--think"),
+        ("generate M -p x --raw --system y", "--system"),
+        ("generate M -p x --device tpu", "--device"),
+        ("generate M -p x --quantize q99", "--quantize"),
+        ("chat", "MODEL"),
+        ("chat M --raw", "--raw"),
+        ("tokenize M", "--text or --request"),
+        ("tokenize M --text a --render", "--render"),
+        ("inspect", "MODEL or --synthetic"),
+        ("inspect M --synthetic c.json", "--synthetic"),
+        ("inspect M --layers 2", "--layers"),
+        ("inspect M --context 99999999999", "--context"),
+        ("trace M", "--text or --ids"),
+        ("trace M --ids a --width 0", "--width"),
+        ("trace M --ids a --unknown", "--unknown"),
+        ("compare a.tsv", "B"),
+        ("bench M -p 0 -n 0", "nothing to measure"),
+        ("bench M -p 8,,9", "-p"),
+        ("bench M --vs PATH=1", "PATH"),
+        ("bench M --vs MOERUN_FUSED_MOE", "VAR=VALUE"),
+    ],
+)
+def test_wrong_usage_exits_2(run, line, named):
+    result = run(*line.split(), status=2)
+    assert named in result.stderr
+    assert not result.stdout
+
+
+def test_a_bad_variable_is_named(run):
+    result = run("inspect", CASE, *CPU, status=1, env={"MOERUN_FUSED_MOE_MAX_DFF": "wide"})
+    assert "MOERUN_FUSED_MOE_MAX_DFF" in result.stderr
+
+
+def test_a_full_disk_is_an_error(moerun):
+    with open("/dev/full", "w") as full:
+        command = [moerun, "inspect", CASE, *REFERENCE]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 1
+    assert "standard output" in result.stderr
+
+
+def test_every_path_may_have_spaces_and_accents(run, write, model, tmp_path):
+    (tmp_path / "mes données").mkdir()
+    text = write("mes données/le récit.txt", "né ici")
+    ids = write("mes données/les numéros.txt", run("tokenize", model, "--text", text).stdout)
+    expected = run(
+        "trace", CASE, *REFERENCE, "--text", write("plain", "né ici"), "--logits", "a.npy"
+    )
+    for source in (("--text", text), ("--ids", ids)):
+        trace = run("trace", model, *REFERENCE, *source, "--logits", "mes données/ça.npy").stdout
+        assert rows_of(trace) == rows_of(expected.stdout)
+        assert (tmp_path / "mes données/ça.npy").read_bytes() == (tmp_path / "a.npy").read_bytes()
+    saved = write("mes données/la trace à comparer.tsv", trace)
+    assert "mismatches: 0\n" in run("compare", saved, saved, "--decided", 0).stdout
+
+    template = "--chat-template", write("mes données/modèle.jinja", "({{ messages[0].content }})")
+    request = write("mes données/requête.json", '{"messages": [{"role": "user", "content": "é"}]}')
+    assert run("tokenize", model, "--request", request, "--render", *template).stdout == "(é)"
+    reply = run("generate", CASE, *REFERENCE, "-n", 4, "--raw", "-p", "(é)").stdout
+    assert run("generate", model, *REFERENCE, "-n", 4, "-p", "é", *template).stdout == reply
+    assert run("chat", model, *REFERENCE, "-n", 4, *template, typed="é".encode()).stdout == reply
+
+    line = run("bench", model.name, *REFERENCE, "-p", 2, "-n", 0, "--json").stdout
+    assert json.loads(line)["model"] == model.name
+    assert model.name in run("inspect", f"{model}/", *REFERENCE).stdout
+    config = write("mes données/tête à tête.json", (FLOAT_CASE / "config.json").read_text())
+    assert "tête à tête" in run("inspect", "--synthetic", config, *REFERENCE).stdout
