@@ -13,7 +13,7 @@ using Json = nlohmann::ordered_json;
 // The file's exact bytes. Throws an Error that names the file.
 std::string read_file(const std::filesystem::path& path);
 
-// Throws an Error that names `source` if the text is not JSON, or nests absurdly deep.
+// Throws an Error that names `source` if the text is not JSON, or is past base/json_limits.h.
 Json parse_json(std::string_view text, std::string_view source);
 
 Json read_json_file(const std::filesystem::path& path);

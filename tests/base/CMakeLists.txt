@@ -1,1 +1,1 @@
-moerun_test(base_test SOURCES thread_pool_test.cpp LINKS moerun_base)
+moerun_test(base_test SOURCES json_test.cpp thread_pool_test.cpp LINKS checkpoint_fixtures)
