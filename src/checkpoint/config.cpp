@@ -57,8 +57,9 @@ Complaint convert(const Json& value, std::vector<T>& out) {
   }
   for (const Json& item : value) {
     // JSON has no infinity. This is how transformers writes the open end of a range.
-    const bool infinite = item == Json{{"__float__", "Infinity"}};
-    if (convert(infinite ? Json(HUGE_VAL) : item, out.emplace_back())) {
+    static const Json kOpenEnd = {{"__float__", "Infinity"}};
+    static const Json kInfinity = HUGE_VAL;
+    if (convert(item == kOpenEnd ? kInfinity : item, out.emplace_back())) {
       return kind;
     }
   }
@@ -68,15 +69,28 @@ Complaint convert(const Json& value, std::vector<T>& out) {
 }  // namespace
 
 Config::Config(const std::filesystem::path& file)
-    : file_(file.string()), object_(std::make_shared<const Json>(read_json_file(file))) {
-  if (!object_->is_object()) {
+    : file_(file.string()), root_(std::make_shared<const Json>(read_json_file(file))) {
+  if (!root_->is_object()) {
     fail("{} is not a JSON object", file_);
   }
+  index(*root_);
+}
+
+void Config::index(const Json& object) {
+  auto fields = std::make_shared<Fields>(object.size());
+  for (const auto& [key, value] : object.get_ref<const Json::object_t&>()) {
+    fields->emplace(key, &value);
+  }
+  fields_ = std::move(fields);
 }
 
 const Json* Config::field(std::string_view key) const {
-  const auto found = object_->find(std::string(key));
-  return found == object_->end() || found->is_null() ? nullptr : &*found;
+  const auto found = fields_->find(key);
+  return found == fields_->end() || found->second->is_null() ? nullptr : found->second;
+}
+
+bool Config::is_null(std::string_view key) const {
+  return fields_->contains(key) && !has(key);
 }
 
 bool Config::has_section(std::string_view key) const {
@@ -132,7 +146,7 @@ Config Config::section(std::string_view key) const {
   }
   Config inner = *this;
   inner.scope_ = fmt::format("{}{}.", scope_, key);
-  inner.object_ = {object_, field(key)};
+  inner.index(*field(key));
   return inner;
 }
 

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 
 #include "base/files.h"
 
@@ -17,6 +18,13 @@ class Config {
 
   [[nodiscard]] bool has(std::string_view key) const { return field(key) != nullptr; }
   [[nodiscard]] bool has_section(std::string_view key) const;
+  [[nodiscard]] bool is_null(std::string_view key) const;
+  [[nodiscard]] bool empty() const { return fields_->empty(); }
+
+  // `key`, unless the object has the field under its other name alone.
+  [[nodiscard]] std::string_view spelling(std::string_view key, std::string_view other) const {
+    return !has(key) && has(other) ? other : key;
+  }
 
   // T is bool, int, double, std::string, or a vector of ints, doubles or strings.
   template <class T>
@@ -30,6 +38,9 @@ class Config {
                                 std::optional<double> fallback = std::nullopt) const;
 
   [[nodiscard]] Config section(std::string_view key) const;
+
+  // The text model's fields: `text_config`, if there is such a section.
+  [[nodiscard]] Config text() const { return has("text_config") ? section("text_config") : *this; }
 
   // Throws "FILE: KEY is VALUE, but `complaint`".
   [[noreturn]] void reject(std::string_view key, std::string_view complaint) const;
@@ -47,11 +58,16 @@ class Config {
   static constexpr int kMaxSize = 1 << 24;
 
  private:
+  // A quantization block may have thousands of fields, and Json's look-ups are linear.
+  using Fields = std::unordered_map<std::string_view, const Json*>;
+
+  void index(const Json& object);
   [[nodiscard]] const Json* field(std::string_view key) const;
 
   std::string file_;
   std::string scope_;  // The keys that lead here, each followed by a dot.
-  std::shared_ptr<const Json> object_;
+  std::shared_ptr<const Json> root_;
+  std::shared_ptr<const Fields> fields_;  // These point into root_.
 };
 
 }  // namespace moerun

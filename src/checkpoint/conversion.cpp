@@ -7,7 +7,8 @@
 #include <utility>
 
 #include "base/files.h"
-#include "checkpoint/output_files.h"
+#include "checkpoint/new_folder.h"
+#include "checkpoint/output_file.h"
 #include "checkpoint/quantization_block.h"
 #include "checkpoint/stored_matrix.h"
 
@@ -70,7 +71,7 @@ void copy_text_files(const fs::path& from, const fs::path& to) {
 }  // namespace
 
 Conversion::Conversion(fs::path source, Format format)
-    : source_(std::move(source)), format_(format), stored_(map_tensors(source_)) {}
+    : source_(std::move(source)), format_(format) {}
 
 void Conversion::add(const LinearRequest& request, const Linear& linear, bool newly_quantized) {
   const std::string module = request.name();
@@ -93,7 +94,10 @@ void Conversion::add(const LinearRequest& request, const Linear& linear, bool ne
 }
 
 void Conversion::add(const VectorRequest& request, const std::vector<float>& values) {
-  tensors_.push_back(float_tensor(request.tensor, shape_of(request), values));
+  const int width = request.convolution_width;
+  const TensorShape shape =
+      width == 0 ? TensorShape{request.size} : TensorShape{request.size / width, width, 1};
+  tensors_.push_back(float_tensor(request.tensor, shape, values));
 }
 
 std::int64_t Conversion::bytes() const {
@@ -111,20 +115,6 @@ void Conversion::write(const fs::path& target, const WriteProgress& progress) co
   // Last, so that nothing loads the folder that a killed run leaves.
   write_new_file(folder.path() / "config.json", config_text());
   folder.finish();
-}
-
-// A convolution's taps are asked for as a vector, and are [channels, width, 1] in MLX. Makers and
-// MLX agree on a tensor's name from its layer on.
-TensorShape Conversion::shape_of(const VectorRequest& request) const {
-  if (const std::size_t layer = request.tensor.find(".layers."); layer != std::string::npos) {
-    const std::string_view ending = std::string_view(request.tensor).substr(layer);
-    for (const auto& [name, tensor] : stored_) {
-      if (tensor.shape.size() == 3 && tensor.shape[0] > 0 && name.ends_with(ending)) {
-        return {tensor.shape[0], request.size / tensor.shape[0], 1};
-      }
-    }
-  }
-  return {request.size};
 }
 
 std::string Conversion::config_text() const {

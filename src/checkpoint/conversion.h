@@ -32,12 +32,10 @@ class Conversion {
   void write(const std::filesystem::path& target, const WriteProgress& progress) const;
 
  private:
-  [[nodiscard]] TensorShape shape_of(const VectorRequest& request) const;
   [[nodiscard]] std::string config_text() const;
 
   std::filesystem::path source_;
   Format format_;
-  Tensors stored_;
   std::vector<OutputTensor> tensors_;
   std::map<std::string, Format> overrides_;  // The modules that are quantized otherwise.
   int quantized_ = 0;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <functional>
 #include <numeric>
 #include <utility>
@@ -14,8 +15,18 @@
 namespace moerun {
 namespace {
 
+// For weights that contradict the config.
+template <class... Args>
+[[noreturn]] void reject_mismatch(fmt::format_string<Args...> fault, Args&&... args) {
+  fail("{}. Check that config.json and the weights are of the same model",
+       fmt::format(fault, std::forward<Args>(args)...));
+}
+
 [[noreturn]] void reject_type(const Tensor& tensor, std::string_view expected) {
-  fail("{}: tensor {} has type {}, expected {}", tensor.file, tensor.name, tensor.type, expected);
+  fail(
+      "{}: tensor {} has type {}, expected {}. Use the unquantized checkpoint, or an MLX "
+      "conversion",
+      tensor.file, tensor.name, tensor.type, expected);
 }
 
 FloatType float_type(const Tensor& tensor) {
@@ -61,9 +72,30 @@ RowSelection select_rows(RowShare share, int rows) {
 
 void check_fits(const Format& format, int columns, const Tensor& tensor) {
   if (!format.fits(columns)) {
-    fail("{}: tensor {} cannot be {}, whose groups do not divide the {} columns of config.json",
-         tensor.file, tensor.name, format_name(format), columns);
+    reject_mismatch(
+        "{}: tensor {} cannot be {}, whose groups do not divide the {} columns of config.json",
+        tensor.file, tensor.name, format_name(format), columns);
   }
+}
+
+// Real models have rows of zeros as padding, and some have zeros for a bias, a router, or the last
+// projection of a layer that was added later. Half of any other matrix or gain is never zero.
+void check_written(const Tensor& tensor, Role role) {
+  const bool may_be_zero = role == Role::router || role == Role::down ||
+                           role == Role::mixer_output || tensor.name.ends_with("bias");
+  constexpr std::uint64_t kTooFewToTell = 512;
+  if (!may_be_zero && tensor.tail_zeros > std::max(tensor.bytes / 2, kTooFewToTell)) {
+    refuse_zero_tail(tensor.file, "that cover tensor " + tensor.name);
+  }
+}
+
+// Training changes the first rows, or for added tokens the last, so the ends tell.
+bool is_copy(const Tensor& first, const Tensor& second) {
+  const std::uint64_t count = std::min<std::uint64_t>(first.bytes, 1 << 20);
+  const auto same_from = [&](std::uint64_t start) {
+    return std::memcmp(first.data.get() + start, second.data.get() + start, count) == 0;
+  };
+  return first.shape == second.shape && same_from(0) && same_from(first.bytes - count);
 }
 
 // Releases its tensors' pages when as many rows have been read as it has. A backend that repacks
@@ -102,42 +134,80 @@ FileWeights::FileWeights(const std::filesystem::path& folder, const Config& conf
 Linear FileWeights::linear(const LinearRequest& request) {
   taken_.clear();
   Linear result = read_any_layout(request);
+  for (const Tensor& tensor : taken_) {
+    check_written(tensor, request.role);
+  }
   result.weight = std::make_shared<ReleasingMatrix>(result.weight, std::move(taken_));
   return result;
 }
 
 Linear FileWeights::read_any_layout(const LinearRequest& request) {
+  const auto* other = std::get_if<OtherModule>(&request.fallback);
+  const bool has_other =
+      other != nullptr && tensors_.contains(request.scope + other->module + ".weight");
   if (!tensors_.contains(request.name() + ".weight")) {
     if (const auto* layout = std::get_if<ModulePerExpert>(&request.fallback)) {
-      return read_per_expert(request, *layout);
+      return tensors_.contains(request.scope + layout->merged.tensor)
+                 ? read_fused(request, layout->merged)
+                 : read_per_expert(request, *layout);
     }
     if (const auto* layout = std::get_if<FusedStack>(&request.fallback)) {
       return read_fused(request, *layout);
     }
-    const auto* other = std::get_if<OtherModule>(&request.fallback);
-    if (other != nullptr && tensors_.contains(request.scope + other->module + ".weight")) {
+    if (has_other) {
       return read_whole(request, request.scope + other->module);
     }
+  } else if (has_other && request.role == Role::embedding) {
+    skip_tied_copy(request.name(), request.scope + other->module);
   }
   return read_whole(request, request.name());
 }
 
+// Only floats of one type are compared, since a copy may have been quantized otherwise.
+void FileWeights::skip_tied_copy(const std::string& embedding, const std::string& head) {
+  const Tensor& original = tensors_.at(embedding + ".weight");
+  const Tensor& copy = tensors_.at(head + ".weight");
+  if (original.type == copy.type && copy.type != "U32" && !is_copy(original, copy)) {
+    fail(
+        "{}: tensor {} differs from {}, though config.json ties them. To use it, set "
+        "tie_word_embeddings to false",
+        copy.file, copy.name, original.name);
+  }
+  for (const char* part : {".weight", ".scales", ".biases"}) {
+    if (const auto found = tensors_.find(head + part); found != tensors_.end()) {
+      used_.insert(&found->second);
+    }
+  }
+}
+
 std::vector<float> FileWeights::vector(const VectorRequest& request) {
-  return read_floats(request.tensor, {request.size});
+  const int width = request.convolution_width;
+  if (width == 0) {
+    std::vector<float> values = read_floats(request.tensor, {request.size});
+    if (request.tensor.ends_with("norm.weight")) {
+      check_written(tensors_.at(request.tensor), request.role);
+    }
+    return values;
+  }
+  const TensorShape by_mlx{request.size / width, width, 1};
+  const auto found = tensors_.find(request.tensor);
+  const bool converted = found != tensors_.end() && found->second.shape == by_mlx;
+  return read_floats(request.tensor, converted ? by_mlx : TensorShape{by_mlx[0], 1, width});
 }
 
 void FileWeights::skip(const std::string& module) {
   const std::string prefix = module + ".";
   for (auto at = tensors_.lower_bound(prefix);
        at != tensors_.end() && at->first.starts_with(prefix); ++at) {
-    used_.insert(at->first);
+    used_.insert(&at->second);
   }
 }
 
 void FileWeights::check_all_used() const {
   for (const auto& [name, tensor] : tensors_) {
-    if (!used_.contains(name)) {
-      fail("{}: tensor {} has no place in the model that config.json describes", tensor.file, name);
+    if (!used_.contains(&tensor)) {
+      reject_mismatch("{}: tensor {} has no place in the model that config.json describes",
+                      tensor.file, name);
     }
   }
 }
@@ -253,14 +323,15 @@ const Tensor& FileWeights::take(const std::string& name, const TensorShape& shap
                                 std::string_view reason) {
   const auto found = tensors_.find(name);
   if (found == tensors_.end()) {
-    fail("{}: config.json calls for tensor {}, which no safetensors file there has", folder_, name);
+    reject_mismatch("{}: config.json calls for tensor {}, which no safetensors file there has",
+                    folder_, name);
   }
   const Tensor& tensor = found->second;
   if (tensor.shape != shape) {
-    fail("{}: tensor {} has shape [{}], but config.json calls for [{}]{}", tensor.file, name,
-         fmt::join(tensor.shape, ", "), fmt::join(shape, ", "), reason);
+    reject_mismatch("{}: tensor {} has shape [{}], but config.json calls for [{}]{}", tensor.file,
+                    name, fmt::join(tensor.shape, ", "), fmt::join(shape, ", "), reason);
   }
-  used_.insert(name);
+  used_.insert(&tensor);
   taken_.push_back(tensor);
   return tensor;
 }

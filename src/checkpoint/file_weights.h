@@ -1,9 +1,9 @@
 #pragma once
 
 #include <filesystem>
-#include <set>
 #include <string>
 #include <string_view>
+#include <unordered_set>
 #include <vector>
 
 #include "checkpoint/config.h"
@@ -23,6 +23,8 @@ class FileWeights final : public WeightSource {
   std::vector<float> vector(const VectorRequest& request) override;
   void skip(const std::string& module) override;
 
+  [[nodiscard]] const Tensors& tensors() const { return tensors_; }
+
   // Throws an Error if a tensor was neither asked for nor skipped: the model would be a wrong one.
   void check_all_used() const;
 
@@ -34,6 +36,7 @@ class FileWeights final : public WeightSource {
   };
 
   Linear read_any_layout(const LinearRequest& request);
+  void skip_tied_copy(const std::string& embedding, const std::string& head);
   Linear read_whole(const LinearRequest& request, const std::string& module);
   Linear read_per_expert(const LinearRequest& request, const ModulePerExpert& layout);
   Linear read_fused(const LinearRequest& request, const FusedStack& layout);
@@ -50,7 +53,7 @@ class FileWeights final : public WeightSource {
   std::string folder_;
   QuantizationBlock quantization_;
   Tensors tensors_;
-  std::set<std::string> used_;
+  std::unordered_set<const Tensor*> used_;
   std::vector<Tensor> taken_;  // For the matrix that is being read.
 };
 

@@ -35,16 +35,20 @@ std::string mlx_mode(const Format& format) {
 }
 
 QuantizationBlock::QuantizationBlock(const Config& config) : config_(config) {
+  constexpr std::string_view kMakers = "quantization_config";
   if (config.has("quantization")) {
     block_ = config.section("quantization");
-  } else if (config.has("quantization_config")) {
-    const Config section = config.section("quantization_config");
+  } else if (const Config owner = config.has(kMakers) ? config : config.text();
+             owner.has(kMakers)) {
+    const Config section = owner.section(kMakers);
     if (!section.has("quant_method")) {
       block_ = section;
     } else if (section.get<std::string>("quant_method") == "mxfp4") {
       mxfp4_ = true;
     } else {
-      section.reject("quant_method", "only mxfp4 and MLX's formats are supported");
+      section.reject("quant_method",
+                     "only mxfp4 and MLX's formats are supported. Use the unquantized "
+                     "checkpoint, with --quantize q4, or an MLX conversion");
     }
   }
   if (block_) {

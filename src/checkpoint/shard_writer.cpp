@@ -9,7 +9,8 @@
 #include <string_view>
 
 #include "base/thread_pool.h"
-#include "checkpoint/output_files.h"
+#include "checkpoint/output_file.h"
+#include "checkpoint/weight_files.h"
 
 namespace moerun {
 namespace {
@@ -88,7 +89,7 @@ std::string header_of(Shard shard) {
   return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
 }
 
-void write_tensor(const OutputTensor& tensor, const NewFile& file, std::int64_t offset,
+void write_tensor(const OutputTensor& tensor, const OutputFile& file, std::int64_t offset,
                   ThreadPool& pool) {
   const Matrix& matrix = *tensor.values;
   const std::vector<Part> parts = parts_of(tensor);
@@ -124,9 +125,9 @@ void write_shards(const std::filesystem::path& folder, const std::vector<OutputT
   std::int64_t written = 0;
   for (std::size_t i = 0; i < shards.size(); ++i) {
     const std::string name =
-        shards.size() == 1 ? "model.safetensors"
+        shards.size() == 1 ? kSingleWeights
                            : fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
-    const NewFile file(folder / name);
+    const OutputFile file(folder / name, IfExists::fail);
     const std::string header = header_of(shards[i]);
     file.write_at(0, header);
     std::int64_t offset = std::ssize(header);
@@ -139,10 +140,10 @@ void write_shards(const std::filesystem::path& folder, const std::vector<OutputT
         index["weight_map"][part.name] = name;
       }
     }
-    file.finish();
+    file.sync();
   }
   index["metadata"]["total_size"] = written;
-  write_new_file(folder / "model.safetensors.index.json", index.dump(2) + "\n");
+  write_new_file(folder / kWeightIndex, index.dump(2) + "\n");
 }
 
 }  // namespace moerun

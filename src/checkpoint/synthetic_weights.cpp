@@ -4,6 +4,7 @@
 #include <cmath>
 #include <string_view>
 
+#include "base/fail.h"
 #include "checkpoint/quantize.h"
 
 namespace moerun {
@@ -89,10 +90,27 @@ constexpr std::array kRanges = {
 // Of a norm's or a convolution's bias, as a share of the gain.
 constexpr float kLargestBias = 0.1F;
 
+// No file bounds what a config asks for. Vectors are made at once, and gpt-oss-120b has 41 million
+// values in them. Matrices are not, but their bytes must add up within 63 bits.
+constexpr std::int64_t kMaxVectorValues = 1 << 27;
+constexpr double kMaxMatrixValues = 0x1p58;
+
 }  // namespace
+
+void SyntheticWeights::count(const std::string& name, std::int64_t in_vectors, double in_matrices) {
+  vector_values_ += in_vectors;
+  matrix_values_ += in_matrices;
+  if (vector_values_ > kMaxVectorValues || matrix_values_ > kMaxMatrixValues) {
+    fail("cannot make random weights for {}: the config's sizes are far past any model's", name);
+  }
+}
 
 Linear SyntheticWeights::linear(const LinearRequest& request) {
   const MatrixShape& shape = request.shape;
+  const std::int64_t all_rows = std::int64_t{shape.experts} * shape.rows;
+  // Without a bias, a family may still list the rows, to reorder them.
+  count(request.name(), request.biased ? all_rows : shape.rows,
+        static_cast<double>(all_rows) * shape.columns);
   Format format = format_for_role(request.role, request.stacked() ? experts_ : dense_);
   if (!format.fits(shape.columns)) {
     format = Format::floats(FloatType::bf16);
@@ -107,13 +125,13 @@ Linear SyntheticWeights::linear(const LinearRequest& request) {
       synthetic_matrix(request.name(), shape, format, {seed_of(request.name()), deviation});
   if (request.biased) {
     const float bound = std::sqrt(3.0F) * deviations.bias * output;
-    result.bias = uniform_values(request.name() + ".bias", std::int64_t{shape.experts} * shape.rows,
-                                 -bound, bound);
+    result.bias = uniform_values(request.name() + ".bias", all_rows, -bound, bound);
   }
   return result;
 }
 
 std::vector<float> SyntheticWeights::vector(const VectorRequest& request) {
+  count(request.tensor, request.size, 0);
   for (const Range& range : kRanges) {
     if (request.tensor.ends_with(range.suffix)) {
       return uniform_values(request.tensor, request.size, range.low, range.high);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <string>
 #include <vector>
 
 #include "checkpoint/format.h"
@@ -18,8 +20,12 @@ class SyntheticWeights final : public WeightSource {
   std::vector<float> vector(const VectorRequest& request) override;
 
  private:
+  void count(const std::string& name, std::int64_t in_vectors, double in_matrices);
+
   Format dense_;
   Format experts_;
+  std::int64_t vector_values_ = 0;
+  double matrix_values_ = 0;
 };
 
 }  // namespace moerun

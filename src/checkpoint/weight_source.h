@@ -10,7 +10,7 @@
 
 namespace moerun {
 
-// What a weight does. Files ignore it; it picks formats, and the sizes of random values.
+// What a weight does. It picks formats and the sizes of random values, and tells if zeros are sane.
 enum class Role : std::uint8_t {
   embedding,
   head,
@@ -33,12 +33,6 @@ struct OtherModule {
   std::string module;
 };
 
-// One module for each expert, named `list`.N.`projection`.
-struct ModulePerExpert {
-  std::string list;
-  std::string projection;
-};
-
 enum class RowShare : std::uint8_t { all, first_half, second_half, even, odd };
 
 // Some or all of the rows of one tensor of floats, [experts, rows, columns]. `tensor`_blocks and
@@ -47,6 +41,14 @@ struct FusedStack {
   std::string tensor;
   RowShare share = RowShare::all;
   bool transposed = false;  // The floats are [experts, columns, rows]. Blocks never are.
+};
+
+// One module for each expert, named `list`.N.`projection`; or else the stack that transformers
+// merges them into.
+struct ModulePerExpert {
+  std::string list;
+  std::string projection;
+  FusedStack merged = {};
 };
 
 using Layout = std::variant<std::monostate, OtherModule, ModulePerExpert, FusedStack>;
@@ -72,6 +74,9 @@ struct VectorRequest {
   int size = 0;
   Role role = Role::norm;
   float multiplier = 1;  // As for a matrix.
+  // If not 0, the values are the taps of a depthwise convolution. They are stored as [channels, 1,
+  // width], or by MLX as [channels, width, 1], in the same order.
+  int convolution_width = 0;
 };
 
 class WeightSource {

@@ -4,7 +4,7 @@
 #include "base/fail.h"
 #include "checkpoint/conversion.h"
 #include "checkpoint/hub/hub.h"
-#include "checkpoint/output_files.h"
+#include "checkpoint/new_folder.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "engine/capacity.h"

@@ -14,6 +14,15 @@ namespace {
 constexpr const char* kEmbedding = "model.embed_tokens";
 constexpr const char* kHead = "lm_head";
 
+int read_layer_count(const Config& config) {
+  constexpr int kMaxLayers = 1024;
+  const int count = config.size("num_hidden_layers");
+  if (count > kMaxLayers) {
+    config.reject("num_hidden_layers", fmt::format("it must be from 1 to {}", kMaxLayers));
+  }
+  return count;
+}
+
 int read_head_size(const Config& config, int heads) {
   const int size = config.size("head_dim", config.size("hidden_size") / heads);
   if (size == 0 || size % 2 != 0 || std::int64_t{size} * heads > Config::kMaxSize) {
@@ -40,7 +49,10 @@ float routed_share(const RouterOptions& router, int top_k) {
 
 MlpLayout module_per_expert(const std::string& list, const std::string& gate, const std::string& up,
                             const std::string& down) {
-  return {ModulePerExpert{list, gate}, ModulePerExpert{list, up}, ModulePerExpert{list, down}};
+  const std::string gate_and_up = list + ".gate_up_proj";
+  return {ModulePerExpert{list, gate, {gate_and_up, RowShare::first_half}},
+          ModulePerExpert{list, up, {gate_and_up, RowShare::second_half}},
+          ModulePerExpert{list, down, {list + ".down_proj"}}};
 }
 
 MlpLayout fused_stacks(const std::string& gate_and_up, const std::string& down, bool transposed) {
@@ -53,16 +65,17 @@ ModelBuilder::ModelBuilder(const ModelSource& source, const TrunkOptions& option
     : config_(source.config),
       weights_(source.weights),
       trunk_(options),
-      layer_count_(config_.size("num_hidden_layers")),
+      layer_count_(read_layer_count(config_)),
+      layer_types_key_(config_.spelling("layer_types", "layers_block_type")),
       layer_types_(
-          config_.get<std::vector<std::string>>("layer_types", std::vector<std::string>{})),
+          config_.get<std::vector<std::string>>(layer_types_key_, std::vector<std::string>{})),
       heads_(config_.size("num_attention_heads")),
       head_size_(read_head_size(config_, heads_)),
       tied_(
           source.tied.value_or(config_.get<bool>("tie_word_embeddings", options.tied_by_default))) {
   const Config& config = config_;
   if (!layer_types_.empty() && std::ssize(layer_types_) < layer_count_) {
-    config.reject("layer_types", fmt::format("there are {} layers", layer_count_));
+    config.reject(layer_types_key_, fmt::format("there are {} layers", layer_count_));
   }
   if (const auto name = config.get<std::string>("hidden_act", "silu");
       name != "silu" && name != "swish") {
@@ -107,7 +120,7 @@ GatedMlp ModelBuilder::dense_mlp(const MlpOptions& options) {
 
 RoutedExperts ModelBuilder::routed_experts(const RouterOptions& router, const MlpOptions& experts,
                                            const std::optional<SharedOptions>& shared) {
-  const int count = config_.size(config_.has("num_experts") ? "num_experts" : "num_local_experts");
+  const int count = config_.size(config_.spelling("num_experts", "num_local_experts"));
   const int top_k = config_.size("num_experts_per_tok");
   if (top_k > count) {
     config_.reject("num_experts_per_tok", fmt::format("there are only {} experts", count));
@@ -160,7 +173,6 @@ ModelDescription ModelBuilder::finish() && {
     if (trunk_.head_biased) {
       model_.head.bias = weights_.vector({head + ".bias", model_.vocab_size});
     }
-    weights_.skip(head);
   } else {
     const MatrixShape shape{1, model_.vocab_size, model_.hidden_size};
     model_.head = weights_.linear({"", head, shape, Role::head, trunk_.head_biased});

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/config.h"
@@ -138,6 +139,7 @@ class ModelBuilder {
   WeightSource& weights_;
   TrunkOptions trunk_;
   int layer_count_;
+  std::string_view layer_types_key_;
   std::vector<std::string> layer_types_;
   int heads_;
   int head_size_;

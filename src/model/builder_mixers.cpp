@@ -86,7 +86,7 @@ void ModelBuilder::check_attention_type(const AttentionOptions& options) const {
     type = "chunked_attention";
   }
   if (const std::string given = layer_type(type); given != type && "full_" + given != type) {
-    config_.reject("layer_types", fmt::format("layer {} cannot be {}", layer(), given));
+    config_.reject(layer_types_key_, fmt::format("layer {} cannot be {}", layer(), given));
   }
 }
 
@@ -183,8 +183,8 @@ Convolution ModelBuilder::convolution(const std::string& module, int channels,
   Convolution result;
   result.width = config_.size(width_key);
   const float summing = std::sqrt(static_cast<float>(result.width));
-  result.taps = weights_.vector(
-      {scope() + module + ".weight", times(config_, channels, width_key), Role::norm, summing});
+  result.taps = weights_.vector({scope() + module + ".weight", times(config_, channels, width_key),
+                                 Role::norm, summing, result.width});
   if (biased) {
     result.bias = weights_.vector({scope() + module + ".bias", channels});
   }

@@ -8,6 +8,7 @@
 #include "checkpoint/file_weights.h"
 #include "checkpoint/quantize.h"
 #include "checkpoint/synthetic_weights.h"
+#include "checkpoint/weight_files.h"
 #include "model/families/families.h"
 
 namespace moerun {
@@ -46,15 +47,11 @@ const Family& find_family(const Config& config) {
   config.reject("model_type", "the supported families are " + known);
 }
 
-Config text_config(const Config& config) {
-  return config.has("text_config") ? config.section("text_config") : config;
-}
-
 ModelDescription describe(const Config& config, WeightSource& weights, int context) {
   const Family& family = find_family(config);
   constexpr std::string_view kTied = "tie_word_embeddings";
   const auto tied = config.has(kTied) ? std::optional(config.get<bool>(kTied)) : std::nullopt;
-  ModelDescription model = family.describe({text_config(config), weights, tied, context});
+  ModelDescription model = family.describe({config.text(), weights, tied, context});
   model.family = family.model_type;
   return model;
 }
@@ -67,10 +64,15 @@ std::string folder_name(const std::filesystem::path& folder) {
 ModelDescription describe_folder(const std::filesystem::path& folder,
                                  std::optional<Format> quantize, int context,
                                  Conversion* conversion) {
+  const FileNames names = names_in(folder);
+  refuse_other_formats(names, folder);
+  if (!names.contains("config.json")) {
+    fail("{} has no config.json. Give the folder that holds it and the weights", folder.string());
+  }
   const Config config(folder / "config.json");
   const Family& family = find_family(config);
   FileWeights files(folder, config);
-  MlxView view(files, folder, family.layout);
+  MlxView view(files, family.layout);
   ModelDescription model;
   if (quantize) {
     QuantizedWeights quantized(view, *quantize, conversion);
@@ -79,7 +81,6 @@ ModelDescription describe_folder(const std::filesystem::path& folder,
     model = describe(config, view, context);
   }
   files.check_all_used();
-  view.check_all_used();
   model.name = folder_name(folder);
   return model;
 }
@@ -111,8 +112,7 @@ ModelDescription load_synthetic(const std::filesystem::path& config_file, int la
   SyntheticWeights weights(dense, mxfp4_experts ? Format::mxfp4() : dense);
   ModelDescription model = describe(config, weights, context);
   if (layers < 0 || layers > std::ssize(model.layers)) {
-    text_config(config).reject("num_hidden_layers",
-                               fmt::format("{} layers were asked for", layers));
+    config.text().reject("num_hidden_layers", fmt::format("{} layers were asked for", layers));
   }
   if (layers > 0) {
     model.layers.resize(layers);

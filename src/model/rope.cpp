@@ -187,7 +187,7 @@ Positions read_positions(const Config& config, int head_size, const RopeOptions&
   // With both sections, the old one is what somebody added by hand, and it wins.
   std::optional<Config> parameters;
   for (const std::string_view key : {"rope_parameters", "rope_scaling"}) {
-    if (config.has(key)) {
+    if (config.has(key) && !config.section(key).empty()) {
       parameters = config.section(key);
       theta = read_theta(*parameters, theta);
       turned = read_turned(*parameters, head_size, options, turned);

@@ -1,5 +1,9 @@
 // Format names, the quantizers and random matrices.
+#include <gtest/gtest.h>
+#include <rapidcheck/gtest.h>
+
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <random>
@@ -74,6 +78,115 @@ void round_as_mlx(std::span<float> group, const Format& format) {
     const float code = std::clamp(std::round((value - edge) / scale), 0.0F, top);
     value = from_bf16(to_bf16(scale)) * code + from_bf16(to_bf16(edge));
   }
+}
+
+// A number from `low` to `high`. RapidCheck's own ranges start narrow, and grow with each case.
+rc::Gen<int> between(int low, int high) {
+  return rc::gen::resize(rc::kNominalSize, rc::gen::inRange(low, high + 1));
+}
+
+Format any_format() {
+  const std::vector<Format> formats = quantized_formats();
+  // The three minifloats, which come last, are drawn as often as all the affine formats.
+  const int last = static_cast<int>(formats.size()) - 1;
+  return formats[*rc::gen::oneOf(between(0, last - 3), between(last - 2, last))];
+}
+
+// Groups of any spread and offset that nvfp4 holds, some with outliers, zeros or repeats.
+Values any_row() {
+  const int exponent = *between(-40, -6);
+  const int offset = *rc::gen::oneOf(rc::gen::just(0), between(-(1 << 16), 1 << 16));
+  const int spread = 1 << *between(0, 16);
+  const auto whole = rc::gen::weightedOneOf<int>(
+      {{100, between(-spread, spread)}, {1, between(-(1 << 16), 1 << 16)}});
+  Values row;
+  for (const int number : *rc::gen::container<std::vector<int>>(kColumns, whole)) {
+    row.push_back(std::ldexp(static_cast<float>(number + offset), exponent));
+  }
+  return row;
+}
+
+// The squared error of a grid that spans the group, which the quantizer's choice must not exceed.
+double error_bound(std::span<const float> group, const Format& format) {
+  const auto [low, high] = std::ranges::minmax(group);
+  const double largest = std::max(-low, high);
+  const double range = double{high} - low;
+  double sum = 0;
+  for (const double value : group) {
+    // Half a step, and the rounding of the bias and the scale to bf16.
+    double error = range / ((1 << format.bits) - 1) / 2 + (largest + range) * 0x1p-8;
+    if (format.has_byte_scales()) {
+      // Half the last bit of the value, or of a subnormal one under the next scale up.
+      const Values& levels = format.bits == 8 ? kE4m3Levels : kE2m1Levels;
+      const double scale =
+          2 * largest / levels.back() + (format.encoding == Encoding::nvfp4 ? 0x1p-8 : 0);
+      error = std::max(std::abs(value) / (format.bits == 8 ? 16 : 4), scale * levels[1] / 2);
+    }
+    sum += error * error;
+  }
+  return sum;
+}
+
+// One row's arrays, and the values that the format's definition gives them, read bit by bit.
+struct PackedRow {
+  explicit PackedRow(const Matrix& matrix) : format(matrix.format()) {
+    matrix.read_rows(0, 0, 1, {codes.data(), scales.data(), biases.data()});
+  }
+
+  [[nodiscard]] float value(int column) const {
+    int code = 0;
+    for (int bit = 0, at = column * format.bits; bit < format.bits; ++bit, ++at) {
+      code |= (codes[at / 8] >> at % 8 & 1) << bit;
+    }
+    const int group = column / format.group;
+    if (format.encoding == Encoding::affine) {
+      return read_float(format.type, scales.data(), group) * code +
+             read_float(format.type, biases.data(), group);
+    }
+    const int sign = 1 << (format.bits - 1);
+    const float level = (format.bits == 8 ? kE4m3Levels : kE2m1Levels).at(code % sign);
+    const float scale = format.encoding == Encoding::nvfp4 ? kE4m3Levels.at(scales[group])
+                                                           : std::ldexp(1.0F, scales[group] - 127);
+    return (code < sign ? level : -level) * scale;
+  }
+
+  Format format;
+  std::array<std::uint8_t, kColumns> codes{};
+  std::array<std::uint8_t, kColumns> scales{};
+  std::array<std::uint8_t, kColumns> biases{};
+};
+
+RC_GTEST_PROP(Formats, ARoundTripStaysWithinTheFormatsBound, ()) {
+  const Format format = any_format();
+  const Values row = any_row();
+  const Values rounded = round_trip(row, format);
+  for (int first = 0; first < kColumns; first += format.group) {
+    const Values before(&row[first], &row[first] + format.group);
+    const Values after(&rounded[first], &rounded[first] + format.group);
+    RC_ASSERT(squared_distance(before, after) <= error_bound(before, format));
+  }
+}
+
+RC_GTEST_PROP(Formats, CodesArePackedAsALittleEndianBitStream, ()) {
+  const Format format = any_format();
+  const auto seed = *rc::gen::arbitrary<std::uint64_t>();
+  for (const MatrixPtr& matrix : {quantized_matrix(float_matrix(any_row()), format),
+                                  synthetic_matrix("m", {1, 1, kColumns}, format, {seed, 1})}) {
+    const PackedRow packed(*matrix);
+    const Values decoded = values_of(*matrix);
+    for (int column = 0; column < kColumns; ++column) {
+      RC_ASSERT(decoded[column] == packed.value(column));
+    }
+  }
+}
+
+RC_GTEST_PROP(Formats, Bf16IsTheNearestValueAndEvenOnATie, ()) {
+  const int below = *between(0, 0x7f7e) + *between(0, 1) * 0x8000;
+  const int rest = *rc::gen::oneOf(between(0, 0xffff), between(0x7fff, 0x8001));
+  const float value = float_from_bits(static_cast<std::uint32_t>(below) << 16 | rest);
+  const double down = std::abs(double{value} - from_bf16(below));
+  const double up = std::abs(double{value} - from_bf16(below + 1));
+  RC_ASSERT(int{to_bf16(value)} == below + (down == up ? below % 2 : int{up < down}));
 }
 
 TEST(FormatNames, RoundTrip) {

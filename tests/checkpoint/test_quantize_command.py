@@ -6,13 +6,12 @@ import shutil
 import signal
 import struct
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
+from model_folder import CASES, read_tensors
 from safetensors.numpy import save_file
 
-CASES = Path(__file__).parents[1] / "oracle/cases"
 FLOAT_CASES = sorted(CASES.glob("*-hf"))
 MIXTRAL = CASES / "mixtral-hf"
 
@@ -28,38 +27,15 @@ def quantize(moerun, tmp_path):
     return quantize
 
 
-@pytest.fixture
-def logits(moerun, tmp_path):
-    def logits(model, *flags):
-        (tmp_path / "ids.txt").write_text("5 200 17 93 258 0 41 41")
-        command = [moerun, "trace", model, "--ids", "ids.txt", "--device", "reference", *flags]
-        command += ["--width", "8", "--logits", "logits.npy"]
-        subprocess.run(command, cwd=tmp_path, stdout=subprocess.DEVNULL, check=True)
-        return np.load(tmp_path / "logits.npy")
-
-    return logits
-
-
-def header(folder):
-    data = (folder / "model.safetensors").read_bytes()
-    (length,) = struct.unpack_from("<Q", data)
-    tensors = json.loads(data[8 : 8 + length])
-    del tensors["__metadata__"]
-    return tensors, 8 + length
-
-
 def layout(folder):
-    return {name: (entry["dtype"], entry["shape"]) for name, entry in header(folder)[0].items()}
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in read_tensors(folder).items()}
 
 
-def edited(case, folder, tensor, first_bytes):
-    """A copy of a case in which a tensor starts with other bytes."""
-    shutil.copytree(case, folder, copy_function=shutil.copyfile)
-    tensors, start = header(folder)
-    with (folder / "model.safetensors").open("r+b") as file:
-        file.seek(start + tensors[tensor]["data_offsets"][0])
-        file.write(first_bytes)
-    return folder
+def edited(model, name, first_bytes):
+    """The folder, after a tensor has come to start with other bytes."""
+    model.tensors[name].data = first_bytes + model.tensors[name].data[len(first_bytes) :]
+    model.save()
+    return model.path
 
 
 def contents(folder):
@@ -89,10 +65,10 @@ def test_each_format_gives_the_logits_of_quantizing_on_load(quantize, logits, fa
     )
 
 
-def test_a_gain_that_bf16_cannot_hold_is_not_rounded(quantize, logits, tmp_path):
+def test_a_gain_that_bf16_cannot_hold_is_not_rounded(quantize, logits, copy_of):
     tiny = struct.pack("<f", 2**-9)[2:]
     norm = "model.language_model.norm.weight"  # Stored less 1.
-    model = edited(CASES / "qwen3_5_moe-hf", tmp_path / "model", norm, tiny)
+    model = edited(copy_of("qwen3_5_moe-hf"), norm, tiny)
     quantize(model)
     assert np.array_equal(logits("out"), logits(model, "--quantize", "q4"))
 
@@ -144,8 +120,8 @@ def test_a_failed_write_leaves_nothing(quantize, tmp_path):
     assert not contents(tmp_path)
 
 
-def test_a_weight_that_is_no_number_leaves_nothing(quantize, tmp_path):
-    model = edited(MIXTRAL, tmp_path / "model", "lm_head.weight", b"\xc0\x7f")
+def test_a_weight_that_is_no_number_leaves_nothing(quantize, copy_of, tmp_path):
+    model = edited(copy_of(MIXTRAL.name), "lm_head.weight", b"\xc0\x7f")
     assert "lm_head" in quantize(model, status=1)
     assert list(tmp_path.iterdir()) == [model]
 

@@ -17,8 +17,8 @@ def is_lfs(name: str) -> bool:
     return name.endswith((".safetensors", ".bin", ".onnx"))
 
 
-def git_digest(content: bytes) -> str:
-    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+def git_digest(content: bytes, git_hash: str = "sha1") -> str:
+    return hashlib.new(git_hash, b"blob %d\0" % len(content) + content).hexdigest()
 
 
 def digest(name: str, content: bytes) -> str:
@@ -51,6 +51,7 @@ class MockHub:
         self.requests: list[Request] = []
         self.gate_token: str | None = None
         self.honours_ranges = True
+        self.git_hash = "sha1"
         # By the end of a path: changes to make to its next responses, one each.
         self.faults: dict[str, list[Callable[[Response], Response]]] = {}
         self._servers = [self._serve(address) for address in ("127.0.0.1", "127.0.0.2")]
@@ -60,7 +61,7 @@ class MockHub:
 
     @property
     def commit(self) -> str:
-        return hashlib.sha1(repr(sorted(self.files.items())).encode()).hexdigest()
+        return hashlib.new(self.git_hash, repr(sorted(self.files.items())).encode()).hexdigest()
 
     def close(self) -> None:
         for server in self._servers:
@@ -69,7 +70,8 @@ class MockHub:
 
     def _entry(self, name: str) -> dict[str, Any]:
         content = self.files[name]
-        entry = {"type": "file", "path": name, "size": len(content), "oid": git_digest(content)}
+        oid = git_digest(content, self.git_hash)
+        entry = {"type": "file", "path": name, "size": len(content), "oid": oid}
         if is_lfs(name):
             entry["lfs"] = {"oid": digest(name, content), "size": len(content), "pointerSize": 134}
         return entry

@@ -5,6 +5,9 @@ import json
 import os
 import pty
 import random
+import resource
+import shutil
+import signal
 import subprocess
 import sys
 import termios
@@ -62,13 +65,14 @@ class User:
         self.env = {k: v for k, v in os.environ.items() if k.endswith("SAN_OPTIONS")}
         self.env |= {"HOME": str(home), "HF_ENDPOINT": hub.url}
 
-    def start(self, files="all", model=MODEL, stderr=subprocess.PIPE, **env):
+    def start(self, files="all", model=MODEL, stderr=subprocess.PIPE, prepare=None, **env):
         return subprocess.Popen(
             [self.program, model, files],
             env=self.env | env,
             cwd=self.home,
             stdout=subprocess.PIPE,
             stderr=stderr,
+            preexec_fn=prepare,
             text=True,
         )
 
@@ -175,6 +179,24 @@ def test_a_single_file_wins_over_a_stale_index(user, hub):
     assert user.locate(HF_HUB_OFFLINE="1").name == hub.commit
 
 
+@pytest.mark.parametrize("index", [{}, {INDEX: index_of("model-00001-of-00014.safetensors")}])
+def test_shards_without_an_index_or_with_a_stale_one(user, hub, index):
+    whole = TEXT | {name: WHOLE[name] for name in SHARDS} | index
+    hub.files = whole | {"consolidated.safetensors": b"", "model/old.safetensors": b""}
+    assert contents(user.locate()) == whole
+    assert user.locate(HF_HUB_OFFLINE="1").name == hub.commit
+
+
+def test_a_repository_that_git_hashes_with_sha256(user, hub):
+    hub.git_hash = "sha256"
+    assert contents(user.locate()) == WHOLE
+
+
+def test_a_listing_with_null_for_lfs(user, hub):
+    hub.faults[hub.commit] = [rewrite(b'"type": "file"', b'"lfs": null, "type": "file"')] * 9
+    assert contents(user.locate()) == WHOLE
+
+
 def test_a_template_in_a_subfolder(user, hub):
     name = "additional_chat_templates/tool_use.jinja"
     hub.files[name] = b"{{ tools }}"
@@ -222,11 +244,14 @@ def test_a_cut_blob_is_replaced(user, name):
     assert contents(user.locate()) == WHOLE
 
 
-@pytest.mark.parametrize("value", ["1", "true", "ON"])
-def test_offline_makes_no_request(user, hub, value):
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("HF_HUB_OFFLINE", "true"), ("HF_HUB_OFFLINE", "ON"), ("TRANSFORMERS_OFFLINE", "1")],
+)
+def test_offline_makes_no_request(user, hub, name, value):
     snapshot = user.locate(HF_HUB_OFFLINE="0")
     hub.requests.clear()
-    assert user.locate(HF_HUB_OFFLINE=value) == snapshot
+    assert user.locate(**{name: value}) == snapshot
     assert hub.requests == []
 
 
@@ -260,6 +285,8 @@ def test_we_read_pythons_cache(user, hub):
         ({"XDG_CACHE_HOME": "x"}, "x/huggingface/hub"),
         ({"XDG_CACHE_HOME": "x", "HF_HOME": "~/h"}, "h/hub"),
         ({"HF_HOME": "h", "HF_HUB_CACHE": "c/"}, "c"),
+        ({"HF_HOME": "h", "HUGGINGFACE_HUB_CACHE": "old"}, "old"),
+        ({"HF_HUB_CACHE": "$HOME/${A}_$A/$UNSET/${A/$", "A": "$a"}, "$a_$a/$UNSET/${A/$"),
         ({"HF_HOME": ""}, ".cache/huggingface/hub"),
     ],
 )
@@ -303,6 +330,39 @@ def test_a_busy_server_is_asked_again(user, hub):
     assert contents(user.locate()) == WHOLE
 
 
+@pytest.mark.parametrize("header", [{"Retry-After": "1"}, {"RateLimit": '"resolvers";r=0;t=1'}])
+def test_a_pause_that_the_hub_asks_for_is_kept(user, hub, header):
+    times = []
+
+    def note_time(response):
+        times.append(time.monotonic())
+        return Response(429, b"slow down", header) if len(times) == 1 else response
+
+    hub.faults[STORED_SHARD] = [note_time] * 2
+    assert contents(user.locate()) == WHOLE
+    assert times[1] - times[0] >= 1
+    assert "Waiting 1 s" in user.said
+
+
+@pytest.mark.parametrize(("status", "pause"), [(403, "0"), (429, "86400")])
+def test_the_hubs_reason_for_a_refusal_is_shown(user, hub, status, pause):
+    headers = {"X-Error-Message": "Egress limit\x1b reached", "Retry-After": pause}
+    hub.faults[STORED_SHARD] = [lambda _: Response(status, b"", headers)]
+    assert f"HTTP {status}: Egress limit reached" in user.refusal()
+
+
+def test_a_download_that_filled_the_disk_resumes(user, hub):
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (HALF, HALF))
+
+    said = user.refusal(prepare=limit_files)
+    assert f"cannot write {user.partial()}" in said
+    assert "Make room" in said
+    assert contents(user.locate()) == WHOLE
+    assert shard_offsets(hub) == [0, HALF]
+
+
 @pytest.mark.parametrize(("size", "offsets"), [(HALF, [HALF, 0]), (2 * HALF, [0]), (3 * HALF, [0])])
 def test_a_wrong_partial_file_is_dropped(user, hub, size, offsets):
     user.partial().parent.mkdir(parents=True)
@@ -341,6 +401,15 @@ def test_two_processes_download_each_file_once(user, hub, held_shard):
     assert downloads(hub).count(SHARDS[1]) == 1
 
 
+def test_two_processes_that_both_get_the_lock_spoil_nothing(user, held_shard):
+    first = user.start()
+    wait_for_half(user)
+    shutil.rmtree(user.cache / ".locks")
+    assert contents(user.locate()) == WHOLE
+    held_shard.set()
+    assert contents(user.finish(first)) == WHOLE
+
+
 def test_waits_for_pythons_lock(user, hub):
     from huggingface_hub.utils import WeakFileLock
 
@@ -353,12 +422,12 @@ def test_waits_for_pythons_lock(user, hub):
     assert contents(user.finish(process)) == WHOLE
 
 
-@pytest.mark.parametrize("source", ["variable", "file"])
+@pytest.mark.parametrize("source", ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "file"])
 def test_the_token_goes_to_the_hub_alone(user, hub, source):
     hub.gate_token = "hf_secret"
     user.cache.mkdir(parents=True)
     (user.cache.parent / "token").write_text("hf_secret\r\n" if source == "file" else "hf_old")
-    assert contents(user.locate(HF_TOKEN="hf_secret" if source == "variable" else "")) == WHOLE
+    assert contents(user.locate(**{"HF_TOKEN": "", source: "hf_secret"})) == WHOLE
     assert {(r.host, r.token) for r in hub.requests} == {
         (hub.url, "hf_secret"),
         (hub.storage_url, None),
@@ -399,9 +468,18 @@ def test_a_model_that_lacks_a_file_downloads_no_weights(user, hub, name):
     assert shard_offsets(hub) == []
 
 
-def test_a_model_without_safetensors(user, hub):
-    hub.files = TEXT | {"pytorch_model.bin": b"pickle"}
-    assert "needs safetensors weights" in user.refusal()
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        (TEXT | {"pytorch_model.bin": b""}, "pytorch_model.bin is PyTorch's format"),
+        ({"Q4/a.gguf": b""}, "Q4/a.gguf is GGUF"),
+        (TEXT, "has no model.safetensors"),
+    ],
+)
+def test_a_model_without_safetensors(user, hub, files, cause):
+    hub.files = files
+    assert cause in user.refusal()
+    assert downloads(hub) == []
 
 
 @pytest.mark.parametrize("name", ["../../../escaped", "sub/../../escaped", ".."])
@@ -409,6 +487,12 @@ def test_a_shard_cannot_leave_the_folder(user, hub, name):
     hub.files[INDEX] = index_of(name)
     assert "not a file in the model's folder" in user.refusal()
     assert downloads(hub) == [INDEX]
+
+
+def test_a_shards_name_cannot_change_the_address(user, hub):
+    hub.files = TEXT | {"model?a=#.safetensors": b"weights"}
+    assert "not a plain file name" in user.refusal()
+    assert downloads(hub) == []
 
 
 def test_a_listed_name_cannot_leave_the_folder(user, hub):

@@ -52,12 +52,8 @@ class Edited : public ::testing::Test {
       const std::function<void(TestTensors&)>& edit = [](TestTensors&) {}) const {
     TestTensors tensors;
     for (const auto& [key, tensor] : map_tensors(oracle_case(name))) {
-      std::size_t bytes = tensor.type.ends_with("32") ? 4 : 2;
-      bytes = tensor.type == "U8" ? 1 : bytes;
-      for (const std::int64_t size : tensor.shape) {
-        bytes *= size;
-      }
-      tensors[key] = {tensor.type, tensor.shape, {tensor.data.get(), tensor.data.get() + bytes}};
+      const std::uint8_t* const data = tensor.data.get();
+      tensors[key] = {tensor.type, tensor.shape, {data, data + tensor.bytes}};
     }
     edit(tensors);
     folder.write("model.safetensors", safetensors_file(tensors));
@@ -144,7 +140,7 @@ TEST_F(Edited, Llama4sTemperatureIsANumberOrATruthValue) {
 
 TEST_F(Edited, AConvolutionMustMatchItsConfig) {
   EXPECT_TRUE(fails_with([&] { load("lfm2_moe-hf", R"({"conv_L_cache": 4})"); },
-                         {"conv.conv.weight has shape [128, 1, 3]", "512 taps"}));
+                         {"conv.conv.weight has shape [128, 1, 3]", "calls for [128, 1, 4]"}));
   EXPECT_TRUE(fails_with([&] { load("granitemoehybrid-hf", R"({"mamba_conv_bias": false})"); },
                          {"conv1d.bias has no place"}));
 }
@@ -255,6 +251,7 @@ TEST_F(Edited, BadAndUnsupportedFieldsAreNamed) {
       {"qwen3_5_moe", R"({"partial_rotary_factor": 2})", "partial_rotary_factor"},
       {"gpt_oss", R"({"layer_types": ["full_attention"]})", "there are 2 layers"},
       {"gpt_oss", R"({"sliding_window": null})", "sliding_window is missing"},
+      {"gpt_oss", R"({"rope_scaling": null})", "rope_scaling is missing"},
   };
   for (const auto& test : cases) {
     EXPECT_TRUE(fails_with([&] { (void)describe(test[0] + std::string("-hf"), test[1]); },
@@ -281,6 +278,7 @@ TEST_F(Edited, AnyFieldOfAWrongTypeIsNamedOrUnread) {
 
 TEST_F(Edited, OptionalFeatures) {
   EXPECT_EQ(attention_of(describe("mixtral-hf", R"({"sliding_window": 9.0})"), 1).window, 9);
+  EXPECT_EQ(attention_of(describe("llama4-hf", R"({"attention_chunk_size": null})")).chunk, 0);
   const auto gpt_oss = describe("gpt_oss-hf", R"({"layer_types": null})");
   EXPECT_EQ(attention_of(gpt_oss, 0).window, 16);
   EXPECT_EQ(attention_of(gpt_oss, 1).window, 0);

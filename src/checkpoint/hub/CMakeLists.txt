@@ -4,7 +4,7 @@ find_library(MOERUN_CRYPTO_LIBRARY NAMES libcrypto.a crypto REQUIRED)
 
 moerun_library(moerun_hub
   SOURCES cache.cpp checksum.cpp http.cpp hub.cpp progress.cpp remote.cpp settings.cpp
-  LINKS moerun_base ${MOERUN_CRYPTO_LIBRARY} ${CMAKE_DL_LIBS})
+  LINKS moerun_checkpoint ${MOERUN_CRYPTO_LIBRARY} ${CMAKE_DL_LIBS})
 target_include_directories(moerun_hub SYSTEM PRIVATE ${MOERUN_CURL_HEADERS})
 # OpenSSL's plain hash functions link as a few files, where its newer interface brings megabytes.
 target_compile_definitions(moerun_hub PRIVATE OPENSSL_API_COMPAT=10101)

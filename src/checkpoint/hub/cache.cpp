@@ -1,80 +1,38 @@
 #include "checkpoint/hub/cache.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
-
-#include <cerrno>
 #include <cstdio>
 #include <fstream>
 #include <system_error>
-#include <utility>
 
 #include "base/fail.h"
 #include "base/interruption.h"
 #include "checkpoint/hub/checksum.h"
 #include "checkpoint/hub/progress.h"
+#include "checkpoint/output_file.h"
 
 namespace moerun::hub {
 namespace {
 
 namespace fs = std::filesystem;
 
-// A file that is made if it is missing, read from its start and written at its end.
-class OpenFile {
- public:
-  explicit OpenFile(fs::path path) : path_(std::move(path)) {
-    fs::create_directories(path_.parent_path());
-    descriptor_ = open(path_.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-    check(descriptor_, "write");
+OutputFile open_in_cache(const fs::path& path) {
+  fs::create_directories(path.parent_path());
+  return {path, IfExists::keep};
+}
+
+// It polls, since a wait inside flock could not be interrupted.
+void wait_for(const OutputFile& lock) {
+  while (!lock.try_lock()) {
+    pause_for(std::chrono::milliseconds(20));
   }
-  OpenFile(const OpenFile&) = delete;
-  OpenFile& operator=(const OpenFile&) = delete;
-  ~OpenFile() { close(descriptor_); }
+}
 
-  // The lock lasts until the file is closed, or the process ends in any way.
-  [[nodiscard]] bool try_lock() const { return flock(descriptor_, LOCK_EX | LOCK_NB) == 0; }
-
-  // It polls, since a wait inside flock could not be interrupted.
-  void lock() const {
-    while (!try_lock()) {
-      check(errno == EWOULDBLOCK ? 0 : -1, "lock");
-      pause_for(std::chrono::milliseconds(20));
-    }
+// For a step that another process may have taken first.
+void check_unless(bool is_done, const std::error_code& error, const fs::path& made) {
+  if (error && !is_done) {
+    fail("cannot create {}: {}", made.string(), error.message());
   }
-
-  void read_all(const ByteSink& sink) const {
-    std::vector<char> buffer(1 << 20);
-    while (const std::size_t size =
-               check(read(descriptor_, buffer.data(), buffer.size()), "read")) {
-      check_interruption();
-      sink({buffer.data(), size});
-    }
-  }
-
-  void append(std::string_view bytes) const {
-    while (!bytes.empty()) {
-      bytes.remove_prefix(check(write(descriptor_, bytes.data(), bytes.size()), "write"));
-    }
-  }
-
-  // Syncs first, so that a power cut cannot leave wrong bytes under the final name.
-  void publish_as(const fs::path& path) const {
-    check(fsync(descriptor_), "write");
-    fs::rename(path_, path);
-  }
-
- private:
-  std::size_t check(ssize_t result, std::string_view action) const {
-    if (result < 0) {
-      fail("cannot {} {}: {}", action, path_.string(), std::generic_category().message(errno));
-    }
-    return result;
-  }
-
-  fs::path path_;
-  int descriptor_ = -1;
-};
+}
 
 std::optional<std::uint64_t> size_of(const fs::path& path) {
   std::error_code error;
@@ -111,13 +69,16 @@ std::optional<std::string> Cache::main_commit() const {
 
 void Cache::set_main_commit(const std::string& commit) const {
   if (main_commit() != commit) {
-    const OpenFile lock(locks_ / "main.lock");
-    lock.lock();
-    fs::remove(folder_ / "main.incomplete");
-    const OpenFile ref(folder_ / "main.incomplete");
-    ref.append(commit);
+    const OutputFile lock = open_in_cache(locks_ / "main.lock");
+    wait_for(lock);
+    const fs::path partial = folder_ / (commit + ".incomplete");
+    const OutputFile ref = open_in_cache(partial);
+    ref.write_at(0, commit);
+    ref.sync();
     fs::create_directories(folder_ / "refs");
-    ref.publish_as(folder_ / "refs/main");
+    std::error_code error;
+    fs::rename(partial, folder_ / "refs/main", error);
+    check_unless(main_commit() == commit, error, folder_ / "refs/main");
   }
 }
 
@@ -127,10 +88,10 @@ void Cache::fill(Remote& remote, const std::string& commit, std::vector<RemoteFi
   std::erase_if(files, present);
   announce(files);
   for (const RemoteFile& file : files) {
-    const OpenFile lock(locks_ / (file.digest + ".lock"));
+    const OutputFile lock = open_in_cache(locks_ / (file.digest + ".lock"));
     if (!lock.try_lock()) {
       fmt::print(stderr, "Waiting for another process that is downloading {}\n", file.name);
-      lock.lock();
+      wait_for(lock);
     }
     if (size_of(blob(file)) != file.size) {
       download(remote, commit, file);
@@ -139,7 +100,9 @@ void Cache::fill(Remote& remote, const std::string& commit, std::vector<RemoteFi
       const fs::path folder = link(file).parent_path();
       fs::create_directories(folder);
       fs::remove(link(file));
-      fs::create_symlink(blob(file).lexically_relative(folder), link(file));
+      std::error_code error;
+      fs::create_symlink(blob(file).lexically_relative(folder), link(file), error);
+      check_unless(present(file), error, link(file));
     }
   }
 }
@@ -172,19 +135,26 @@ void Cache::download(Remote& remote, const std::string& commit, const RemoteFile
   }
   // An earlier run's bytes may be the wrong ones, so a resumed file gets a second, clean try.
   for (bool resumed = true; resumed;) {
-    const OpenFile partial(path);
-    const std::uint64_t begun = fs::file_size(path);
-    resumed = begun > 0;
+    const OutputFile partial = open_in_cache(path);
     Checksum checksum(file);
-    partial.read_all([&](std::string_view bytes) { checksum.add(bytes); });
-    Progress progress(file.name, begun, file.size);
-    remote.read(commit, file, begun, [&](std::string_view bytes) {
-      partial.append(bytes);
+    std::uint64_t done = 0;
+    const auto count = [&](std::string_view bytes) {
       checksum.add(bytes);
+      done += bytes.size();
+    };
+    partial.read_all(count);
+    resumed = done > 0;
+    Progress progress(file.name, done, file.size);
+    remote.read(commit, file, done, [&](std::string_view bytes) {
+      partial.write_at(done, bytes);
+      count(bytes);
       progress.advance(bytes.size());
     });
     if (checksum.finish() == file.digest) {
-      partial.publish_as(blob(file));
+      partial.sync();  // So that a power cut cannot leave wrong bytes under the final name.
+      std::error_code error;
+      fs::rename(path, blob(file), error);
+      check_unless(size_of(blob(file)) == file.size, error, blob(file));
       return;
     }
     fs::remove(path);

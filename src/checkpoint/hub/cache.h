@@ -15,6 +15,9 @@ namespace moerun::hub {
 //   models--OWNER--NAME/snapshots/COMMIT/FILE    a relative link to a blob
 //   models--OWNER--NAME/refs/main                a commit
 //   .locks/models--OWNER--NAME/DIGEST.lock       held with flock by whoever writes that blob
+//
+// Some network file systems grant a lock to everyone. Two writers of a blob then put the same bytes
+// at the same offsets, and either may finish first.
 class Cache {
  public:
   Cache(const std::filesystem::path& root, const std::string& id);

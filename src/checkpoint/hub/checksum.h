@@ -20,7 +20,7 @@ class Checksum {
   std::string finish();
 
  private:
-  bool lfs_;
+  bool is_sha256_;
   SHA256_CTX sha256_{};
   SHA_CTX sha1_{};
 };

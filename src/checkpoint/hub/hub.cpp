@@ -4,14 +4,13 @@
 #include <array>
 #include <cctype>
 #include <cstdio>
-#include <nlohmann/json.hpp>
-#include <set>
+#include <map>
 
 #include "base/fail.h"
-#include "base/files.h"
 #include "checkpoint/hub/cache.h"
 #include "checkpoint/hub/remote.h"
 #include "checkpoint/hub/settings.h"
+#include "checkpoint/weight_files.h"
 
 namespace moerun {
 namespace {
@@ -20,8 +19,6 @@ namespace fs = std::filesystem;
 
 constexpr const char* kConfig = "config.json";
 constexpr const char* kTokenizer = "tokenizer.json";
-constexpr const char* kSingleWeights = "model.safetensors";
-constexpr const char* kWeightIndex = "model.safetensors.index.json";
 
 // The tokenizer comes last, so that a snapshot which has it has the optional files too.
 constexpr std::array kTextFiles = {
@@ -52,23 +49,6 @@ bool is_hub_id(std::string_view model) {
          is_plain_name(model.substr(slash + 1)) && model.find("--") == model.npos;
 }
 
-// The files that a snapshot's index names.
-std::set<std::string> shard_names(const fs::path& snapshot) {
-  const fs::path path = snapshot / kWeightIndex;
-  const Json index = read_json_file(path);
-  if (!index.contains("weight_map") || index["weight_map"].empty()) {
-    fail("{} has no weight_map", path.string());
-  }
-  std::set<std::string> names;
-  for (const Json& name : index["weight_map"]) {
-    if (!name.is_string() || !is_plain_name(name.get<std::string>())) {
-      fail("{} names {}, which is not a file in the model's folder", path.string(), name.dump());
-    }
-    names.insert(name.get<std::string>());
-  }
-  return names;
-}
-
 // The snapshot of the main branch, if it holds what is asked for.
 std::optional<fs::path> cached_snapshot(const hub::Cache& cache, ModelFiles files) {
   const std::optional<std::string> commit = cache.main_commit();
@@ -79,9 +59,9 @@ std::optional<fs::path> cached_snapshot(const hub::Cache& cache, ModelFiles file
   const auto has = [&](const std::string& name) { return fs::exists(snapshot / name); };
   const auto has_weights = [&] {
     try {
-      return has(kSingleWeights) || std::ranges::all_of(shard_names(snapshot), has);
+      return std::ranges::all_of(choose_weight_files(names_in(snapshot), snapshot).names, has);
     } catch (const Error&) {
-      return false;  // The index is missing or damaged, which a download mends.
+      return false;  // The index is damaged, which a download mends.
     }
   };
   if (has(kTokenizer) && (files == ModelFiles::text || (has(kConfig) && has_weights()))) {
@@ -93,6 +73,13 @@ std::optional<fs::path> cached_snapshot(const hub::Cache& cache, ModelFiles file
 fs::path download(hub::Remote& remote, const std::string& commit, const hub::Cache& cache,
                   ModelFiles files, const ConfigCheck& check) {
   const std::map<std::string, hub::RemoteFile> listing = remote.list(commit);
+  FileNames names;
+  for (const auto& [name, file] : listing) {
+    names.insert(name);
+  }
+  if (files == ModelFiles::all) {
+    refuse_other_formats(names, {});
+  }
   const auto listed = [&](const std::string& name) {
     if (!listing.contains(name)) {
       fail("the model has no {}; moerun needs safetensors weights, {} and {}", name, kConfig,
@@ -112,12 +99,14 @@ fs::path download(hub::Remote& remote, const std::string& commit, const hub::Cac
     check(cache.snapshot(commit));
   }
   if (files == ModelFiles::all) {
-    // As in loading, a single file wins over an index, which conversions often leave stale.
-    if (listing.contains(kSingleWeights) || !listing.contains(kWeightIndex)) {
-      wanted.push_back(listed(kSingleWeights));
-    } else {
+    if (needs_index(names)) {
       cache.fill(remote, commit, {listed(kWeightIndex)});
-      std::ranges::transform(shard_names(cache.snapshot(commit)), back_inserter(wanted), listed);
+    }
+    for (const std::string& name : choose_weight_files(names, cache.snapshot(commit)).names) {
+      if (!is_plain_name(name)) {
+        fail("the weights are said to be in '{}', which is not a plain file name", name);
+      }
+      wanted.push_back(listed(name));
     }
   }
   cache.fill(remote, commit, wanted);
@@ -162,6 +151,7 @@ fs::path locate_model(const std::string& model, ModelFiles files, const ConfigCh
     return model;
   }
   if (fs::exists(status)) {
+    refuse_other_formats({fs::path(model).filename()}, fs::path(model).parent_path());
     fail("{} is a file; give the folder that holds the model", model);
   }
   if (!fs::status_known(status)) {

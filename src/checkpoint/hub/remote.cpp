@@ -1,12 +1,17 @@
 #include "checkpoint/hub/remote.h"
 
+#include <algorithm>
+#include <cctype>
 #include <chrono>
+#include <cstdio>
 #include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/fail.h"
 #include "base/files.h"
 #include "base/interruption.h"
+#include "base/json_limits.h"
+#include "base/parse_number.h"
 
 namespace moerun::hub {
 namespace {
@@ -15,13 +20,12 @@ constexpr int kListingAttempts = 3;
 constexpr int kFileAttempts = 7;  // In a row with no byte gained: half a minute of pauses.
 constexpr std::chrono::milliseconds kFirstPause(500);
 constexpr int kMaxPages = 100;
-constexpr std::size_t kMaxPageBytes = 64 << 20;
-constexpr std::size_t kSha1Digits = 40;
-constexpr std::size_t kSha256Digits = 64;
+constexpr std::chrono::seconds kLongestAskedPause(600);  // The hub's windows last five minutes.
 
-std::string checked_digest(const Json& value, std::size_t digits, const std::string& url) {
+std::string checked_digest(const Json& value, const std::string& url) {
   auto digest = value.get<std::string>();
-  if (digest.size() != digits || digest.find_first_not_of("0123456789abcdef") != digest.npos) {
+  if ((digest.size() != kSha1Digits && digest.size() != kSha256Digits) ||
+      digest.find_first_not_of("0123456789abcdef") != digest.npos) {
     fail("{} gives {} where a hash should be", url, value.dump());
   }
   return digest;
@@ -30,6 +34,25 @@ std::string checked_digest(const Json& value, std::size_t digits, const std::str
 std::string header(const Reply& reply, const std::string& name) {
   const auto found = reply.headers.find(name);
   return found == reply.headers.end() ? "" : found->second;
+}
+
+// As "HTTP 403", with the hub's reason if it gave one.
+std::string status_text(const Reply& reply) {
+  std::string reason = header(reply, "x-error-message");
+  std::erase_if(reason, [](unsigned char c) { return std::isprint(c) == 0; });
+  return fmt::format("HTTP {}{}{:.300}", reply.status, reason.empty() ? "" : ": ", reason);
+}
+
+// How long the hub wants to be left alone, or zero. A used-up quota is `"api";r=0;t=SECONDS`.
+std::chrono::seconds asked_pause(const Reply& reply) {
+  constexpr std::string_view kUsedUp = ";r=0;t=";
+  std::string quota = header(reply, "ratelimit");
+  std::erase(quota, ' ');
+  const std::size_t at = quota.find(kUsedUp);
+  const std::string seconds = reply.status == 429 && at != quota.npos
+                                  ? quota.substr(at + kUsedUp.size())
+                                  : header(reply, "retry-after");
+  return std::chrono::seconds(parse_number<unsigned>(seconds).value_or(0));
 }
 
 // Takes the query alone from `<URL?query>; rel="next"`, so that a link cannot lead to another host.
@@ -51,7 +74,7 @@ std::string Remote::head(int attempts) {
   const std::string url = fmt::format("{}/api/models/{}/revision/main", endpoint_, id_);
   const Json model = parse_json(get_page(url, attempts).body, url);
   try {
-    return checked_digest(model.at("sha"), kSha1Digits, url);
+    return checked_digest(model.at("sha"), url);
   } catch (const Json::exception& error) {
     fail("{} does not describe a model: {}", url, error.what());
   }
@@ -61,7 +84,7 @@ std::map<std::string, RemoteFile> Remote::list(const std::string& commit) {
   const std::string url = fmt::format("{}/api/models/{}/tree/{}", endpoint_, id_, commit);
   std::map<std::string, RemoteFile> files;
   const auto add = [&](const Json& entry) {
-    const bool lfs = entry.contains("lfs");
+    const bool lfs = entry.contains("lfs") && !entry["lfs"].is_null();
     const Json& digest = (lfs ? entry.at("lfs") : entry).at("oid");
     if (digest.get<std::string>().starts_with('*')) {
       refuse_gated();  // The hub masks the hashes of files that it would not serve.
@@ -69,7 +92,7 @@ std::map<std::string, RemoteFile> Remote::list(const std::string& commit) {
     const auto name = entry.at("path").get<std::string>();
     files[name] = {.name = name,
                    .size = entry.at("size").get<std::uint64_t>(),
-                   .digest = checked_digest(digest, lfs ? kSha256Digits : kSha1Digits, url),
+                   .digest = checked_digest(digest, url),
                    .lfs = lfs};
   };
   Page page{.body = "", .next_query = "?recursive=true"};
@@ -118,7 +141,7 @@ Remote::Page Remote::get_page(const std::string& url, int attempts) {
     std::string body;
     const Reply reply = http_.get(url, 0, [&](std::string_view bytes) {
       body += bytes;
-      if (body.size() > kMaxPageBytes) {
+      if (body.size() > kMaxJsonBytes) {
         fail("{} is too long for a listing", url);
       }
     });
@@ -139,17 +162,20 @@ void Remote::prepare_retry(const Reply& reply, const std::string& url, int failu
   }
   // To hide private models, the hub answers an unknown id as it answers a missing token.
   if (status == 401 || status == 403 || (status == 404 && code != "EntryNotFound")) {
-    fail("the hub has no such model, or keeps it private (HTTP {} from {}). Check the spelling; {}",
-         status, url,
+    fail("the hub has no such model, or keeps it private ({} from {}). Check the spelling; {}",
+         status_text(reply), url,
          has_token_ ? "also check that your token is valid and may read it"
                     : "for a private model, set HF_TOKEN");
   }
   const bool passing = !reply.fault.empty() || status == 408 || status == 429 || status >= 500;
-  if (!passing || failures >= attempts) {
-    fail("cannot get {}: {}", url,
-         reply.fault.empty() ? fmt::format("HTTP {}", status) : reply.fault);
+  const std::chrono::seconds asked = asked_pause(reply);
+  if (!passing || failures >= attempts || asked > kLongestAskedPause) {
+    fail("cannot get {}: {}", url, reply.fault.empty() ? status_text(reply) : reply.fault);
   }
-  pause_for(kFirstPause * (1 << (failures - 1)));
+  if (asked.count() > 0) {
+    fmt::print(stderr, "Waiting {} s, as the hub asks\n", asked.count());
+  }
+  pause_for(asked + kFirstPause * (1 << (failures - 1)));
 }
 
 void Remote::refuse_gated() const {

@@ -9,11 +9,14 @@
 
 namespace moerun::hub {
 
+constexpr std::size_t kSha1Digits = 40;
+constexpr std::size_t kSha256Digits = 64;
+
 struct RemoteFile {
   std::string name;
   std::uint64_t size = 0;
   std::string digest;  // Checked to be hexadecimal, since it names the file in the cache.
-  bool lfs = false;    // Whether `digest` is a SHA-256, or else git's SHA-1 of a blob.
+  bool lfs = false;    // Whether `digest` is of the bytes alone, or else of a git blob.
 };
 
 // A model's repository on the hub. Requests are tried again when the network or the server falters.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
+#include <cstring>
 
 #include "base/fail.h"
 #include "base/files.h"
@@ -32,14 +33,35 @@ std::string home_folder() {
   return user->pw_dir;
 }
 
-// A tilde survives quotes, .env files and Dockerfiles, and Python's client expands it.
+// Replaces $NAME and ${NAME}, where that variable is set.
+std::string with_variables(std::string text) {
+  constexpr std::string_view kNameLetters =
+      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_";
+  for (std::size_t at = text.find('$'); at != text.npos; at = text.find('$', at)) {
+    const std::size_t braces = text[at + 1] == '{' ? 1 : 0;
+    const std::size_t first = at + 1 + braces;
+    const std::size_t end = std::min(text.find_first_not_of(kNameLetters, first), text.size());
+    const char* const value = std::getenv(text.substr(first, end - first).c_str());
+    if (value != nullptr && (braces == 0 || text[end] == '}')) {
+      text.replace(at, end + braces - at, value);
+      at += std::strlen(value);
+    } else {
+      ++at;
+    }
+  }
+  return text;
+}
+
+// A tilde or a variable survives quotes, .env files and Dockerfiles, and Python's client expands
+// it.
 fs::path path_variable(const char* name, const fs::path& fallback) {
   const std::string value = variable(name, fallback);
-  return value == "~" || value.starts_with("~/") ? home_folder() + value.substr(1) : value;
+  const bool at_home = value == "~" || value.starts_with("~/");
+  return with_variables(at_home ? home_folder() + value.substr(1) : value);
 }
 
 std::string find_token(const fs::path& token_file) {
-  std::string token = variable("HF_TOKEN");
+  std::string token = variable("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN"));
   if (token.empty() && access(token_file.c_str(), R_OK) == 0) {
     token = read_file(token_file);
   }
@@ -70,12 +92,12 @@ Settings Settings::from_environment() {
   const fs::path home = path_variable("HF_HOME", caches / "huggingface");
   std::string endpoint = variable("HF_ENDPOINT", "https://huggingface.co");
   endpoint.erase(endpoint.find_last_not_of('/') + 1);
-  return {.cache = path_variable("HF_HUB_CACHE", home / "hub"),
+  return {.cache = path_variable("HF_HUB_CACHE", variable("HUGGINGFACE_HUB_CACHE", home / "hub")),
           .endpoint = endpoint,
           .token = find_token(path_variable("HF_TOKEN_PATH", home / "token")),
           .certificates = variable("SSL_CERT_FILE"),
           .stall_seconds = seconds_variable("HF_HUB_DOWNLOAD_TIMEOUT", "30"),
-          .offline = is_true(variable("HF_HUB_OFFLINE"))};
+          .offline = is_true(variable("HF_HUB_OFFLINE", variable("TRANSFORMERS_OFFLINE")))};
 }
 
 }  // namespace moerun::hub

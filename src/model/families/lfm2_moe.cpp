@@ -6,7 +6,7 @@ ModelDescription describe_lfm2_moe(const ModelSource& source) {
   const Config& config = source.config;
   config.allow_only("norm_topk_prob", true);
   ModelBuilder model(source, {.rope = {.default_theta = 1e6},
-                              .tied_by_default = true,
+                              .tied_by_default = config.get<bool>("tie_embedding", true),
                               .norms = {.mixer = "operator_norm",
                                         .feed_forward = "ffn_norm",
                                         .last = "model.embedding_norm",

@@ -37,7 +37,8 @@ bool has_experts(const Config& config, int layer) {
 
 Attention llama4_attention(const Config& config, ModelBuilder& model) {
   const bool rotary = has_rope(config, model.layer());
-  const bool chunked = model.layer_type(rotary ? "chunked_attention" : "") == "chunked_attention";
+  const bool usually = rotary && !config.is_null("attention_chunk_size");
+  const bool chunked = model.layer_type(usually ? "chunked_attention" : "") == "chunked_attention";
   const bool normalized = rotary && config.get<bool>("use_qk_norm", true);
   Attention block =
       model.attention({.biased = config.get<bool>("attention_bias", false),

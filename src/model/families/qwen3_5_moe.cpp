@@ -14,7 +14,7 @@ ModelDescription describe_qwen3_5_moe(const ModelSource& source) {
   const MlpOptions experts{
       .module = "mlp.switch_mlp",
       .width = config.size("moe_intermediate_size"),
-      .original = fused_stacks("mlp.experts.gate_up_proj", "mlp.experts.down_proj")};
+      .original = module_per_expert("mlp.experts", "gate_proj", "up_proj", "down_proj")};
   const SharedOptions shared{
       {.module = "mlp.shared_expert", .width = config.size("shared_expert_intermediate_size")},
       "mlp.shared_expert_gate"};

@@ -3,32 +3,8 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <string_view>
 
 namespace moerun {
-
-// A new file. Every Error names it.
-class NewFile {
- public:
-  explicit NewFile(std::filesystem::path path);
-  ~NewFile();
-  NewFile(const NewFile&) = delete;
-  NewFile& operator=(const NewFile&) = delete;
-
-  // May be called from many threads at once.
-  void write_at(std::int64_t offset, std::string_view bytes) const;
-
-  // Waits until the disk holds everything.
-  void finish() const;
-
- private:
-  [[noreturn]] void reject() const;
-
-  std::filesystem::path path_;
-  int descriptor_;
-};
-
-void write_new_file(const std::filesystem::path& path, std::string_view bytes);
 
 // A folder that is filled as `target`.partial-N, and removed unless it is finished.
 class NewFolder {

@@ -1,9 +1,5 @@
-#include "checkpoint/output_files.h"
+#include "checkpoint/new_folder.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
-#include <cerrno>
 #include <system_error>
 #include <utility>
 
@@ -19,46 +15,6 @@ fs::path without_last_slash(const fs::path& folder) {
 }
 
 }  // namespace
-
-NewFile::NewFile(fs::path path)
-    : path_(std::move(path)),
-      descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
-  if (descriptor_ < 0) {
-    reject();
-  }
-}
-
-NewFile::~NewFile() {
-  close(descriptor_);
-}
-
-void NewFile::write_at(std::int64_t offset, std::string_view bytes) const {
-  while (!bytes.empty()) {
-    const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
-    if (written < 0) {
-      reject();
-    }
-    bytes.remove_prefix(written);
-    offset += written;
-  }
-}
-
-void NewFile::finish() const {
-  if (fsync(descriptor_) != 0) {
-    reject();
-  }
-}
-
-void NewFile::reject() const {
-  const int reason = errno;
-  fail("cannot write {}: {}", path_.string(), std::generic_category().message(reason));
-}
-
-void write_new_file(const fs::path& path, std::string_view bytes) {
-  const NewFile file(path);
-  file.write_at(0, bytes);
-  file.finish();
-}
 
 void NewFolder::require_absent(const fs::path& target) {
   if (target.empty()) {
