@@ -192,7 +192,7 @@ Tensors read_tensors(const std::string& file, const std::shared_ptr<const std::u
       placed.emplace_back(read_entry(entry, tensor), &tensor);
     }
   }
-  std::ranges::stable_sort(placed, {}, &std::pair<Extent, Tensor*>::first);
+  std::ranges::sort(placed, {}, &std::pair<Extent, Tensor*>::first);
   // The format allows no spare bytes. A badly resumed download has some, and its weights are moved.
   std::uint64_t end = 0;
   for (const auto& [extent, tensor] : placed) {
