@@ -1,12 +1,14 @@
 find_library(MOERUN_PCRE2_LIBRARY libpcre2-8.a REQUIRED)
 find_library(MOERUN_UTF8PROC_LIBRARY libutf8proc.a REQUIRED)
 
+moerun_library(moerun_utf8 SOURCES utf8.cpp LINKS moerun_base ${MOERUN_UTF8PROC_LIBRARY})
+
 moerun_library(moerun_tokenizer
   SOURCES
     tokenizer.cpp bpe/added_tokens.cpp bpe/decoder.cpp bpe/file.cpp bpe/merger.cpp
     bpe/normalizer.cpp bpe/pattern.cpp bpe/post_processor.cpp bpe/pre_tokenizer.cpp
     bpe/regex_syntax.cpp bpe/stretch_cache.cpp bpe/unicode.cpp
-  LINKS moerun_base ${MOERUN_PCRE2_LIBRARY} ${MOERUN_UTF8PROC_LIBRARY})
+  LINKS moerun_utf8 ${MOERUN_PCRE2_LIBRARY})
 
 add_subdirectory(jinja)
 

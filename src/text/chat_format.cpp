@@ -7,6 +7,7 @@
 #include "text/chat/normalize.h"
 #include "text/json_field.h"
 #include "text/reply/text_stream.h"
+#include "text/utf8.h"
 
 namespace moerun {
 namespace {
@@ -18,7 +19,7 @@ constexpr const char* kPlainTemplate =
 // In bytes, and of whole characters.
 std::size_t shared_length(std::string_view text, std::string_view other) {
   std::size_t length = std::ranges::mismatch(text, other).in1 - text.begin();
-  while (length > 0 && length < text.size() && (text[length] & 0xC0) == 0x80) {
+  while (length > 0 && length < text.size() && is_continuation(text[length])) {
     --length;
   }
   return length;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "text/reply/output.h"
+#include "text/take_prefix.h"
 
 namespace moerun {
 
@@ -40,7 +41,7 @@ ReplyParser::~ReplyParser() = default;
 std::vector<ReplyEvent> ReplyParser::add(TokenId token) {
   std::string_view bytes = parts_->tokenizer.bytes_of(token);
   if (std::exchange(parts_->drops_space, false)) {
-    reply::take_prefix(bytes, " ");
+    take_prefix(bytes, " ");
   }
   parts_->read(parts_->characters.add(bytes));
   return parts_->output.take();

@@ -14,6 +14,7 @@
 #include "text/bpe/pre_tokenizer.h"
 #include "text/bpe/stretch_cache.h"
 #include "text/bpe/unicode.h"
+#include "text/utf8.h"
 
 namespace moerun {
 namespace {
@@ -137,7 +138,7 @@ Tokenizer Tokenizer::of_bytes() {
 }
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special) const {
-  bpe::require_utf8(text);
+  require_utf8(text);
   std::vector<TokenId> ids;
   parts_->raw_tokens.split({.text = text, .starts_input = true}, ids, [&](bpe::Piece stretch) {
     parts_->encode_stretch(stretch, /*is_escaped=*/false, ids);
@@ -151,14 +152,14 @@ std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special) 
 }
 
 std::string Tokenizer::escape(std::string_view text) const {
-  bpe::require_utf8(text);
+  require_utf8(text);
   std::string escaped;
   std::size_t copied = 0;
   for (std::size_t at = 0; at < text.size(); ++at) {
     const std::string_view rest = text.substr(at);
     const bool is_mark = rest.starts_with(kMark);
     if (is_mark || parts_->special_tokens.finds_start_of(rest)) {
-      const std::size_t end = at + bpe::first_character(rest).size();
+      const std::size_t end = at + first_character(rest).size();
       escaped.append(text, copied, end - copied).append(is_mark ? kKeepMark : kMark);
       copied = end;
     }
@@ -168,7 +169,7 @@ std::string Tokenizer::escape(std::string_view text) const {
 
 std::vector<TokenId> Tokenizer::encode_prompt(std::string_view text,
                                               std::span<std::size_t> offsets) const {
-  bpe::require_utf8(text);
+  require_utf8(text);
   const bpe::Piece whole{.text = text, .starts_input = true};
   Stretches stretches{{0, 0}};
   std::vector<TokenId> ids = parts_->encode_escaped(whole, stretches);

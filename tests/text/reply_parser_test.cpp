@@ -6,6 +6,7 @@
 #include <random>
 
 #include "text/scratch_tokenizer.h"
+#include "text/utf8.h"
 
 namespace moerun {
 namespace {
@@ -38,7 +39,7 @@ class Transcript {
   void add(const std::vector<ReplyEvent>& events) {
     for (const ReplyEvent& event : events) {
       EXPECT_FALSE(event.text.empty());
-      bpe::require_utf8(event.text);
+      require_utf8(event.text);
       if (event.kind == Kind::tool_call) {
         EXPECT_TRUE(parse_json(event.text, "the arguments").is_object());
         text_ += "«" + event.name + ":";

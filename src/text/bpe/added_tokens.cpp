@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "text/bpe/pattern.h"
-#include "text/bpe/unicode.h"
+#include "text/utf8.h"
 
 namespace moerun::bpe {
 namespace {
@@ -25,7 +25,7 @@ bool touches_word(std::string_view before, std::string_view after) {
 
 std::string_view without_trailing_space(std::string_view text) {
   while (!text.empty() && is_space(last_character(text))) {
-    text.remove_suffix(last_character(text).size());
+    pop_back(text);
   }
   return text;
 }

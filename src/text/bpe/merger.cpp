@@ -6,7 +6,7 @@
 #include <tuple>
 
 #include "base/fail.h"
-#include "text/bpe/unicode.h"
+#include "text/utf8.h"
 
 namespace moerun::bpe {
 namespace {
@@ -119,8 +119,7 @@ void Merger::look_up_characters(std::string_view word, std::vector<TokenId>& tok
     tokens.push_back(*unknown);
   };
   while (!word.empty()) {
-    const std::string_view character = first_character(word);
-    word.remove_prefix(character.size());
+    const std::string_view character = pop_front(word);
     if (const std::optional<TokenId> id = find(character)) {
       release_unknown();
       tokens.push_back(*id);

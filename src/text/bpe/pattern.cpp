@@ -12,7 +12,7 @@
 
 #include "base/fail.h"
 #include "text/bpe/regex_syntax.h"
-#include "text/bpe/unicode.h"
+#include "text/utf8.h"
 
 namespace moerun::bpe {
 namespace {

@@ -5,6 +5,7 @@
 
 #include "text/bpe/pattern.h"
 #include "text/bpe/unicode.h"
+#include "text/utf8.h"
 
 namespace moerun::bpe {
 namespace {

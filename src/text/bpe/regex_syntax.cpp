@@ -4,7 +4,7 @@
 #include <initializer_list>
 
 #include "base/fail.h"
-#include "text/bpe/unicode.h"
+#include "text/utf8.h"
 
 namespace moerun::bpe {
 namespace {

@@ -6,31 +6,12 @@
 #include <array>
 #include <vector>
 
-#include "base/fail.h"
+#include "text/utf8.h"
 
 namespace moerun::bpe {
 namespace {
 
 using CodePoint = utf8proc_int32_t;
-
-// Removes the first character and returns it. If that is not UTF-8, returns -1 and removes nothing.
-CodePoint take_code_point(std::string_view& text) {
-  CodePoint code = -1;
-  const utf8proc_ssize_t length = utf8proc_iterate(
-      reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &code);
-  text.remove_prefix(std::max<utf8proc_ssize_t>(length, 0));
-  return code;
-}
-
-void append_code_point(std::string& text, CodePoint code) {
-  std::array<utf8proc_uint8_t, 4> bytes{};
-  const utf8proc_ssize_t length = utf8proc_encode_char(code, bytes.data());
-  text.append(reinterpret_cast<const char*>(bytes.data()), length);
-}
-
-bool is_continuation(char byte) {
-  return (static_cast<unsigned char>(byte) & 0xC0U) == 0x80U;
-}
 
 int combining_class(CodePoint code) {
   return utf8proc_get_property(code)->combining_class;
@@ -44,8 +25,8 @@ std::vector<CodePoint> decompose(std::string_view text, bool compatibility) {
   codes.reserve(text.size());
   std::array<CodePoint, 18> parts{};  // Unicode promises that no character expands further.
   while (!text.empty()) {
-    const utf8proc_ssize_t count = utf8proc_decompose_char(take_code_point(text), parts.data(),
-                                                           parts.size(), options, nullptr);
+    const utf8proc_ssize_t count = utf8proc_decompose_char(
+        code_point_of(pop_front(text)), parts.data(), parts.size(), options, nullptr);
     codes.insert(codes.end(), parts.begin(), parts.begin() + count);
   }
   const auto is_mark = [](CodePoint code) { return combining_class(code) != 0; };
@@ -94,23 +75,6 @@ constexpr ByteAlphabet kByteAlphabet = [] {
 
 }  // namespace
 
-void require_utf8(std::string_view text) {
-  for (std::string_view rest = text; !rest.empty();) {
-    if (take_code_point(rest) < 0) {
-      fail("the text is not valid UTF-8: byte 0x{:02X} at offset {}",
-           static_cast<unsigned char>(rest.front()), text.size() - rest.size());
-    }
-  }
-}
-
-std::string_view first_character(std::string_view text) {
-  return {text.begin(), std::find_if_not(text.begin() + 1, text.end(), is_continuation)};
-}
-
-std::string_view last_character(std::string_view text) {
-  return {std::find_if_not(text.rbegin(), text.rend(), is_continuation).base() - 1, text.end()};
-}
-
 std::string to_normal_form(std::string_view text, NormalForm form) {
   std::vector<CodePoint> codes = decompose(text, form.compatibility);
   if (form.composed) {
@@ -119,7 +83,7 @@ std::string to_normal_form(std::string_view text, NormalForm form) {
   std::string normal;
   normal.reserve(text.size());
   for (const CodePoint code : codes) {
-    append_code_point(normal, code);
+    normal += utf8_of(code);
   }
   return normal;
 }
@@ -127,7 +91,7 @@ std::string to_normal_form(std::string_view text, NormalForm form) {
 std::string spell_bytes(std::string_view bytes) {
   std::string spelled;
   for (const char byte : bytes) {
-    append_code_point(spelled, kByteAlphabet.code_of_byte[static_cast<unsigned char>(byte)]);
+    spelled += utf8_of(kByteAlphabet.code_of_byte[static_cast<unsigned char>(byte)]);
   }
   return spelled;
 }
@@ -135,7 +99,7 @@ std::string spell_bytes(std::string_view bytes) {
 std::string unspell_bytes(std::string_view token) {
   std::string bytes;
   for (std::string_view rest = token; !rest.empty();) {
-    const auto code = static_cast<std::size_t>(take_code_point(rest));
+    const char32_t code = code_point_of(pop_front(rest));
     if (code >= kByteAlphabet.byte_of_code.size() || kByteAlphabet.byte_of_code[code] < 0) {
       return std::string(token);
     }

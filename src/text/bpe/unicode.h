@@ -1,16 +1,10 @@
+// Unicode's normal forms, and the alphabet of byte-level vocabularies. Text is valid UTF-8.
 #pragma once
 
 #include <string>
 #include <string_view>
 
 namespace moerun::bpe {
-
-// Throws an Error with the offset of the first bad byte. Everything else here needs valid UTF-8.
-void require_utf8(std::string_view text);
-
-// The bytes of the character at either end of a text that is not empty.
-std::string_view first_character(std::string_view text);
-std::string_view last_character(std::string_view text);
 
 struct NormalForm {
   bool composed;

@@ -5,7 +5,7 @@
 #include "base/fail.h"
 #include "text/jinja/arguments.h"
 #include "text/jinja/strings.h"
-#include "text/jinja/unicode.h"
+#include "text/utf8.h"
 
 namespace moerun::jinja {
 namespace {

@@ -1,7 +1,7 @@
 #include <algorithm>
-#include <charconv>
 
 #include "base/fail.h"
+#include "base/parse_number.h"
 #include "text/jinja/access.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
@@ -21,11 +21,8 @@ class Path {
     }
     Values keys = call_string_method("split", path, {"."}).elements();
     for (Value& key : keys) {
-      const std::string_view text = key.text();
-      std::uint64_t index = 0;
-      const auto [end, error] = std::from_chars(text.begin(), text.end(), index);
-      if (error == std::errc() && end == text.end()) {
-        key = index;
+      if (const auto index = parse_number<std::uint64_t>(key.text())) {
+        key = *index;
       }
     }
     keys_ = Value::list(std::move(keys));

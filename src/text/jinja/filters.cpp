@@ -11,6 +11,7 @@
 #include "text/jinja/printing.h"
 #include "text/jinja/strings.h"
 #include "text/jinja/unicode.h"
+#include "text/utf8.h"
 
 namespace moerun::jinja {
 namespace {
@@ -38,8 +39,8 @@ Value title(const Value& value) {
   for (std::string_view rest = text.text(); !rest.empty();) {
     const std::string_view first = pop_front(rest);
     const std::string_view tail = rest;
-    if (!is_gap(decode(first))) {
-      for (auto ahead = rest; !ahead.empty() && !is_gap(decode(pop_front(ahead)));) {
+    if (!is_gap(code_point_of(first))) {
+      for (auto ahead = rest; !ahead.empty() && !is_gap(code_point_of(pop_front(ahead)));) {
         rest = ahead;
       }
     }
@@ -91,7 +92,7 @@ std::string bare_digits(std::string_view text) {
   text = strip_left(strip_right(text));
   Budget::spend(text.size());
   for (std::string_view rest = text; !rest.empty();) {
-    if (is_foreign_digit(decode(pop_front(rest)))) {
+    if (is_foreign_digit(code_point_of(pop_front(rest)))) {
       fail("reading digits other than 0 to 9 is not supported");
     }
   }

@@ -6,6 +6,8 @@
 
 #include "text/jinja/syntax.h"
 #include "text/jinja/unicode.h"
+#include "text/take_prefix.h"
+#include "text/utf8.h"
 
 namespace moerun::jinja {
 namespace {
@@ -20,18 +22,12 @@ bool is_name_character(char c) {
   return is_digit(c) || c == '_' || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
 }
 
-bool consume(std::string_view& text, std::string_view prefix) {
-  const bool found = text.starts_with(prefix);
-  text.remove_prefix(found ? prefix.size() : 0);
-  return found;
-}
-
 // Every line ends in \n, except the last. An editor's byte order mark is no part of the prompt.
 std::string normalize(std::string_view source) {
-  consume(source, "\xef\xbb\xbf");
+  take_prefix(source, "\xef\xbb\xbf");
   std::string text;
   while (!source.empty()) {
-    if (consume(source, "\r\n") || consume(source, "\r")) {
+    if (take_prefix(source, "\r\n") || take_prefix(source, "\r")) {
       text += '\n';
     } else {
       text += pop_front(source);
@@ -46,13 +42,13 @@ std::string normalize(std::string_view source) {
 // Consumes a closing delimiter, if it is next, with the whitespace that it removes.
 bool consume_close(std::string_view& text, std::string_view delimiter, bool trims_newline) {
   std::string_view rest = text;
-  const bool strips = consume(rest, "-");
-  const bool keeps = !strips && trims_newline && consume(rest, "+");
-  if (!consume(rest, delimiter)) {
+  const bool strips = take_prefix(rest, "-");
+  const bool keeps = !strips && trims_newline && take_prefix(rest, "+");
+  if (!take_prefix(rest, delimiter)) {
     return false;
   }
   if (trims_newline && !keeps) {
-    consume(rest, "\n");
+    take_prefix(rest, "\n");
   }
   text = strips ? strip_left(rest) : rest;
   return true;
@@ -61,11 +57,11 @@ bool consume_close(std::string_view& text, std::string_view delimiter, bool trim
 // Consumes a whole tag of one word, if it is next.
 bool consume_tag(std::string_view& text, std::string_view word, bool trims_newline) {
   std::string_view rest = text;
-  if (!consume(rest, "{%-") && !consume(rest, "{%+") && !consume(rest, "{%")) {
+  if (!take_prefix(rest, "{%-") && !take_prefix(rest, "{%+") && !take_prefix(rest, "{%")) {
     return false;
   }
   rest = strip_left(rest);
-  if (!consume(rest, word)) {
+  if (!take_prefix(rest, word)) {
     return false;
   }
   rest = strip_left(rest);
@@ -208,7 +204,7 @@ class Lexer {
 
   void read_symbol() {
     for (const std::string_view symbol : {"//", "**", "==", "!=", "<=", ">="}) {
-      if (consume(rest_, symbol)) {
+      if (take_prefix(rest_, symbol)) {
         emit(Token::Type::kSymbol, symbol);
         return;
       }
@@ -225,7 +221,7 @@ class Lexer {
   std::string read_digits() {
     std::string digits;
     while (is_digit(peek(0)) || (peek(0) == '_' && is_digit(peek(1)))) {
-      consume(rest_, "_");
+      take_prefix(rest_, "_");
       digits += take(1);
     }
     return digits;
@@ -261,11 +257,11 @@ class Lexer {
     const int first_line = line();
     const std::string_view quote = take(1);
     std::string text;
-    while (!consume(rest_, quote)) {
+    while (!take_prefix(rest_, quote)) {
       if (rest_.size() < 2) {
         throw LineError(first_line, "a string is never closed");
       }
-      if (consume(rest_, "\\")) {
+      if (take_prefix(rest_, "\\")) {
         text += read_escape();
       } else {
         text += take(1);
@@ -282,7 +278,7 @@ class Lexer {
     if (error != std::errc() || end != digits.end() || code_point > 0x10ffff || is_surrogate) {
       reject("a string has a bad escape");
     }
-    return encode(code_point);
+    return utf8_of(code_point);
   }
 
   // Python's escapes. An unknown one keeps its backslash.
@@ -305,7 +301,8 @@ class Lexer {
       reject("the escape \\N is not supported");
     }
     if (letter.size() > 1) {
-      return python_escape(decode(letter));  // Jinja escapes what is not ASCII before it unescapes.
+      return python_escape(
+          code_point_of(letter));  // Jinja escapes what is not ASCII before it unescapes.
     }
     return letter == "\n" ? "" : "\\" + std::string(letter);
   }

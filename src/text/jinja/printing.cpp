@@ -3,12 +3,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 
 #include "base/fail.h"
+#include "base/parse_number.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/unicode.h"
+#include "text/utf8.h"
 
 namespace moerun::jinja {
 namespace {
@@ -38,7 +39,7 @@ void write_string_repr(TextBuffer& out, std::string_view text) {
   out += quote;
   while (!text.empty()) {
     const std::string_view character = pop_front(text);
-    const char32_t code_point = decode(character);
+    const char32_t code_point = code_point_of(character);
     if (!write_short_escape(out, code_point, escaped, "\\nrt'")) {
       out += is_printable(code_point) ? std::string(character) : python_escape(code_point);
     }
@@ -178,7 +179,7 @@ class JsonWriter {
       if (text.empty()) {
         break;
       }
-      write_escape(decode(pop_front(text)));
+      write_escape(code_point_of(pop_front(text)));
     }
     out_ += "\"";
   }
@@ -252,10 +253,8 @@ const Value& format_argument(const Values& values, std::size_t index) {
 }
 
 const Value& format_field(std::string_view field, const Arguments& arguments) {
-  std::size_t index = 0;
-  const auto [end, error] = std::from_chars(field.begin(), field.end(), index);
-  if (error == std::errc() && end == field.end()) {
-    return format_argument(arguments.positional, index);
+  if (const auto index = parse_number<std::size_t>(field)) {
+    return format_argument(arguments.positional, *index);
   }
   for (const auto& [name, value] : arguments.keywords) {
     Budget::spend(1);

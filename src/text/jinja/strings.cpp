@@ -7,6 +7,7 @@
 #include "text/jinja/access.h"
 #include "text/jinja/printing.h"
 #include "text/jinja/unicode.h"
+#include "text/utf8.h"
 
 namespace moerun::jinja {
 namespace {
@@ -51,7 +52,7 @@ Value strip(const Value& self, const Arguments& arguments) {
 std::string_view pop_word(std::string_view& text, End end) {
   const std::string_view whole = text;
   const auto pop = end == End::kLeft ? pop_front : pop_back;
-  for (auto rest = text; !rest.empty() && !is_space(decode(pop(rest)));) {
+  for (auto rest = text; !rest.empty() && !is_space(code_point_of(pop(rest)));) {
     Budget::spend(1);
     text = rest;
   }
@@ -124,7 +125,7 @@ Value split_lines(const Value& self, const Arguments& arguments) {
     if (rest.starts_with("\r\n")) {
       rest.remove_prefix(1);
     }
-    if (kBreaks.find(decode(pop_front(rest))) != kAbsent) {
+    if (kBreaks.find(code_point_of(pop_front(rest))) != kAbsent) {
       lines.emplace_back(line.substr(0, keep_ends.truth() ? line.size() - rest.size() : size));
       line = rest;
     }

@@ -7,25 +7,15 @@
 #include <cstdio>
 
 #include "text/jinja/budget.h"
+#include "text/utf8.h"
 
 namespace moerun::jinja {
 namespace {
 
-constexpr char32_t kReplacement = 0xfffd;
 constexpr char32_t kDottedCapitalI = 0x130;
 constexpr char32_t kIotaSubscript = 0x345;
 constexpr char32_t kCapitalSigma = 0x3a3;
 constexpr char32_t kIota = 0x3b9;
-
-bool is_continuation(char byte) {
-  return (byte & 0xc0) == 0x80;
-}
-
-// The length of the first character, or a negative number if it is not UTF-8.
-utf8proc_ssize_t read_character(std::string_view text, utf8proc_int32_t& code_point) {
-  return utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), text.size(),
-                          &code_point);
-}
 
 bool is_cased(char32_t code_point) {
   const auto category = utf8proc_category(code_point);
@@ -33,14 +23,15 @@ bool is_cased(char32_t code_point) {
 }
 
 bool starts_with_cased(std::string_view text) {
-  return !text.empty() && is_cased(decode(pop_front(text)));
+  return !text.empty() && is_cased(code_point_of(pop_front(text)));
 }
 
 std::string to_lower(char32_t code_point, bool ends_word) {
   if (code_point == kDottedCapitalI) {
     return "i\u0307";
   }
-  return code_point == kCapitalSigma && ends_word ? "\u03c2" : encode(utf8proc_tolower(code_point));
+  return code_point == kCapitalSigma && ends_word ? "\u03c2"
+                                                  : utf8_of(utf8proc_tolower(code_point));
 }
 
 // Letters with no capital of their own, such as the sharp s, become those that they fold to.
@@ -52,70 +43,20 @@ std::string to_capital(char32_t code_point, bool as_title) {
   const bool has_title =
       as_title && utf8proc_category(utf8proc_totitle(code_point)) == UTF8PROC_CATEGORY_LT;
   if (count < 2 || has_title || utf8proc_category(code_point) == UTF8PROC_CATEGORY_LU) {
-    return encode(convert(code_point));
+    return utf8_of(convert(code_point));
   }
   std::string letters;
   for (int i = 0; i < count; ++i) {
     if (!as_title || i == 0 || !is_cased(folded[0])) {
-      letters += encode(convert(folded[i]));
+      letters += utf8_of(convert(folded[i]));
     } else {
-      letters += encode(folded[i] == kIota ? kIotaSubscript : folded[i]);
+      letters += utf8_of(folded[i] == kIota ? kIotaSubscript : folded[i]);
     }
   }
   return letters;
 }
 
 }  // namespace
-
-std::string_view pop_front(std::string_view& text) {
-  std::size_t size = 1;
-  while (size < text.size() && is_continuation(text[size])) {
-    ++size;
-  }
-  const std::string_view character = text.substr(0, size);
-  text.remove_prefix(size);
-  return character;
-}
-
-std::string_view pop_back(std::string_view& text) {
-  std::size_t start = text.size() - 1;
-  while (start > 0 && is_continuation(text[start])) {
-    --start;
-  }
-  const std::string_view character = text.substr(start);
-  text.remove_suffix(character.size());
-  return character;
-}
-
-std::size_t count_characters(std::string_view text) {
-  if (text.empty()) {
-    return 0;
-  }
-  return text.size() - std::count_if(text.begin() + 1, text.end(), is_continuation);
-}
-
-char32_t decode(std::string_view character) {
-  utf8proc_int32_t code_point = 0;
-  return read_character(character, code_point) == std::ssize(character) ? code_point : kReplacement;
-}
-
-std::string encode(char32_t code_point) {
-  std::array<utf8proc_uint8_t, 4> bytes{};
-  return {bytes.begin(), bytes.begin() + utf8proc_encode_char(code_point, bytes.data())};
-}
-
-std::size_t valid_prefix(std::string_view text) {
-  std::size_t size = 0;
-  utf8proc_int32_t ignored = 0;
-  while (size < text.size()) {
-    const auto length = read_character(text.substr(size), ignored);
-    if (length < 0) {
-      break;
-    }
-    size += length;
-  }
-  return size;
-}
 
 std::string python_escape(char32_t code_point) {
   const char* pattern = code_point > 0xffff ? "\\U%08x" : code_point > 0xff ? "\\u%04x" : "\\x%02x";
@@ -142,7 +83,7 @@ bool is_foreign_digit(char32_t code_point) {
 }
 
 std::string_view strip_left(std::string_view text) {
-  for (auto rest = text; !rest.empty() && is_space(decode(pop_front(rest)));) {
+  for (auto rest = text; !rest.empty() && is_space(code_point_of(pop_front(rest)));) {
     Budget::spend(1);
     text = rest;
   }
@@ -150,7 +91,7 @@ std::string_view strip_left(std::string_view text) {
 }
 
 std::string_view strip_right(std::string_view text) {
-  for (auto rest = text; !rest.empty() && is_space(decode(pop_back(rest)));) {
+  for (auto rest = text; !rest.empty() && is_space(code_point_of(pop_back(rest)));) {
     Budget::spend(1);
     text = rest;
   }
@@ -163,10 +104,10 @@ std::string change_case(std::string_view text, Casing casing) {
   bool after_cased = false;
   while (!text.empty()) {
     const std::string_view character = pop_front(text);
-    const char32_t code_point = decode(character);
+    const char32_t code_point = code_point_of(character);
     const bool as_title = (casing == Casing::kTitle && !after_cased) ||
                           (casing == Casing::kCapitalized && changed.empty());
-    if (code_point == kReplacement) {
+    if (code_point == kReplacementCharacter) {
       changed += character;
     } else if (as_title || casing == Casing::kUpper) {
       changed += to_capital(code_point, as_title);

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "base/fail.h"
-#include "text/jinja/unicode.h"
+#include "text/utf8.h"
 
 namespace moerun::jinja {
 namespace {
@@ -243,7 +243,7 @@ Value Value::followed_by(const Value& suffix) const {
   Value joined = is_extensible_ && prefix.size() == shared->view().size() ? *this : Value(prefix);
   const std::string_view added = suffix.text();
   // Stray continuation bytes belong to the character before them.
-  const bool merges = !prefix.empty() && !added.empty() && (added.front() & 0xc0) == 0x80;
+  const bool merges = !prefix.empty() && !added.empty() && is_continuation(added.front());
   *static_cast<TextBuffer*>(joined.data_.get()) += added;
   joined.extent_.bytes += suffix.extent_.bytes;
   joined.extent_.characters += suffix.extent_.characters - (merges ? 1 : 0);

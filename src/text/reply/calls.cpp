@@ -6,6 +6,7 @@
 #include "text/json_field.h"
 #include "text/reply/literal_reader.h"
 #include "text/reply/text_stream.h"
+#include "text/take_prefix.h"
 
 namespace moerun::reply {
 namespace {

@@ -7,6 +7,7 @@
 
 #include "text/reply/calls.h"
 #include "text/reply/output.h"
+#include "text/take_prefix.h"
 
 namespace moerun::reply {
 namespace {

@@ -7,8 +7,9 @@
 #include "base/fail.h"
 #include "base/files.h"
 #include "base/parse_number.h"
-#include "text/jinja/unicode.h"
 #include "text/reply/text_stream.h"
+#include "text/take_prefix.h"
+#include "text/utf8.h"
 
 namespace moerun::reply {
 namespace {
@@ -86,7 +87,7 @@ std::string LiteralReader::string() {
     if (take_prefix(rest_, "\\")) {
       text += escaped_character();
     } else {
-      text += jinja::pop_front(rest_);
+      text += pop_front(rest_);
     }
   }
   return text;
@@ -112,7 +113,7 @@ std::string LiteralReader::escaped_character() {
         }
       }
       const bool is_character = code <= 0x10FFFF && (code < 0xD800 || code > 0xDFFF);
-      return jinja::encode(is_character ? code : U'\uFFFD');
+      return utf8_of(is_character ? code : kReplacementCharacter);
     }
   }
   return "\\";

@@ -6,10 +6,10 @@
 #include <array>
 #include <utility>
 
+#include "text/utf8.h"
+
 namespace moerun::reply {
 namespace {
-
-constexpr std::string_view kReplacement = "\uFFFD";
 
 // The length of the character that starts with these bytes, or 0 if none does. What may follow a
 // first byte is a range that includes the lowest or the highest continuation byte.
@@ -36,12 +36,6 @@ std::string_view trim_end(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kBlanks) + 1);
 }
 
-bool take_prefix(std::string_view& text, std::string_view prefix) {
-  const bool is_there = text.starts_with(prefix);
-  text.remove_prefix(is_there ? prefix.size() : 0);
-  return is_there;
-}
-
 std::string Utf8Stream::add(std::string_view bytes) {
   std::string text;
   for (const char byte : bytes) {
@@ -51,7 +45,7 @@ std::string Utf8Stream::add(std::string_view bytes) {
     character_ += byte;
     const std::size_t length = character_length(character_);
     if (length <= character_.size()) {
-      text += length == 0 ? kReplacement : std::string_view(character_);
+      text += length == 0 ? utf8_of(kReplacementCharacter) : character_;
       character_.clear();
     }
   }
@@ -59,7 +53,7 @@ std::string Utf8Stream::add(std::string_view bytes) {
 }
 
 std::string Utf8Stream::finish() {
-  return std::string(std::exchange(character_, "").empty() ? "" : kReplacement);
+  return std::exchange(character_, "").empty() ? "" : utf8_of(kReplacementCharacter);
 }
 
 std::optional<std::string_view> TagFinder::add(char byte, std::string& passed) {

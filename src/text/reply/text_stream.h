@@ -17,9 +17,6 @@ inline bool is_blank(char byte) {
 std::string_view trim_start(std::string_view text);
 std::string_view trim_end(std::string_view text);
 
-// Removes the prefix if it is there.
-bool take_prefix(std::string_view& text, std::string_view prefix);
-
 // Gives whole characters, with U+FFFD for bytes that are not UTF-8.
 class Utf8Stream {
  public:
