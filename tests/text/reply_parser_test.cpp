@@ -196,6 +196,24 @@ TEST(TaggedCalls, ThatDoNotParseAreText) {
   EXPECT_EQ(streamed(qwen, "<tool_call> is"), "«c:<tool_call> is»");
 }
 
+TEST(TaggedCalls, WithStrayBytesInANumberAreText) {
+  for (const std::string& number : {std::string("1\0x", 3), std::string("\uFEFF1")}) {
+    check_stays_text(format_of(Markup::tagged),
+                     R"(<tool_call>{"name": "f", "arguments": {"a": )" + number + "}}");
+  }
+}
+
+TEST(TaggedCalls, MayNestAHundredLevels) {
+  const auto arguments = [](int lists) {
+    return R"({"a":)" + std::string(lists, '[') + std::string(lists, ']') + "}";
+  };
+  const std::string start = R"(<tool_call>{"name": "f", "arguments": )";
+  const std::string too_deep = start + arguments(101) + "}";
+  const ReplyFormat qwen = format_of(Markup::tagged);
+  EXPECT_EQ(parse(qwen, start + arguments(100) + "}"), "«f:" + arguments(100) + "»");
+  EXPECT_EQ(parse(qwen, too_deep), "«c:" + too_deep + "»");
+}
+
 std::string xml_call(const std::vector<std::pair<std::string, std::string>>& parameters) {
   std::string text = "<tool_call>\n<function=f>\n";
   for (const auto& [name, value] : parameters) {
@@ -304,6 +322,10 @@ TEST(Harmony, SurvivesMalformedHeaders) {
   check_stays_text(gpt, "final answer: go to=x");
   const std::string long_text = fmt::format("{}", fmt::join(Strings(200, "é"), ""));
   EXPECT_EQ(streamed(gpt, long_text), "«c:" + long_text + "»");
+  // Such a recipient is cut where headers end, which may be at either byte of a character.
+  for (const char* start : {"to=", " to="}) {
+    EXPECT_TRUE(parse(gpt, start + long_text).starts_with("«c:éé"));
+  }
 }
 
 TEST(AnyReply, OfJumbledMarkupGivesWellFormedEvents) {

@@ -8,6 +8,7 @@
 #include "text/reply/calls.h"
 #include "text/reply/output.h"
 #include "text/take_prefix.h"
+#include "text/utf8.h"
 
 namespace moerun::reply {
 namespace {
@@ -96,13 +97,15 @@ class HarmonyReader final : public Reader {
   }
 
   void read_text(std::string_view text) {
+    // A recipient must not end inside a character.
+    const bool starts_character = !text.empty() && !is_continuation(text.front());
+    if (in_header_ && held_.size() >= kMaxHeaderBytes && starts_character) {
+      start_stray_body(/*is_reasoning=*/false);
+    }
     if (!in_header_ && recipient_.empty()) {
       return write(text);
     }
     held_ += text;
-    if (in_header_ && held_.size() > kMaxHeaderBytes) {
-      start_stray_body(/*is_reasoning=*/false);
-    }
   }
 
   void start_body(std::string_view header) {

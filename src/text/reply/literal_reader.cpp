@@ -20,11 +20,12 @@ constexpr int kMaxDepth = 100;
 std::string scalar(std::string_view word) {
   for (const auto& [python, json] :
        {std::pair("True", "true"), {"False", "false"}, {"None", "null"}}) {
-    if (word == python) {
+    if (word == python || word == json) {
       return json;
     }
   }
-  if (Json::accept(word)) {
+  // The library alone would pass a number after a byte order mark, or before a NUL.
+  if (word.find_first_not_of("0123456789+-.eE") == word.npos && Json::accept(word)) {
     return std::string(word);
   }
   // Python's .5 and 1., but not 007, which is text.
