@@ -7,14 +7,14 @@ moerun_library(moerun_tokenizer
   SOURCES
     tokenizer.cpp bpe/added_tokens.cpp bpe/decoder.cpp bpe/file.cpp bpe/merger.cpp
     bpe/normalizer.cpp bpe/pattern.cpp bpe/post_processor.cpp bpe/pre_tokenizer.cpp
-    bpe/regex_syntax.cpp bpe/stretch_cache.cpp bpe/unicode.cpp
+    bpe/regex_syntax.cpp bpe/rewrite.cpp bpe/stretch_cache.cpp bpe/unicode.cpp
   LINKS moerun_utf8 ${MOERUN_PCRE2_LIBRARY})
 
 add_subdirectory(jinja)
 
 moerun_library(moerun_chat
   SOURCES
-    chat_format.cpp chat/conventions.cpp chat/messages.cpp chat/normalize.cpp reply_parser.cpp
-    reply/calls.cpp reply/harmony_reader.cpp reply/literal_reader.cpp reply/output.cpp
-    reply/tagged_reader.cpp reply/text_stream.cpp
-  LINKS moerun_tokenizer moerun_chat_template)
+    chat_format.cpp chat_template.cpp chat/conventions.cpp chat/messages.cpp chat/normalize.cpp
+    chat/variables.cpp reply_parser.cpp reply/calls.cpp reply/harmony_reader.cpp
+    reply/literal_reader.cpp reply/output.cpp reply/tagged_reader.cpp reply/text_stream.cpp
+  LINKS moerun_tokenizer moerun_jinja)

@@ -4,6 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "base/lfs_pointer.h"
+#include "text/chat/variables.h"
 #include "text/jinja/template.h"
 #include "text/json_field.h"
 
@@ -11,12 +13,19 @@ namespace moerun {
 namespace {
 
 namespace fs = std::filesystem;
-using jinja::Dict;
-using jinja::Value;
+
+jinja::Template parse_template(const std::string& source, const std::string& name) {
+  try {
+    return {source, name};
+  } catch (const Error& error) {
+    fail("{}. If the file is damaged, get it again; or give another with --chat-template",
+         error.what());
+  }
+}
 
 struct SourcedTemplate {
   SourcedTemplate(const std::string& text, const std::string& name)
-      : source(text), parsed(text, name) {}
+      : source(text), parsed(parse_template(text, name)) {}
 
   std::string source;
   jinja::Template parsed;
@@ -49,9 +58,14 @@ Json read_config(const fs::path& folder, const char* name = "tokenizer_config.js
 }
 
 void add_template_file(Templates& templates, const std::string& name, const fs::path& path) {
+  // The path may be that of the weights, by mistake.
+  if (std::error_code ignored; fs::is_regular_file(path, ignored)) {
+    jinja::require_template_size(fs::file_size(path), path.string());
+  }
   const std::string source = read_file(path);
+  refuse_lfs_pointer(source, path.string());
   if (source.empty()) {
-    fail("{} is empty", path.string());
+    fail("{} is empty: get it again, or give another with --chat-template", path.string());
   }
   templates.try_emplace(name, source, path.string());
 }
@@ -135,99 +149,6 @@ SpecialTokens find_special_tokens(const fs::path& folder, const Json& config) {
   return tokens;
 }
 
-Value to_value(const Json& json) {
-  switch (json.type()) {
-    case Json::value_t::boolean:
-      return json.get<bool>();
-    case Json::value_t::number_integer:
-      return json.get<std::int64_t>();
-    case Json::value_t::number_unsigned:
-      return json.get<std::uint64_t>();
-    case Json::value_t::number_float:
-      return json.get<double>();
-    case Json::value_t::string:
-      return json.get_ref<const std::string&>();
-    case Json::value_t::array: {
-      jinja::Values elements;
-      for (const Json& element : json) {
-        elements.push_back(to_value(element));
-      }
-      return Value::list(std::move(elements));
-    }
-    case Json::value_t::object: {
-      auto dict = std::make_shared<Dict>();
-      for (const auto& [key, value] : json.items()) {
-        dict->set(key, to_value(value));
-      }
-      return Value::dict(std::move(dict));
-    }
-    default:
-      return Value::none();
-  }
-}
-
-// As transformers does, drops null fields and offers reasoning under both names that templates
-// read.
-Value to_message(const Json& message) {
-  std::optional<Value> reasoning;
-  for (const char* name : {"reasoning_content", "thinking", "reasoning"}) {
-    if (const Json& text = field(message, name); !reasoning && !text.is_null()) {
-      reasoning = to_value(text);
-    }
-  }
-  auto dict = std::make_shared<Dict>();
-  if (reasoning) {
-    dict->set("thinking", *reasoning);
-  }
-  for (const auto& [key, value] : message.items()) {
-    if (!value.is_null()) {
-      dict->set(key, to_value(value));
-    }
-  }
-  if (reasoning) {
-    dict->set("reasoning_content", *reasoning);
-  }
-  return Value::dict(std::move(dict));
-}
-
-Value list_of_objects(const Json& list, std::string_view name, Value (*convert)(const Json&)) {
-  if (!list.is_array()) {
-    fail("the request's '{}' must be a list", name);
-  }
-  jinja::Values elements;
-  for (const Json& element : list) {
-    if (!element.is_object()) {
-      fail("the request's {}[{}] must be an object", name, elements.size());
-    }
-    elements.push_back(convert(element));
-  }
-  return Value::list(std::move(elements));
-}
-
-void add_request(Dict& variables, const Json& request) {
-  const Value messages = list_of_objects(field(request, "messages"), "messages", to_message);
-  if (messages.length() == 0) {
-    fail("the request's 'messages' is empty");
-  }
-  const Json& tools = field(request, "tools");
-  variables.set("messages", messages);
-  variables.set("tools",
-                tools.is_null() ? Value::none() : list_of_objects(tools, "tools", to_value));
-  variables.set("documents", Value::none());
-  variables.set("add_generation_prompt", true);
-
-  const Json& options = field(request, "chat_template_kwargs");
-  if (!options.is_null() && !options.is_object()) {
-    fail("the request's 'chat_template_kwargs' must be an object");
-  }
-  for (const auto& [name, value] : options.items()) {
-    if (name == "messages" || name == "tools") {
-      fail("'{}' belongs in the request itself, not in its 'chat_template_kwargs'", name);
-    }
-    variables.set(name, to_value(value));
-  }
-}
-
 }  // namespace
 
 struct ChatTemplate::Parts {
@@ -259,18 +180,18 @@ ChatTemplate ChatTemplate::of_source(const std::string& source, const std::strin
   return ChatTemplate(std::move(parts));
 }
 
-std::string ChatTemplate::render(const Json& request) const {
-  Dict variables;
+std::string ChatTemplate::render(const Json& request, std::int64_t max_steps) const {
+  jinja::Dict variables;
   for (const auto& [name, text] : parts_->special_tokens) {
     variables.set(name, text);
   }
-  add_request(variables, request);
+  chat::add_request(variables, request);
 
   const SourcedTemplate* chosen = parts_->choose(!field(request, "tools").is_null());
   if (chosen == nullptr) {
     fail("the model has a chat template only for requests with tools");
   }
-  return chosen->parsed.render(variables);
+  return chosen->parsed.render(variables, max_steps);
 }
 
 const std::string& ChatTemplate::source(bool with_tools) const {

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "base/files.h"
+#include "text/jinja/budget.h"
 
 namespace moerun {
 
@@ -22,7 +24,8 @@ class ChatTemplate {
 
   // The exact prompt, generation prompt included, for an object with `messages` and perhaps `tools`
   // and `chat_template_kwargs`. If the template rejects them, throws an Error with its message.
-  [[nodiscard]] std::string render(const Json& request) const;
+  [[nodiscard]] std::string render(const Json& request,
+                                   std::int64_t max_steps = jinja::kMaxSteps) const;
 
   // The text of the template that requests with or without tools get. Empty if there is none.
   [[nodiscard]] const std::string& source(bool with_tools) const;

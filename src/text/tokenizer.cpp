@@ -4,7 +4,9 @@
 #include <map>
 #include <unordered_set>
 
+#include "base/fail.h"
 #include "base/files.h"
+#include "base/lfs_pointer.h"
 #include "text/bpe/added_tokens.h"
 #include "text/bpe/decoder.h"
 #include "text/bpe/file.h"
@@ -46,7 +48,7 @@ struct Tokenizer::Parts {
   explicit Parts(bpe::File file)
       : merger(file.root()["model"], std::move(file.tables)),
         added_tokens(bpe::read_added_tokens(file.root()["added_tokens"], merger)),
-        normalizer(file.root()["normalizer"]),
+        normalizer(bpe::read_normalizer(file.root()["normalizer"])),
         pre_tokenizer(file.root()["pre_tokenizer"]),
         post_processor(file.root()["post_processor"]),
         decoder(file.root()["decoder"]) {
@@ -107,7 +109,7 @@ struct Tokenizer::Parts {
 
   bpe::Merger merger;
   bpe::AddedTokens added_tokens;
-  bpe::Normalizer normalizer;
+  bpe::Rewrites normalizer;
   bpe::PreTokenizer pre_tokenizer;
   bpe::PostProcessor post_processor;
   bpe::Decoder decoder;
@@ -121,8 +123,20 @@ struct Tokenizer::Parts {
 
 Tokenizer Tokenizer::load(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / "tokenizer.json";
-  bpe::File file(read_file(path), path.string());
-  return Tokenizer(std::make_shared<const Parts>(std::move(file)));
+  std::error_code ignored;
+  if (!std::filesystem::exists(path, ignored)) {
+    fail(
+        "{} is missing: download it. If the model has only tokenizer.model or vocab.json, "
+        "load it with transformers' AutoTokenizer, whose save_pretrained writes this file",
+        path.string());
+  }
+  const std::string json = read_file(path);
+  refuse_lfs_pointer(json, path.string());
+  return of_json(json, path.string());
+}
+
+Tokenizer Tokenizer::of_json(std::string_view json, std::string name) {
+  return Tokenizer(std::make_shared<const Parts>(bpe::File(json, std::move(name))));
 }
 
 Tokenizer Tokenizer::of_bytes() {

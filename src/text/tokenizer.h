@@ -18,6 +18,9 @@ class Tokenizer {
   // Reads tokenizer.json in the folder. Throws an Error that names the file and the field.
   static Tokenizer load(const std::filesystem::path& folder);
 
+  // From the text of such a file, which errors call `name`.
+  static Tokenizer of_json(std::string_view json, std::string name);
+
   // Token i is byte i, for synthetic models.
   static Tokenizer of_bytes();
 

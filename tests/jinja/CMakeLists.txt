@@ -1,1 +1,1 @@
-moerun_test(jinja_test SOURCES jinja_test.cpp LINKS moerun_chat_template)
+moerun_test(jinja_test SOURCES jinja_test.cpp LINKS moerun_jinja)

@@ -267,6 +267,14 @@ TEST(JinjaLimits, Nesting) {
   });
 }
 
+TEST(JinjaLimits, LeaveRoomForDeepTemplates) {
+  expect_outputs({
+      {repeated("{% if 1 %}", 250) + "a" + repeated("{% endif %}", 250), "a"},
+      {"{{ " + repeated("(", 250) + "1" + repeated(")", 250) + " }}", "1"},
+      {"{% macro m(n) %}{{ m(n - 1) if n else 'a' }}{% endmacro %}{{ m(500) }}", "a"},
+  });
+}
+
 TEST(JinjaLimits, NamespacesMayFormLongChainsAndCycles) {
   EXPECT_EQ(render(iterated("1", "namespace(next=ns.a, root=ns)") + "{{ ns.a.root == ns }}"),
             "True");

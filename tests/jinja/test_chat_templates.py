@@ -270,9 +270,50 @@ def test_layout(moerun, tmp_path, name):
         assert_same_prompt(moerun, tmp_path, tokenizer, ORDINARY[conversation])
 
 
-def test_chat_template_json(moerun, tmp_path):
-    write_model(tmp_path, {"chat_template.json": {"chat_template": "{{ messages[0].content }}"}})
-    assert prompt(moerun, tmp_path, {"messages": [USER]}) == "Hello!"
+LINES = """{% for message in messages %}
+  {% if tools %}
+{{ tools | length }} tools
+  {% endif %}
+{{ message.role + ':
+' + message.content }} é
+{% endfor %}
+assistant:"""
+
+
+def config(entry):
+    return json.dumps({"chat_template": entry}, indent=2, ensure_ascii=False)
+
+
+# The file, and its text for a template. Only transformers' processors read chat_template.json.
+PLACES = {
+    "file": ("chat_template.jinja", str),
+    "named file": ("additional_chat_templates/tool_use.jinja", str),
+    "flag": ("my template é.txt", str),
+    "string": ("tokenizer_config.json", config),
+    "list": ("tokenizer_config.json", lambda text: config([{"name": "default", "template": text}])),
+    "chat_template.json": ("chat_template.json", config),
+}
+EDITORS = {
+    "plain": lambda text: text,
+    "last newline": lambda text: text + "\n",
+    "blank last line": lambda text: text + "\n\n",
+    "Windows": lambda text: "\ufeff" + text.replace("\n", "\r\n") + "\r\n",
+}
+
+
+@pytest.mark.parametrize("editor", EDITORS)
+@pytest.mark.parametrize("place", PLACES)
+def test_template_as_an_editor_saves_it(moerun, tmp_path, place, editor):
+    (name, wrap), save = PLACES[place], EDITORS[editor]
+    source = save(LINES)
+    write_model(tmp_path, {name: save(wrap(source)) if name.endswith(".json") else source})
+    flags = ["--chat-template", tmp_path / name] if place == "flag" else []
+    # transformers would put the byte order mark in the prompt.
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_file=str(tmp_path / "tokenizer.json"), chat_template=source.lstrip("\ufeff")
+    )
+    request = ORDINARY["tools and system prompt"]
+    assert prompt(moerun, tmp_path, request, *flags) == expected_prompt(tokenizer, request)
 
 
 @pytest.mark.parametrize("hours", [-12, 14])
@@ -285,6 +326,10 @@ def test_date_is_local(moerun, tmp_path, hours):
     assert printed in [f"{moment:%d %B %Y, %H}" for moment in (before, datetime.now(zone))]
 
 
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 4116\n"
+ENDLESS = "{% set a = 'a' * 10 ** 6 %}{% for c in a if 'b' in a %}{% endfor %}"
+
+
 @pytest.mark.parametrize(
     ("files", "complaint"),
     [
@@ -292,6 +337,12 @@ def test_date_is_local(moerun, tmp_path, hours):
         ({"chat_template.jinja": ""}, "chat_template.jinja is empty"),
         ({"chat_template.jinja": "\n{% if %}"}, "chat_template.jinja, line 2: expected an expr"),
         ({"tokenizer_config.json": '{"chat_'}, "tokenizer_config.json is not valid JSON"),
+        ({"chat_template.jinja": LINES[:60]}, "If the file is damaged, get it again"),
+        ({"chat_template.jinja": POINTER}, "chat_template.jinja is a Git LFS pointer"),
+        ({PLACES["named file"][0]: POINTER}, "tool_use.jinja is a Git LFS pointer"),
+        ({"chat_template.json": config(LINES)[:60]}, "chat_template.json is not valid JSON"),
+        ({"chat_template.jinja": ENDLESS}, "line 1: the template takes more than 100000000 steps"),
+        ({"tokenizer_config.json": "[" * 10**6}, "tokenizer_config.json nests more than 200"),
         ({"tokenizer_config.json": []}, "tokenizer_config.json is not a JSON object"),
         ({"tokenizer_config.json": {"chat_template": 1}}, "chat_template must be a string"),
         ({"tokenizer_config.json": {"chat_template": NAMED[:2]}}, "only for requests with tools"),
@@ -304,12 +355,24 @@ def test_bad_model(moerun, tmp_path, files, complaint):
     assert complaint in done.stderr.decode()
 
 
+def test_weights_given_as_the_template_are_not_read(moerun, tmp_path):
+    write_model(tmp_path, {"model.safetensors": ""})
+    os.truncate(tmp_path / "model.safetensors", 2**32)
+    flags = ["--chat-template", tmp_path / "model.safetensors"]
+    done = render(moerun, tmp_path, {"messages": [USER]}, *flags)
+    assert (done.returncode, done.stdout) == (1, b"")
+    assert b"model.safetensors is longer than 1 MiB" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("body", "complaint"),
     [
         ([USER], "'messages' must be a list"),
         ({"messages": []}, "'messages' is empty"),
         ({"messages": [USER, "Hi"]}, "messages[1] must be an object"),
+        ({"messages": [USER, {"content": "Hi"}]}, "messages[1] needs a 'role'"),
+        ({"messages": [message(None, "Hi")]}, "messages[0] needs a 'role'"),
+        (with_options(deep=json.loads("[" * 250 + "]" * 250)), "nests more than 200 levels"),
         ({"messages": [USER], "tools": {}}, "'tools' must be a list"),
         ({"messages": [USER], "chat_template_kwargs": [1]}, "must be an object"),
         (with_options(messages=[]), "'messages' belongs in the request itself"),

@@ -1,8 +1,10 @@
 #include "text/chat_format.h"
 
 #include <gmock/gmock.h>
+#include <unistd.h>
 
 #include <cstdlib>
+#include <fstream>
 #include <nlohmann/json.hpp>
 #include <thread>
 
@@ -28,6 +30,19 @@ constexpr const char* kTools = R"("tools": [{"type": "function", "function": {"n
 std::string message(const char* role, const std::string& content) {
   return fmt::format(R"({{"role": "{}", "content": {}}})", role, reply::quote(content));
 }
+
+class ScratchFolder {
+ public:
+  ScratchFolder() { std::filesystem::create_directories(path); }
+  ~ScratchFolder() { std::filesystem::remove_all(path); }
+
+  void write(const std::string& name, const std::string& text) const {
+    std::ofstream(path / name) << text;
+  }
+
+  const std::filesystem::path path =
+      fmt::format("{}moerun-text-{}-{}", testing::TempDir(), getpid(), fmt::ptr(this));
+};
 
 // A template, with a tokenizer of bytes in which each <|tag|> of the template is a special token.
 class Model {
@@ -60,11 +75,7 @@ class Model {
   }
 
   [[nodiscard]] std::string decode(std::span<const TokenId> tokens) const {
-    std::string text;
-    for (const TokenId token : tokens) {
-      text += tokenizer.bytes_of(token);
-    }
-    return text;
+    return tokenizer.decode(tokens);
   }
 
   [[nodiscard]] Strings prefixes(const ChatPrompt& prompt) const {
@@ -158,13 +169,12 @@ TEST(ChatFormat, GivesThreadsTheSameTokensForNewAndRepeatedMessages) {
 }
 
 TEST(ChatFormat, PutsASnapshotBeforeATokenThatCrossesTheBoundary) {
-  const ScratchFolder folder;
-  folder.write("tokenizer.json",
-               R"({"model": {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]},
-      "added_tokens": [{"content": "<s>", "special": true}], "decoder": {"type": "ByteLevel"}})");
+  const Tokenizer tokenizer = Tokenizer::of_json(
+      R"({"model": {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]},
+      "added_tokens": [{"content": "<s>", "special": true}], "decoder": {"type": "ByteLevel"}})",
+      "ab");
   std::vector<std::size_t> offsets{0, 1, 2, 5, 8, 9, 10, 11};
-  EXPECT_THAT(Tokenizer::load(folder.path).encode_prompt("ab<s><s>aab", offsets),
-              ElementsAre(2, 3, 3, 0, 2));
+  EXPECT_THAT(tokenizer.encode_prompt("ab<s><s>aab", offsets), ElementsAre(2, 3, 3, 0, 2));
   EXPECT_THAT(offsets, ElementsAre(0, 0, 1, 2, 3, 4, 4, 5));
 }
 

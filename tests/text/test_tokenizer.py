@@ -211,3 +211,20 @@ def test_invalid_utf8_is_refused(moerun, tmp_path):
     result = tokenize(moerun, tmp_path, "café au lait".encode("latin-1"))
     assert (result.returncode, result.stdout) == (1, b"")
     assert b"not valid UTF-8: byte 0xE9 at offset 3" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "advice"),
+    [
+        ("tokenizer.json", small_tokenizer({})[:5000], "download it again"),
+        ("tokenizer.json", "version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+        ("tokenizer.model", "\n\x0e\n\x05<unk>", "save_pretrained"),
+    ],
+    ids=["cut", "Git LFS pointer", "SentencePiece alone"],
+)
+def test_an_unusable_file_is_named_with_what_to_do(moerun, tmp_path, name, content, advice):
+    (tmp_path / name).write_text(content)
+    result = tokenize(moerun, tmp_path, b"a")
+    assert (result.returncode, result.stdout) == (1, b"")
+    assert str(tmp_path / "tokenizer.json") in result.stderr.decode()
+    assert advice in result.stderr.decode()

@@ -2,16 +2,11 @@
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>
-#include <unistd.h>
 
-#include <array>
-#include <fstream>
 #include <functional>
-#include <future>
-#include <random>
 
 #include "base/error.h"
-#include "text/bpe/unicode.h"
+#include "text/small_tokenizers.h"
 
 namespace moerun {
 namespace {
@@ -19,16 +14,7 @@ namespace {
 using Ids = std::vector<TokenId>;
 
 Tokenizer load_json(std::string_view json) {
-  struct Folder {
-    std::filesystem::path path = testing::TempDir() + fmt::format("moerun-tokenizer-{}", getpid());
-    ~Folder() {
-      std::error_code ignored;
-      std::filesystem::remove_all(path, ignored);
-    }
-  } const folder;
-  std::filesystem::create_directories(folder.path);
-  std::ofstream(folder.path / "tokenizer.json", std::ios::binary) << json;
-  return Tokenizer::load(folder.path);
+  return Tokenizer::of_json(json, "tokenizer.json");
 }
 
 constexpr std::string_view kMerges = R"("merges": [["b", "c"], ["a", "b"], ["a", "a"]])";
@@ -53,57 +39,6 @@ std::string split_on(std::string_view regex) {
       R"("pre_tokenizer": {{"type": "Split", "pattern": {{"Regex": {:?}}},
           "behavior": "Isolated"}},)",
       regex);
-}
-
-// Ids 0 to 255 are the bytes.
-Tokenizer byte_level() {
-  std::string vocab;
-  for (int byte = 0; byte < 256; ++byte) {
-    const std::string token = bpe::spell_bytes(std::string(1, static_cast<char>(byte)));
-    vocab += fmt::format(R"("{}{}": {}, )", byte == '"' || byte == '\\' ? "\\" : "", token, byte);
-  }
-  return load_json(R"({
-    "added_tokens": [{"content": "<s>", "special": true}, {"content": "café"}],
-    "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false},
-    "decoder": {"type": "ByteLevel"},
-    "model": {"merges": ["Ġ a", "Ġ Ġ", "Ã ©", "a Ġ"], "vocab": {)" +
-                   vocab + R"("Ġa": 256, "ĠĠ": 257, "Ã©": 258, "aĠ": 259}}})");
-}
-
-constexpr std::string_view kOlderSpaces = R"(
-  "normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"},
-    {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]})";
-constexpr std::string_view kNewerSpaces = R"(
-  "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"})";
-
-// Ids 0 to 255 are the bytes, then come ▁, a, ▁a, <s> and </s>.
-Tokenizer sentence_piece(std::string_view spaces) {
-  std::string vocab;
-  for (int byte = 0; byte < 256; ++byte) {
-    vocab += fmt::format(R"("<0x{0:02X}>": {0}, )", byte);
-  }
-  return load_json("{" + std::string(spaces) + R"(,
-    "added_tokens": [{"content": "<s>", "special": true}, {"content": "</s>", "special": true}],
-    "post_processor": {"type": "Sequence", "processors": [{"type": "ByteLevel"}, {
-      "type": "TemplateProcessing",
-      "single": [{"SpecialToken": {"id": "B"}}, {"Sequence": {}}, {"SpecialToken": {"id": "E"}}],
-      "special_tokens": {"B": {"ids": [259]}, "E": {"ids": [260]}}}]},
-    "decoder": {"type": "Sequence", "decoders": [
-      {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"},
-      {"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]},
-    "model": {"byte_fallback": true, "merges": ["▁ a"], "vocab": {)" +
-                   vocab + R"("▁": 256, "a": 257, "▁a": 258}}})");
-}
-
-std::string random_text(std::mt19937& random) {
-  constexpr std::array<std::string_view, 18> kFragments = {
-      "a",  " ",  " a", "\r\n", "\t",     "é",      "e\u0301", "中",   "😀",
-      "'s", "42", "Ġ",  "<s",   "\u180E", "\uFEFF", "<0x41>",  "café", {"\0", 1}};
-  std::string text;
-  for (auto count = random() % 40; count > 0; --count) {
-    text += kFragments[random() % kFragments.size()];
-  }
-  return text;
 }
 
 void expect_error(const std::function<void()>& action, std::string_view expected) {
@@ -203,30 +138,6 @@ TEST(Decoder, MayBeMetaspaceOrAbsent) {
             "b b");
 }
 
-TEST(RoundTrip, HoldsForRandomTextOnSeveralThreads) {
-  for (const Tokenizer& tokenizer :
-       {byte_level(), sentence_piece(kOlderSpaces), Tokenizer::of_bytes()}) {
-    const auto check = [&tokenizer](unsigned seed) {
-      std::mt19937 random(seed);
-      for (int trial = 0; trial < 1000; ++trial) {
-        const std::string text = random_text(random);
-        ASSERT_EQ(tokenizer.decode(tokenizer.encode(text)), text);
-      }
-    };
-    auto other = std::async(std::launch::async, check, 1);
-    check(2);
-    other.get();
-  }
-}
-
-TEST(RoundTrip, HoldsForLongRuns) {
-  const Tokenizer tokenizer = byte_level();
-  for (const char character : {' ', '\n', 'a', '7', '!'}) {
-    const std::string text(1'000'000, character);
-    EXPECT_TRUE(tokenizer.decode(tokenizer.encode(text)) == text) << character;
-  }
-}
-
 TEST(OfBytes, GivesEachByteItsOwnValue) {
   EXPECT_EQ(Tokenizer::of_bytes().encode("a é\n", true), (Ids{'a', ' ', 0xC3, 0xA9, '\n'}));
 }
@@ -282,11 +193,32 @@ TEST(File, WithAnUnsupportedSettingNamesIt) {
                  ": decoder.decoders[1].type is ByteFallback");
 }
 
+// Each Replace or ByteLevel doubles the text.
+TEST(File, MayNotPileUpStepsWithoutBound) {
+  const auto sequence = [](const char* part, const char* key, const char* step, int count) {
+    return letters_json(fmt::format(R"("{}": {{"type": "Sequence", "{}": [{}]}},)", part, key,
+                                    fmt::join(std::vector(count, step), ",")));
+  };
+  const char* replace = R"({"type": "Replace", "pattern": {"String": "a"}, "content": "aa"})";
+  expect_error(
+      [&] { return load_json(sequence("normalizer", "normalizers", replace, 30)).encode("a"); },
+      "normalizer makes a text more than 64 times as long");
+  expect_refused(sequence("decoder", "decoders", replace, 30),
+                 ": decoder makes a text more than 64");
+  expect_refused(sequence("pre_tokenizer", "pretokenizers", R"({"type": "ByteLevel"})", 4),
+                 ": pre_tokenizer has too many steps");
+  expect_refused(sequence("pre_tokenizer", "pretokenizers", R"({"type": "Digits"})", 101),
+                 ": pre_tokenizer has too many steps");
+  expect_refused(letters_json(R"("decoder": {"type": "Replace", "content": ")" +
+                              std::string(65, 'a') + "\"},"),
+                 ": decoder.content is longer than 64 bytes");
+}
+
 TEST(File, ThatIsDamagedNamesTheFault) {
   expect_error([] { Tokenizer::load("no-such-folder"); }, "no-such-folder/tokenizer.json");
   expect_refused("", " is not valid JSON");
   expect_refused(letters_json().substr(0, 70), " is not valid JSON");
-  expect_refused(std::string(100'000, '['), " nests more than");
+  expect_refused(std::string(100'000, '['), " nests more than 64 levels");
   expect_refused("[]", " must be an object");
   expect_refused("{}", ": model is missing");
   expect_refused(R"({"model": {"merges": []}})", ": model.vocab must be");

@@ -21,9 +21,9 @@ std::string decode_fallback_byte(std::string_view token) {
 
 }  // namespace
 
-Decoder::Decoder(const Field& field) {
+Decoder::Decoder(const Field& field) : steps_(field) {
   if (field.is_null()) {  // Then tokens are joined with spaces.
-    steps_.emplace_back([](std::string_view token) { return " " + std::string(token); });
+    steps_.add([](std::string_view token) { return " " + std::string(token); });
     strips_leading_space_ = true;
   }
   bool is_fused = false;   // Later steps would see the whole text as one token.
@@ -46,16 +46,16 @@ Decoder::Decoder(const Field& field) {
 void Decoder::add_token_step(const Field& step) {
   const std::string type = step["type"].text();
   if (type == "ByteLevel") {
-    steps_.emplace_back(unspell_bytes);
+    steps_.add(unspell_bytes);
     is_byte_level_ = true;
   } else if (type == "ByteFallback") {
-    steps_.emplace_back(decode_fallback_byte);
+    steps_.add(decode_fallback_byte);
   } else if (type == "Replace") {
-    steps_.push_back(read_replace(step));
+    steps_.add(read_replace(step));
   } else if (type == "Metaspace") {
     const Metaspace settings(step);
     const Pattern space = Pattern::literal(settings.replacement, step.place());
-    steps_.emplace_back([space](std::string_view token) { return space.replace(token, " "); });
+    steps_.add([space](std::string_view token) { return space.replace(token, " "); });
     strips_leading_space_ = settings.prepend != Metaspace::Prepend::kNever;
   } else {
     step["type"].unsupported();

@@ -2,10 +2,9 @@
 
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "text/bpe/file.h"
-#include "text/bpe/normalizer.h"
+#include "text/bpe/rewrite.h"
 
 namespace moerun::bpe {
 
@@ -15,9 +14,7 @@ class Decoder {
  public:
   explicit Decoder(const Field& field);
 
-  [[nodiscard]] std::string bytes_of(std::string_view token) const {
-    return rewrite_in_turn(steps_, token);
-  }
+  [[nodiscard]] std::string bytes_of(std::string_view token) const { return steps_.apply(token); }
 
   // Added tokens are plain text, even where the vocabulary is spelled in the byte alphabet.
   [[nodiscard]] std::string bytes_of_added(std::string_view content) const {
@@ -30,7 +27,7 @@ class Decoder {
   void add_token_step(const Field& step);
   void add_strip(const Field& step);
 
-  std::vector<Rewrite> steps_;
+  Rewrites steps_;
   bool is_byte_level_ = false;
   bool strips_leading_space_ = false;
 };

@@ -86,7 +86,8 @@ class Reader {
 
   bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
                    const json::exception& error) {
-    fail("{} is not valid JSON: {}", name_, error.what());
+    fail("{} is not valid JSON: {}. If its download was cut, download it again", name_,
+         error.what());
   }
 
  private:

@@ -1,6 +1,5 @@
 #include "text/bpe/normalizer.h"
 
-#include "text/bpe/pattern.h"
 #include "text/bpe/unicode.h"
 
 namespace moerun::bpe {
@@ -25,23 +24,12 @@ Rewrite read_step(const Field& step) {
 
 }  // namespace
 
-Rewrite read_replace(const Field& step) {
-  return [pattern = Pattern::read(step["pattern"]), content = step["content"].text()](
-             std::string_view text) { return pattern.replace(text, content); };
-}
-
-std::string rewrite_in_turn(const std::vector<Rewrite>& steps, std::string_view text) {
-  std::string rewritten(text);
-  for (const Rewrite& step : steps) {
-    rewritten = step(rewritten);
-  }
-  return rewritten;
-}
-
-Normalizer::Normalizer(const Field& field) {
+Rewrites read_normalizer(const Field& field) {
+  Rewrites steps(field);
   for (const Field& step : field.steps("normalizers")) {
-    steps_.push_back(read_step(step));
+    steps.add(read_step(step));
   }
+  return steps;
 }
 
 }  // namespace moerun::bpe

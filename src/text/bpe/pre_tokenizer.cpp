@@ -14,6 +14,8 @@ using Stage = PreTokenizer::Stage;
 
 // Each stage is a level of recursion. Real files have up to five.
 constexpr std::size_t kMaxStages = 100;
+// Each ByteLevel or Metaspace multiplies the text's length. Real files have one.
+constexpr int kMaxRespellings = 3;
 
 // GPT-2's pattern, which ByteLevel implies.
 constexpr std::string_view kByteLevelWords =
@@ -142,13 +144,15 @@ Metaspace::Metaspace(const Field& step) : replacement(step["replacement"].text()
 
 PreTokenizer::PreTokenizer(const Field& field) {
   using AddStages = void (*)(const Field&, std::vector<Stage>&);
+  int respellings = 0;
   for (const Field& step : field.steps("pretokenizers")) {
     const auto add = choose<AddStages>(step["type"], {{"Split", add_split},
                                                       {"Digits", add_digits},
                                                       {"ByteLevel", add_byte_level},
                                                       {"Metaspace", add_metaspace}});
     add(step, stages_);
-    if (stages_.size() > kMaxStages) {
+    respellings += add == add_byte_level || add == add_metaspace ? 1 : 0;
+    if (stages_.size() > kMaxStages || respellings > kMaxRespellings) {
       field.reject("has too many steps");
     }
   }

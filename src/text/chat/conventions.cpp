@@ -19,6 +19,9 @@ constexpr std::array<std::pair<std::string_view, Markup>, 7> kSigns{{
     {"<|start_header_id|>", Markup::bare},
 }};
 
+// So that all the probes of a template that never ends cost less than one rendering.
+constexpr std::int64_t kProbeSteps = jinja::kMaxSteps / 20;
+
 constexpr std::string_view kUser = R"({"role": "user", "content": "Hello"})";
 constexpr std::string_view kTools = R"([{"type": "function", "function": {"name": "probe_tool",
     "description": "A tool", "parameters": {"type": "object", "properties": {}}}}])";
@@ -45,7 +48,7 @@ Markup find_markup(const std::string& source, const Tokenizer& tokenizer) {
 std::string probe(const ChatTemplate& chat_template, std::string_view messages,
                   std::string_view tools = "null") {
   const std::string request = fmt::format(R"({{"messages": [{}], "tools": {}}})", messages, tools);
-  return try_render(chat_template, parse_json(request, "a probe"));
+  return try_render(chat_template, parse_json(request, "a probe"), kProbeSteps);
 }
 
 int count_calls_per_message(const ChatTemplate& chat_template) {
@@ -97,9 +100,10 @@ std::vector<TokenId> find_stop_tokens(const ChatTemplate& chat_template, const T
 
 }  // namespace
 
-std::string try_render(const ChatTemplate& chat_template, const Json& request) {
+std::string try_render(const ChatTemplate& chat_template, const Json& request,
+                       std::int64_t max_steps) {
   try {
-    return chat_template.render(request);
+    return chat_template.render(request, max_steps);
   } catch (const Error&) {
     return "";
   }

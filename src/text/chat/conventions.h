@@ -25,6 +25,7 @@ struct Conventions {
 Conventions find_conventions(const ChatTemplate& chat_template, const Tokenizer& tokenizer);
 
 // Empty if the template rejects the request.
-std::string try_render(const ChatTemplate& chat_template, const Json& request);
+std::string try_render(const ChatTemplate& chat_template, const Json& request,
+                       std::int64_t max_steps = jinja::kMaxSteps);
 
 }  // namespace moerun::chat

@@ -127,7 +127,7 @@ Message read_message(const Place& place) {
     message.call_id = place["tool_call_id"].text();
   }
   if (message.role == Role::assistant) {
-    for (const char* name : {"reasoning_content", "thinking", "reasoning"}) {
+    for (const char* name : kReasoningFields) {
       if (message.reasoning.empty()) {
         message.reasoning = place[name].text();
       }

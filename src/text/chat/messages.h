@@ -1,6 +1,7 @@
 // The messages of a chat request, checked and in one form.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <nlohmann/json.hpp>
 #include <string>
@@ -9,6 +10,9 @@
 #include "base/files.h"
 
 namespace moerun::chat {
+
+// Where clients put an assistant's reasoning. The first that a message has counts.
+inline constexpr std::array kReasoningFields{"reasoning_content", "thinking", "reasoning"};
 
 enum class Role : std::uint8_t { system, user, assistant, tool };
 

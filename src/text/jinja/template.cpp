@@ -7,10 +7,14 @@
 
 namespace moerun::jinja {
 
-Template::Template(std::string_view source, std::string name) : name_(std::move(name)) {
-  if (source.size() > kMaxTemplateBytes) {
-    fail("{} is longer than {} MiB, the limit for a template", name_, kMaxTemplateBytes >> 20);
+void require_template_size(std::size_t bytes, std::string_view name) {
+  if (bytes > kMaxTemplateBytes) {
+    fail("{} is longer than {} MiB, the limit for a template", name, kMaxTemplateBytes >> 20);
   }
+}
+
+Template::Template(std::string_view source, std::string name) : name_(std::move(name)) {
+  require_template_size(source.size(), name_);
   try {
     root_ = std::make_shared<const Block>(parse(source));
   } catch (const Error& error) {

@@ -10,6 +10,9 @@ namespace moerun::jinja {
 
 struct Block;
 
+// Throws an Error if no template may be so long.
+void require_template_size(std::size_t bytes, std::string_view name);
+
 // A Jinja template in the environment that transformers gives chat templates. Safe to share among
 // threads. Errors give the template's name and the line.
 class Template {
