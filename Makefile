@@ -91,6 +91,19 @@ sanitize-threads: packages-test .venv/test.installed
 	@build-threads/http_test --gtest_brief=1
 	@MOERUN_BINARY=build-threads/moerun $(PYTHON) -m pytest tests/server
 
+# A finding fails it, and leaves its input in build-fuzz.
+.PHONY: fuzz
+FUZZ_SECONDS ?= 600
+fuzz:
+	@scripts/install-packages build fuzz
+	@$(CONFIGURE) -B build-fuzz -DMOERUN_CUDA=OFF -DMOERUN_TESTS=OFF -DMOERUN_FUZZ=ON \
+	  -DMOERUN_FUZZ_SECONDS=$(FUZZ_SECONDS) -DCMAKE_CXX_COMPILER=clang++-22 \
+	  -DCMAKE_CXX_FLAGS='$(SANITIZERS) -fsanitize=fuzzer-no-link' \
+	  -DCMAKE_CXX_FLAGS_RELEASE='-O2 -D_GLIBCXX_ASSERTIONS -Wno-deprecated-declarations'
+	@cmake --build build-fuzz --parallel $(JOBS) --target fuzzers
+	@ASAN_SYMBOLIZER_PATH=$$(command -v addr2line) UBSAN_OPTIONS=print_stacktrace=1 \
+	  ctest --test-dir build-fuzz --parallel $(JOBS) --verbose
+
 .PHONY: hip hip-check
 HIP_ARCHITECTURES ?= gfx1151
 CONFIGURE_HIP = $(CONFIGURE) -B build-hip -DMOERUN_HIP=ON \
