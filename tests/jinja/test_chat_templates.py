@@ -340,6 +340,7 @@ ENDLESS = "{% set a = 'a' * 10 ** 6 %}{% for c in a if 'b' in a %}{% endfor %}"
         ({"chat_template.jinja": LINES[:60]}, "If the file is damaged, get it again"),
         ({"chat_template.jinja": POINTER}, "chat_template.jinja is a Git LFS pointer"),
         ({PLACES["named file"][0]: POINTER}, "tool_use.jinja is a Git LFS pointer"),
+        ({"tokenizer_config.json": POINTER}, "tokenizer_config.json is a Git LFS pointer"),
         ({"chat_template.json": config(LINES)[:60]}, "chat_template.json is not valid JSON"),
         ({"chat_template.jinja": ENDLESS}, "line 1: the template takes more than 100000000 steps"),
         ({"tokenizer_config.json": "[" * 10**6}, "tokenizer_config.json nests more than 200"),
