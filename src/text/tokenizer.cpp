@@ -4,7 +4,9 @@
 #include <map>
 #include <unordered_set>
 
+#include "base/fail.h"
 #include "base/files.h"
+#include "base/lfs_pointer.h"
 #include "text/bpe/added_tokens.h"
 #include "text/bpe/decoder.h"
 #include "text/bpe/file.h"
@@ -14,6 +16,7 @@
 #include "text/bpe/pre_tokenizer.h"
 #include "text/bpe/stretch_cache.h"
 #include "text/bpe/unicode.h"
+#include "text/utf8.h"
 
 namespace moerun {
 namespace {
@@ -45,7 +48,7 @@ struct Tokenizer::Parts {
   explicit Parts(bpe::File file)
       : merger(file.root()["model"], std::move(file.tables)),
         added_tokens(bpe::read_added_tokens(file.root()["added_tokens"], merger)),
-        normalizer(file.root()["normalizer"]),
+        normalizer(bpe::read_normalizer(file.root()["normalizer"])),
         pre_tokenizer(file.root()["pre_tokenizer"]),
         post_processor(file.root()["post_processor"]),
         decoder(file.root()["decoder"]) {
@@ -106,7 +109,7 @@ struct Tokenizer::Parts {
 
   bpe::Merger merger;
   bpe::AddedTokens added_tokens;
-  bpe::Normalizer normalizer;
+  bpe::Rewrites normalizer;
   bpe::PreTokenizer pre_tokenizer;
   bpe::PostProcessor post_processor;
   bpe::Decoder decoder;
@@ -120,8 +123,20 @@ struct Tokenizer::Parts {
 
 Tokenizer Tokenizer::load(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / "tokenizer.json";
-  bpe::File file(read_file(path), path.string());
-  return Tokenizer(std::make_shared<const Parts>(std::move(file)));
+  std::error_code ignored;
+  if (!std::filesystem::exists(path, ignored)) {
+    fail(
+        "{} is missing: download it. If the model has only tokenizer.model or vocab.json, "
+        "load it with transformers' AutoTokenizer, whose save_pretrained writes this file",
+        path.string());
+  }
+  const std::string json = read_file(path);
+  refuse_lfs_pointer(json, path.string());
+  return of_json(json, path.string());
+}
+
+Tokenizer Tokenizer::of_json(std::string_view json, std::string name) {
+  return Tokenizer(std::make_shared<const Parts>(bpe::File(json, std::move(name))));
 }
 
 Tokenizer Tokenizer::of_bytes() {
@@ -137,7 +152,7 @@ Tokenizer Tokenizer::of_bytes() {
 }
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special) const {
-  bpe::require_utf8(text);
+  require_utf8(text);
   std::vector<TokenId> ids;
   parts_->raw_tokens.split({.text = text, .starts_input = true}, ids, [&](bpe::Piece stretch) {
     parts_->encode_stretch(stretch, /*is_escaped=*/false, ids);
@@ -151,14 +166,14 @@ std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special) 
 }
 
 std::string Tokenizer::escape(std::string_view text) const {
-  bpe::require_utf8(text);
+  require_utf8(text);
   std::string escaped;
   std::size_t copied = 0;
   for (std::size_t at = 0; at < text.size(); ++at) {
     const std::string_view rest = text.substr(at);
     const bool is_mark = rest.starts_with(kMark);
     if (is_mark || parts_->special_tokens.finds_start_of(rest)) {
-      const std::size_t end = at + bpe::first_character(rest).size();
+      const std::size_t end = at + first_character(rest).size();
       escaped.append(text, copied, end - copied).append(is_mark ? kKeepMark : kMark);
       copied = end;
     }
@@ -168,7 +183,7 @@ std::string Tokenizer::escape(std::string_view text) const {
 
 std::vector<TokenId> Tokenizer::encode_prompt(std::string_view text,
                                               std::span<std::size_t> offsets) const {
-  bpe::require_utf8(text);
+  require_utf8(text);
   const bpe::Piece whole{.text = text, .starts_input = true};
   Stretches stretches{{0, 0}};
   std::vector<TokenId> ids = parts_->encode_escaped(whole, stretches);

@@ -7,8 +7,9 @@
 #include "base/fail.h"
 #include "base/files.h"
 #include "base/parse_number.h"
-#include "text/jinja/unicode.h"
 #include "text/reply/text_stream.h"
+#include "text/take_prefix.h"
+#include "text/utf8.h"
 
 namespace moerun::reply {
 namespace {
@@ -19,11 +20,12 @@ constexpr int kMaxDepth = 100;
 std::string scalar(std::string_view word) {
   for (const auto& [python, json] :
        {std::pair("True", "true"), {"False", "false"}, {"None", "null"}}) {
-    if (word == python) {
+    if (word == python || word == json) {
       return json;
     }
   }
-  if (Json::accept(word)) {
+  // The library alone would pass a number after a byte order mark, or before a NUL.
+  if (word.find_first_not_of("0123456789+-.eE") == word.npos && Json::accept(word)) {
     return std::string(word);
   }
   // Python's .5 and 1., but not 007, which is text.
@@ -86,7 +88,7 @@ std::string LiteralReader::string() {
     if (take_prefix(rest_, "\\")) {
       text += escaped_character();
     } else {
-      text += jinja::pop_front(rest_);
+      text += pop_front(rest_);
     }
   }
   return text;
@@ -112,7 +114,7 @@ std::string LiteralReader::escaped_character() {
         }
       }
       const bool is_character = code <= 0x10FFFF && (code < 0xD800 || code > 0xDFFF);
-      return jinja::encode(is_character ? code : U'\uFFFD');
+      return utf8_of(is_character ? code : kReplacementCharacter);
     }
   }
   return "\\";
