@@ -6,6 +6,7 @@
 #include "backend/tuning_file.h"
 #include "base/fail.h"
 #include "base/files.h"
+#include "base/size_text.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/timing.h"

@@ -16,8 +16,8 @@ bool print(std::string_view text);
 // Writes a line for the user to standard error.
 void tell(std::string_view line);
 
-// The text, which is valid UTF-8, with a visible sign for each control character that a terminal
-// would obey, other than tab and line feed. Carriage returns are dropped.
+// The text with a visible sign for each control character that a terminal would obey,
+// other than tab and line feed. Carriage returns are dropped.
 std::string without_controls(std::string_view text);
 
 // Clears `interrupted`, which from now on is all that Ctrl-C sets. Pressed again, it may end the

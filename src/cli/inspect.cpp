@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backend/tuning_file.h"
+#include "base/size_text.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "runner/setup.h"

@@ -277,7 +277,8 @@ int main(int argc, char** argv) {
   } catch (const std::bad_alloc&) {
     std::fputs("moerun: out of memory\n", stderr);
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "moerun: %s\n", error.what());
+    // A message may quote a name from a stranger's file.
+    std::fprintf(stderr, "moerun: %s\n", without_controls(error.what()).c_str());
   }
   return kBadInput;
 }

@@ -2,6 +2,7 @@
 #include <filesystem>
 
 #include "base/fail.h"
+#include "base/size_text.h"
 #include "checkpoint/conversion.h"
 #include "checkpoint/hub/hub.h"
 #include "checkpoint/new_folder.h"

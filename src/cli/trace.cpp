@@ -15,7 +15,7 @@
 #include "engine/sequence.h"
 #include "engine/teacher_forcing.h"
 #include "runner/model_text.h"
-#include "text/bpe/unicode.h"
+#include "text/utf8.h"
 
 namespace moerun::cli {
 namespace {
@@ -27,7 +27,7 @@ using TokenLists = std::vector<std::vector<TokenId>>;
 std::string read_text_file(const std::string& file) {
   const std::string bytes = read_file(file);
   try {
-    bpe::require_utf8(bytes);
+    require_utf8(bytes);
   } catch (const Error& error) {
     fail("{}: {}. Save the file as UTF-8", file, error.what());
   }

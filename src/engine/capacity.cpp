@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "base/size_text.h"
 #include "engine/feed_forward.h"
 #include "engine/sequence_cache.h"
 
@@ -183,15 +184,6 @@ void require_memory(const Device& device, const ModelDescription& model, const C
       model.name, size_text(need.total()), size_text(need.weights), size_text(need.cache),
       capacity.context, size_text(need.scratch), device.name, size_text(device.free_bytes),
       what_to_try(device, model, capacity));
-}
-
-std::string size_text(std::int64_t bytes) {
-  const auto value = static_cast<double>(bytes);
-  if (value >= 1e9) {
-    return fmt::format("{:.2f} GB", value / 1e9);
-  }
-  return value >= 1e6 ? fmt::format("{:.1f} MB", value / 1e6)
-                      : fmt::format("{:.1f} kB", value / 1e3);
 }
 
 }  // namespace moerun

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "backend/device.h"
@@ -32,8 +31,5 @@ Capacity plan_capacity(const Device& device, const ModelDescription& model, cons
 
 // Throws an Error with the bytes needed and free if the device lacks the memory.
 void require_memory(const Device& device, const ModelDescription& model, const Capacity& capacity);
-
-// As "17.2 GB".
-std::string size_text(std::int64_t bytes);
 
 }  // namespace moerun

@@ -4,6 +4,7 @@
 
 #include "backend/tuning_file.h"
 #include "base/count_text.h"
+#include "base/size_text.h"
 #include "base/thread_pool.h"
 #include "checkpoint/hub/hub.h"
 #include "model/load.h"

@@ -1,5 +1,6 @@
 // Scheduling: generation, teacher forcing, benchmarks and the size of the cache.
 #include "engine/engine.h"
+#include "base/size_text.h"
 
 #include <gtest/gtest.h>
 

@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "base/interruption.h"
+#include "base/size_text.h"
 #include "checkpoint/hub/checksum.h"
 #include "checkpoint/hub/progress.h"
 #include "checkpoint/output_file.h"
@@ -123,9 +124,9 @@ void Cache::announce(const std::vector<RemoteFile>& files) const {
   const auto room = static_cast<double>(fs::space(folder_).available);
   if (missing > room) {
     fail("it needs {}, and {} has {} free. Make room, or set HF_HOME to a folder on a larger disk",
-         format_size(missing), folder_.string(), format_size(room));
+         size_text(missing), folder_.string(), size_text(room));
   }
-  fmt::print(stderr, "Downloading {} of {}\n", format_size(missing), id_);
+  fmt::print(stderr, "Downloading {} of {}\n", size_text(missing), id_);
 }
 
 void Cache::download(Remote& remote, const std::string& commit, const RemoteFile& file) const {

@@ -8,6 +8,8 @@
 #include <cstdio>
 #include <utility>
 
+#include "base/size_text.h"
+
 namespace moerun::hub {
 namespace {
 
@@ -21,16 +23,6 @@ int terminal_columns() {
 }
 
 }  // namespace
-
-std::string format_size(double bytes) {
-  for (const char* unit : {"kB", "MB", "GB"}) {
-    bytes /= 1000;
-    if (bytes < 999.95) {
-      return fmt::format("{:.1f} {}", bytes, unit);
-    }
-  }
-  return fmt::format("{:.1f} TB", bytes / 1000);
-}
 
 Progress::Progress(std::string label, std::uint64_t done, std::uint64_t total)
     : label_(std::move(label)),
@@ -61,8 +53,9 @@ void Progress::show() {
   const double seconds = std::chrono::duration<double>(shown_ - started_).count();
   const double rate = static_cast<double>(done_ - first_) / std::max(seconds, 1e-3);
   const double share = total_ == 0 ? 1 : static_cast<double>(done_) / static_cast<double>(total_);
-  const std::string figures = fmt::format("{:3}% of {:>8} {:>8}/s", static_cast<int>(100 * share),
-                                          format_size(total_), format_size(rate));
+  const std::string figures =
+      fmt::format("{:3}% of {:>8} {:>8}/s", static_cast<int>(100 * share), size_text(total_),
+                  size_text(static_cast<std::int64_t>(rate)));
   std::string line = fmt::format("{:32} ", label_);
   if (!terminal_) {
     std::fputs((line + figures + '\n').c_str(), stderr);

@@ -6,9 +6,6 @@
 
 namespace moerun::hub {
 
-// Such as "2.7 GB".
-std::string format_size(double bytes);
-
 // Shows one file's download on stderr: a bar on a terminal, and otherwise a line now and then.
 class Progress {
  public:

@@ -15,7 +15,8 @@ struct Prompt {
   std::string text;
 };
 
-std::int64_t count_characters(std::string_view bytes) {
+// A token may hold only the end of a character, which its start has already counted.
+std::int64_t count_character_starts(std::string_view bytes) {
   return std::ranges::count_if(bytes, [](char byte) { return (byte & 0xc0) != 0x80; });
 }
 
@@ -65,14 +66,14 @@ class CompletionReply : public ChoicesReply {
   }
 
   void start(Choice& choice, const Prompt& prompt, const TokenEvent& first) const {
-    choice.offset = count_characters(prompt.text);
+    choice.offset = count_character_starts(prompt.text);
     choice.text = echoes_ ? prompt.text : "";
     if (!echoes_ || !scores_) {
       return;
     }
     // Offsets count back from the prompt's end, since a BOS before it is not in its text.
     for (const TokenId token : prompt.tokens) {
-      choice.offset -= count_characters(bytes_of(token));
+      choice.offset -= count_character_starts(bytes_of(token));
     }
     for (std::size_t index = 0; index < prompt.tokens.size(); ++index) {
       const Logprobs* logprobs = index == 0 ? nullptr : &first.prompt_logprobs.at(index - 1);
@@ -95,7 +96,7 @@ class CompletionReply : public ChoicesReply {
     lists["token_logprobs"].push_back(logprobs != nullptr ? Json(logprobs->chosen) : Json());
     lists["top_logprobs"].push_back(std::move(top));
     lists["text_offset"].push_back(std::max<std::int64_t>(choice.offset, 0));
-    choice.offset += count_characters(bytes_of(token));
+    choice.offset += count_character_starts(bytes_of(token));
   }
 
   Json take_choice(int index) {
