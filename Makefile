@@ -94,12 +94,13 @@ sanitize-threads: packages-test .venv/test.installed
 # A finding fails it, and leaves its input in build-fuzz.
 .PHONY: fuzz
 FUZZ_SECONDS ?= 600
+# clang would warn of libstdc++'s own use of what it has deprecated.
+FUZZ_FLAGS := -fsanitize=fuzzer-no-link -D_GLIBCXX_ASSERTIONS -Wno-deprecated-declarations
 fuzz:
 	@scripts/install-packages build fuzz
 	@$(CONFIGURE) -B build-fuzz -DMOERUN_CUDA=OFF -DMOERUN_TESTS=OFF -DMOERUN_FUZZ=ON \
 	  -DMOERUN_FUZZ_SECONDS=$(FUZZ_SECONDS) -DCMAKE_CXX_COMPILER=clang++-22 \
-	  -DCMAKE_CXX_FLAGS='$(SANITIZERS) -fsanitize=fuzzer-no-link' \
-	  -DCMAKE_CXX_FLAGS_RELEASE='-O2 -D_GLIBCXX_ASSERTIONS -Wno-deprecated-declarations'
+	  -DCMAKE_CXX_FLAGS='$(SANITIZERS) $(FUZZ_FLAGS)'
 	@cmake --build build-fuzz --parallel $(JOBS) --target fuzzers
 	@ASAN_SYMBOLIZER_PATH=$$(command -v addr2line) UBSAN_OPTIONS=print_stacktrace=1 \
 	  ctest --test-dir build-fuzz --parallel $(JOBS) --verbose
