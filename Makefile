@@ -85,8 +85,9 @@ sanitize: packages-test .venv/test.installed
 
 sanitize-threads: export TSAN_OPTIONS := halt_on_error=1:abort_on_error=1
 sanitize-threads: packages-test .venv/test.installed
-	@$(CONFIGURE) -B build-threads -DMOERUN_CUDA=OFF -DCMAKE_CXX_FLAGS=-fsanitize=thread \
-	  -DCMAKE_CXX_FLAGS_RELEASE='-O1 -g1 -Wno-tsan' -DCMAKE_CXX_STANDARD_LIBRARIES=-l:libstdc++.so.6
+	@$(CONFIGURE) -B build-threads -DMOERUN_CUDA=OFF \
+	  -DCMAKE_CXX_FLAGS='-fsanitize=thread -g1 -Wno-tsan' \
+	  -DCMAKE_CXX_STANDARD_LIBRARIES=-l:libstdc++.so.6
 	@cmake --build build-threads --parallel $(JOBS) --target moerun http_test
 	@build-threads/http_test --gtest_brief=1
 	@MOERUN_BINARY=build-threads/moerun $(PYTHON) -m pytest tests/server

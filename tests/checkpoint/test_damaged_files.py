@@ -197,6 +197,10 @@ class TestContradictions:
         model.save_last(name)
         refused(model.path, f"{WEIGHTS}: tensor {name} has no place", SAME_MODEL)
 
+    def test_a_name_cannot_drive_the_terminal(self, model, refused):
+        model.save_last("\x1b[2Jweight")
+        refused(model.path, "tensor \N{SYMBOL FOR ESCAPE}[2Jweight has no place")
+
     def test_a_shape_that_overflows(self, model, refused):
         # Counted in 64 bits, its bytes would come out right.
         edit_header(model, lambda h: h["lm_head.weight"].update(shape=[259 + 2**56, 128]))
