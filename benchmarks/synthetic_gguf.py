@@ -351,6 +351,8 @@ def main() -> None:
     args = parser.parse_args()
     with open(args.config) as file:
         config = json.load(file)
+    if config["model_type"] not in FAMILIES:
+        parser.error(f"the families are {', '.join(FAMILIES)}, not {config['model_type']}")
     text = config.get("text_config", config)
     if args.layers:
         text["num_hidden_layers"] = args.layers

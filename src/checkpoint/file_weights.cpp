@@ -184,7 +184,7 @@ std::vector<float> FileWeights::vector(const VectorRequest& request) {
   const int width = request.convolution_width;
   if (width == 0) {
     std::vector<float> values = read_floats(request.tensor, {request.size});
-    if (request.tensor.ends_with("norm.weight")) {
+    if (request.tensor.ends_with("norm.weight") && !request.is_centred) {
       check_written(tensors_.at(request.tensor), request.role);
     }
     return values;

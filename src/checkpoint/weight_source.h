@@ -77,6 +77,7 @@ struct VectorRequest {
   // If not 0, the values are the taps of a depthwise convolution. They are stored as [channels, 1,
   // width], or by MLX as [channels, width, 1], in the same order.
   int convolution_width = 0;
+  bool is_centred = false;  // A norm's gain that is stored less one, and so may be all zeros.
 };
 
 class WeightSource {

@@ -69,6 +69,7 @@ void Scheduler::purge_cache() {
       job.leave_cache();
     }
   }
+  leads_.clear();  // No leader will now leave its followers anything.
   cache_.drop_unsound();
 }
 

@@ -48,9 +48,10 @@ std::vector<float> MlxView::vector(const VectorRequest& request) {
   VectorRequest stored = request;
   stored.tensor = stored_name(request.tensor);
   const std::string& name = stored.tensor;
+  stored.is_centred = layout_.centred_norms && name.ends_with("norm.weight") &&
+                      !name.ends_with("linear_attn.norm.weight");
   std::vector<float> values = files_.vector(stored);
-  if (layout_.centred_norms && name.ends_with("norm.weight") &&
-      !name.ends_with("linear_attn.norm.weight")) {
+  if (stored.is_centred) {
     std::ranges::transform(values, values.begin(), [](float value) { return 1 + value; });
   }
   return values;

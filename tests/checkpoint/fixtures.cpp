@@ -2,11 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <cstdlib>
-#include <fstream>
 #include <numeric>
 
-#include "base/fail.h"
+#include "base/error.h"
 
 namespace moerun::fixtures {
 
@@ -32,24 +30,6 @@ std::string safetensors_file(const TestTensors& tensors) {
     data += tensor.bytes;
   }
   return safetensors_file(header + "}", data);
-}
-
-Folder::Folder() {
-  std::string name = std::filesystem::temp_directory_path() / "moerun-test-XXXXXX";
-  if (mkdtemp(name.data()) == nullptr) {
-    fail("cannot make {}", name);
-  }
-  path_ = name;
-}
-
-Folder::~Folder() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
-}
-
-void Folder::write(const std::string& name, std::string_view bytes) const {
-  std::filesystem::remove(path_ / name);  // A mapping of the old file keeps its bytes.
-  std::ofstream(path_ / name, std::ios::binary) << bytes;
 }
 
 std::vector<float> values_of(const Matrix& matrix, int expert) {

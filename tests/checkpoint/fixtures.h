@@ -4,7 +4,6 @@
 #include <gtest/gtest.h>
 
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <initializer_list>
 #include <map>
@@ -12,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/scratch_folder.h"
 #include "checkpoint/matrix.h"
 #include "checkpoint/safetensors.h"
 
@@ -37,21 +37,6 @@ TestTensor counting(TensorShape shape, float first = 0);
 // A file with that header and data. The data starts at an odd offset.
 std::string safetensors_file(std::string header, std::string_view data);
 std::string safetensors_file(const TestTensors& tensors);
-
-// A new temporary folder, removed with the object.
-class Folder {
- public:
-  Folder();
-  ~Folder();
-  Folder(const Folder&) = delete;
-  Folder& operator=(const Folder&) = delete;
-
-  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
-  void write(const std::string& name, std::string_view bytes) const;
-
- private:
-  std::filesystem::path path_;
-};
 
 // All the values of one expert.
 std::vector<float> values_of(const Matrix& matrix, int expert = 0);

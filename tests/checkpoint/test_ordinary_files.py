@@ -271,3 +271,12 @@ def test_zeros_that_real_models_have_may_end_a_file(copy_of, logits, case, name,
     expected = logits(model.path)
     model.save_last(name)
     assert np.array_equal(logits(model.path), expected)
+
+
+def test_a_gain_that_is_stored_less_one_may_be_zeros(copy_of, logits):
+    model = copy_of("qwen3_5_moe-hf")
+    name = next(name for name in model.tensors if name.endswith("q_norm.weight"))
+    shape = model.tensors[name].shape
+    model.save_last(name, Tensor("F32", shape, bytes(4 * shape[0])))
+    assert 4 * shape[0] > 512, "too few zeros to be taken for damage"
+    assert np.isfinite(logits(model.path)).all()

@@ -1,13 +1,12 @@
 // What shapes a reply: the checkpoint's generation settings.
 #include <gtest/gtest.h>
-#include <unistd.h>
 
-#include <fstream>
 #include <map>
 #include <string>
 #include <vector>
 
 #include "base/error.h"
+#include "base/scratch_folder.h"
 #include "engine/generation_config.h"
 
 namespace moerun {
@@ -15,14 +14,11 @@ namespace {
 
 class Settings : public testing::Test {
  protected:
-  Settings() { std::filesystem::create_directories(folder_); }
-  ~Settings() override { std::filesystem::remove_all(folder_); }
-
   GenerationConfig read(const std::map<std::string, std::string>& files) {
     for (const auto& [name, text] : files) {
-      std::ofstream(folder_ / name) << text;
+      folder_.write(name, text);
     }
-    return read_generation_config(folder_, [](std::string_view text) {
+    return read_generation_config(folder_.path(), [](std::string_view text) {
       return text == "<end>" ? std::optional(9) : std::nullopt;
     });
   }
@@ -32,7 +28,7 @@ class Settings : public testing::Test {
   }
 
  private:
-  std::filesystem::path folder_ = testing::TempDir() + "moerun-reply-" + std::to_string(getpid());
+  fixtures::Folder folder_;
 };
 
 TEST_F(Settings, StopTokensComeFromAllThreeFiles) {

@@ -177,6 +177,17 @@ TEST_P(Damage, AConversationThatRunsMeanwhileKeepsItsPrefix) {
   EXPECT_EQ(rig.cached_of(joined(counting(90, 300), {1, 2})), 90);
 }
 
+TEST_P(Damage, ARequestThatAwaitsAnothersPrefixStartsWhenThatWillNotBeCached) {
+  engine.add(bad);
+  const RequestId leader = engine.add(reusing(request_for(joined(counting(200, 300), {1}), 40)));
+  const RequestId follower = engine.add(reusing(request_for(joined(counting(200, 300), {2}), 1)));
+  Replies replies;
+  while (replies[follower].tokens.empty()) {
+    advance(engine, replies);
+  }
+  EXPECT_EQ(replies[leader].finish, Finish::no);
+}
+
 TEST(Logprobs, AreTheLogSoftmaxWithTheLikeliestFirst) {
   const float shift = 100;  // Its exponential overflows a float.
   const std::vector logits{shift, shift + std::log(3.F), shift, shift + std::log(5.F)};

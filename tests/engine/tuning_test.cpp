@@ -1,8 +1,6 @@
 // From timings to crossovers, to their file, and back into the kernel choice. Needs no GPU.
 #include <gtest/gtest.h>
-#include <unistd.h>
 
-#include <fstream>
 #include <functional>
 #include <string>
 
@@ -10,6 +8,7 @@
 #include "backend/tuning_file.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/scratch_folder.h"
 #include "engine/tuner.h"
 #include "model/load.h"
 
@@ -185,16 +184,11 @@ TEST(Measurement, ATieIsADifferenceInsideEitherSpread) {
 
 class TuningFile : public testing::Test {
  protected:
-  void TearDown() override { fs::remove_all(folder); }
-
   std::optional<fs::path> store(const Device& device, const Crossovers& crossovers) const {
     return store_tuning(file, device, make_policy(device.kind, device.best_tier, {}, crossovers));
   }
 
-  void write(std::string_view text) const {
-    fs::create_directories(file.parent_path());
-    std::ofstream(file) << text;
-  }
+  void write(std::string_view text) const { scratch.write("moerun/tuning.json", text); }
 
   [[nodiscard]] std::string error() const {
     try {
@@ -205,7 +199,8 @@ class TuningFile : public testing::Test {
     return "";
   }
 
-  const fs::path folder = fs::path(testing::TempDir()) / ("tuning-" + std::to_string(getpid()));
+  const fixtures::Folder scratch;
+  const fs::path folder = scratch.path();
   const fs::path file = folder / "moerun/tuning.json";
   const Device card = device_of(DeviceKind::cuda);
   const Crossovers tuned{2880, 4, 2, 6};

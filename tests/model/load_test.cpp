@@ -251,7 +251,6 @@ TEST_F(Edited, BadAndUnsupportedFieldsAreNamed) {
       {"qwen3_5_moe", R"({"partial_rotary_factor": 2})", "partial_rotary_factor"},
       {"gpt_oss", R"({"layer_types": ["full_attention"]})", "there are 2 layers"},
       {"gpt_oss", R"({"sliding_window": null})", "sliding_window is missing"},
-      {"gpt_oss", R"({"rope_scaling": null})", "rope_scaling is missing"},
   };
   for (const auto& test : cases) {
     EXPECT_TRUE(fails_with([&] { (void)describe(test[0] + std::string("-hf"), test[1]); },

@@ -5,9 +5,8 @@ import json
 import openai
 import pytest
 from scripted_model import HELLO, THOUGHT
-from serving import user
+from serving import CHAT, user
 
-PATH = "/v1/chat/completions"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "Looks outside", "parameters": SCHEMA}
 TOOLS = [{"type": "function", "function": WEATHER}]
@@ -144,7 +143,7 @@ def test_log_probabilities_carry_each_tokens_bytes(ask):
 
 def test_the_form_of_a_stream(server):
     request = {"messages": user("c"), "tools": TOOLS, "stream": True}
-    answer = server.post(PATH, request | {"stream_options": {"include_usage": True}})
+    answer = server.post(CHAT, request | {"stream_options": {"include_usage": True}})
     assert answer.headers.get_content_type() == "text/event-stream"
     assert answer.text.endswith("}\n\ndata: [DONE]\n\n")
     *chunks, last = answer.events
@@ -153,36 +152,36 @@ def test_the_form_of_a_stream(server):
     assert [c["finish_reason"] for c in choices] == [None] * (len(choices) - 1) + ["tool_calls"]
     calls = [call for choice in choices for call in choice["delta"].get("tool_calls", [])]
     assert [call["index"] for call in calls] == [0, 1]
-    assert all(chunk["choices"] for chunk in server.post(PATH, request).events)
+    assert all(chunk["choices"] for chunk in server.post(CHAT, request).events)
 
 
 def test_nulls_unknown_fields_and_queries_are_ignored(server):
     names = "tools tool_choice response_format stop seed temperature max_tokens n stream_options"
     request = dict.fromkeys(names.split()) | {"messages": user("h"), "metadata": {"a": 1}}
-    assert server.post(f"{PATH}?v=1", request).json["choices"][0]["message"]["content"] == HELLO
+    assert server.post(f"{CHAT}?v=1", request).json["choices"][0]["message"]["content"] == HELLO
 
 
 def test_flags_are_defaults_that_a_request_overrides(start, scripted, given):
     flags = ["--system", "Be brief", "--think", "off", "-n", 4, "--stop", "world", "--stop", "ock"]
     with start(scripted, "--context", 256, *flags) as server:
         for variables in (None, {"enable_thinking": None}):
-            seen = given(server, PATH, {"messages": user("?"), "chat_template_kwargs": variables})
+            seen = given(server, CHAT, {"messages": user("?"), "chat_template_kwargs": variables})
             assert (seen["messages"][0]["content"], seen["think"]) == ("Be brief", False)
         own = [{"role": "developer", "content": "Ramble"}, *user("?")]
-        seen = given(server, PATH, {"messages": own, "reasoning_effort": "high"})
+        seen = given(server, CHAT, {"messages": own, "reasoning_effort": "high"})
         assert (seen["messages"][0]["content"], seen["think"]) == ("Ramble", True)
 
         for fields, content in [({}, "tick t"), ({"stop": []}, "tick tock " * 2)]:
-            reply = server.post(PATH, {"messages": user("e")} | fields).json
+            reply = server.post(CHAT, {"messages": user("e")} | fields).json
             assert reply["choices"][0]["message"]["content"] == content
 
 
 def test_half_of_a_surrogate_pair_is_replaced(server, given):
-    seen = given(server, PATH, {"messages": user("\ud83d \ud83d\U0001f600\ude00 \\ud83d?")})
+    seen = given(server, CHAT, {"messages": user("\ud83d \ud83d\U0001f600\ude00 \\ud83d?")})
     assert seen["messages"][0]["content"] == "\ufffd \ufffd\U0001f600\ufffd \\ud83d?"
 
 
 @pytest.mark.parametrize("field", [{"functions": [{"name": "f"}]}, {"guided_json": {}}])
 def test_older_ways_to_constrain_are_refused(server, field):
-    answer = server.post(PATH, {"messages": user("h")} | field)
+    answer = server.post(CHAT, {"messages": user("h")} | field)
     assert (answer.status, [answer.json["error"]["param"]]) == (400, list(field))

@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scripted_model import END, HELLO, TEMPLATE
-from serving import Server, user
+from serving import COMPLETIONS, Server, user
 
-PATH = "/v1/completions"
 ROOT = Path(__file__).parents[2]
 CASE = ROOT / "tests/oracle/cases/llama-hf"
 SCORING = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
@@ -37,7 +36,9 @@ def test_each_prompt_gets_a_choice(server, openai_of, prompt, texts):
     assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(texts))
 
     streamed = [""] * len(texts)
-    for chunk in server.post(PATH, {"prompt": prompt, "max_tokens": 6, "stream": True}).events:
+    for chunk in server.post(
+        COMPLETIONS, {"prompt": prompt, "max_tokens": 6, "stream": True}
+    ).events:
         streamed[chunk["choices"][0]["index"]] += chunk["choices"][0]["text"]
     assert streamed == texts
 
@@ -47,7 +48,7 @@ def test_scores_are_those_of_transformers_whether_cached_or_not(oracle):
     logits = np.load(CASE / "logits.npy").astype(np.float64)
     expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
     for _ in range(2):
-        scores = oracle.post(PATH, SCORING | {"prompt": ids}).json["choices"][0]["logprobs"]
+        scores = oracle.post(COMPLETIONS, SCORING | {"prompt": ids}).json["choices"][0]["logprobs"]
         assert {len(values) for values in scores.values()} == {len(ids) + 1}
         values, tops = scores["token_logprobs"], scores["top_logprobs"]
         assert values[0] is None and tops[0] is None
@@ -58,7 +59,9 @@ def test_scores_are_those_of_transformers_whether_cached_or_not(oracle):
 
 
 def test_an_end_token_is_scored_but_not_shown(server):
-    choice = server.post(PATH, {"prompt": "ém", "echo": True, "logprobs": 0}).json["choices"][0]
+    choice = server.post(COMPLETIONS, {"prompt": "ém", "echo": True, "logprobs": 0}).json[
+        "choices"
+    ][0]
     scores = choice["logprobs"]
     assert choice["text"].startswith("ém<img") and END not in choice["text"]
     assert scores["tokens"][:3] == ["\ufffd", "\ufffd", "m"] and scores["tokens"][-1] == END
@@ -66,21 +69,23 @@ def test_an_end_token_is_scored_but_not_shown(server):
 
 
 def test_a_limit_of_zero_scores_the_prompt_alone(server):
-    reply = server.post(PATH, SCORING | {"prompt": "abc", "max_tokens": 0}).json
+    reply = server.post(COMPLETIONS, SCORING | {"prompt": "abc", "max_tokens": 0}).json
     assert reply["choices"][0]["text"] == "abc"
     assert reply["choices"][0]["logprobs"]["tokens"] == ["a", "b", "c"]
     assert reply["usage"]["completion_tokens"] == 0
 
 
 def test_the_scores_of_one_request_are_bounded(server):
-    answer = server.post(PATH, SCORING | {"prompt": ["a" * 4000] * 4, "n": 16, "logprobs": 20})
+    answer = server.post(
+        COMPLETIONS, SCORING | {"prompt": ["a" * 4000] * 4, "n": 16, "logprobs": 20}
+    )
     assert answer.status == 400 and "too many tokens" in answer.text
 
 
 def test_a_request_gives_the_same_text_alone_and_among_others(oracle):
     def complete(seed):
         request = {"prompt": f"Number {seed} " * 9, "seed": seed, "temperature": 1}
-        return oracle.post(PATH, request | {"max_tokens": 12}).json["choices"][0]["text"]
+        return oracle.post(COMPLETIONS, request | {"max_tokens": 12}).json["choices"][0]["text"]
 
     with ThreadPoolExecutor(16) as pool:
         together = list(pool.map(complete, range(16)))
@@ -100,7 +105,7 @@ def test_the_tokenizers_routes(server):
 def test_a_model_without_a_template_still_completes(start, scripted, tmp_path):
     base = shutil.copytree(scripted, tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
     with start(base, "--context", 64) as server:
-        assert server.post(PATH, {"prompt": "h"}).json["choices"][0]["text"] == HELLO
+        assert server.post(COMPLETIONS, {"prompt": "h"}).json["choices"][0]["text"] == HELLO
         answer = server.post("/v1/chat/completions", {"messages": user("h")})
         assert answer.status == 400 and "--chat-template" in answer.text
 
@@ -120,7 +125,7 @@ def test_a_filter_asks_for_sampling_unless_a_temperature_is_given(moerun, flags)
 
         def text(**fields):
             request = {"prompt": "Hello", "max_tokens": 24, "seed": 1} | fields
-            return server.post(PATH, request).json["choices"][0]["text"]
+            return server.post(COMPLETIONS, request).json["choices"][0]["text"]
 
         greedy = text()
         for field in ({"top_k": 40}, {"top_p": 0.99}, {"min_p": 0.001}):

@@ -3,9 +3,8 @@
 import anthropic
 import pytest
 from scripted_model import HELLO, THOUGHT
-from serving import user
+from serving import MESSAGES, user
 
-PATH = "/v1/messages"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [{"name": "weather", "description": "Looks outside", "input_schema": SCHEMA}]
 
@@ -105,7 +104,7 @@ def test_what_claude_code_sends_reaches_the_template(server, given):
         "output_config": {"effort": "high"},
         "max_tokens": 32000,
     }
-    seen = given(server, f"{PATH}?beta=true", request)
+    seen = given(server, f"{MESSAGES}?beta=true", request)
     system, question, turn, tool, last = seen["messages"]
     assert (system["content"], last["content"]) == ("Code", "Well?")
     assert question["content"].split() == ["Rain", "Reminder"]
@@ -115,11 +114,11 @@ def test_what_claude_code_sends_reaches_the_template(server, given):
     assert tool["content"].endswith("\nAvailable tool: Edit")
     assert [tool["function"]["parameters"] for tool in seen["tools"]] == [SCHEMA]
     assert (seen["think"], seen["effort"]) == (True, "high")
-    assert given(server, PATH, request | {"thinking": {"type": "disabled"}})["think"] is False
+    assert given(server, MESSAGES, request | {"thinking": {"type": "disabled"}})["think"] is False
 
 
 def test_the_form_of_a_stream(server):
-    answer = server.post(PATH, {"messages": user("c"), "tools": TOOLS, "stream": True})
+    answer = server.post(MESSAGES, {"messages": user("c"), "tools": TOOLS, "stream": True})
     events = answer.events
     names = [line[7:] for line in answer.text.split("\n") if line.startswith("event: ")]
     assert names == [event["type"] for event in events]
@@ -132,5 +131,5 @@ def test_the_form_of_a_stream(server):
 def test_a_document_of_plain_text_reaches_the_model(server, given):
     source = {"type": "text", "media_type": "text/plain", "data": "Notes"}
     request = {"messages": user([{"type": "document", "source": source}, text("Well?")])}
-    seen = given(server, PATH, request | {"max_tokens": 1})
+    seen = given(server, MESSAGES, request | {"max_tokens": 1})
     assert seen["messages"][0]["content"] == "Notes\nWell?"

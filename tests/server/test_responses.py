@@ -5,8 +5,8 @@ import json
 import openai
 import pytest
 from scripted_model import HELLO, THOUGHT
+from serving import RESPONSES
 
-PATH = "/v1/responses"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [{"type": "function", "name": "weather", "parameters": SCHEMA, "strict": False}]
 READ = {"type": "function", "name": "read", "description": "Reads", "parameters": SCHEMA}
@@ -87,7 +87,7 @@ def test_what_codex_sends_reaches_the_template(server, given):
         {"type": "custom_tool_call_output", "call_id": "2", "output": "Done?"},
     ]
     request = {"instructions": "Code", "input": items, "tools": CODEX_TOOLS}
-    seen = given(server, PATH, request | {"reasoning": {"effort": "low", "summary": "auto"}})
+    seen = given(server, RESPONSES, request | {"reasoning": {"effort": "low", "summary": "auto"}})
     system, question, turn, image, done = seen["messages"]
     assert system["content"].split() == ["Code", "Sandboxed"]
     assert question["content"] == "Fix it"
@@ -109,15 +109,15 @@ def test_tools_and_agents_may_speak_in_items(server, given):
         lists = [{"type": "additional_tools", "tools": tools} for tools in (CODEX_TOOLS, [newer])]
         return [*lists, {"type": "agent_message", "content": [{"type": "input_text", "text": cue}]}]
 
-    seen = given(server, PATH, {"input": items("?")})
+    seen = given(server, RESPONSES, {"input": items("?")})
     assert seen["messages"] == [{"role": "user", "content": "?"}]
     assert [tool["function"]["description"] for tool in seen["tools"]] == ["Newer", "Edits"]
-    output = server.post(PATH, {"input": items("n")}).json["output"]
+    output = server.post(RESPONSES, {"input": items("n")}).json["output"]
     assert [item["type"] for item in output] == ["function_call", "custom_tool_call"]
 
 
 def test_the_form_of_a_stream(server):
-    answer = server.post(PATH, {"input": "c", "tools": TOOLS, "stream": True})
+    answer = server.post(RESPONSES, {"input": "c", "tools": TOOLS, "stream": True})
     events = answer.events
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert answer.text.startswith("event: response.created\ndata: ")
@@ -133,7 +133,7 @@ def test_the_form_of_a_stream(server):
 
 
 def test_an_overflow_fails_inside_a_stream(server, openai_of):
-    answer = server.post(PATH, {"input": "h" * 5000, "stream": True})
+    answer = server.post(RESPONSES, {"input": "h" * 5000, "stream": True})
     last = answer.events[-1]
     assert (answer.status, last["type"]) == (200, "response.failed")
     assert last["response"]["error"]["code"] == "context_length_exceeded"

@@ -1,14 +1,13 @@
 #include "text/chat_format.h"
 
 #include <gmock/gmock.h>
-#include <unistd.h>
 
 #include <cstdlib>
-#include <fstream>
 #include <nlohmann/json.hpp>
 #include <thread>
 
 #include "base/error.h"
+#include "base/scratch_folder.h"
 #include "text/scratch_tokenizer.h"
 
 namespace moerun {
@@ -31,26 +30,13 @@ std::string message(const char* role, const std::string& content) {
   return fmt::format(R"({{"role": "{}", "content": {}}})", role, reply::quote(content));
 }
 
-class ScratchFolder {
- public:
-  ScratchFolder() { std::filesystem::create_directories(path); }
-  ~ScratchFolder() { std::filesystem::remove_all(path); }
-
-  void write(const std::string& name, const std::string& text) const {
-    std::ofstream(path / name) << text;
-  }
-
-  const std::filesystem::path path =
-      fmt::format("{}moerun-text-{}-{}", testing::TempDir(), getpid(), fmt::ptr(this));
-};
-
 // A template, with a tokenizer of bytes in which each <|tag|> of the template is a special token.
 class Model {
  public:
   explicit Model(const std::string& source) : tokenizer(scratch_tokenizer(tags_of(source))) {
     folder_.write("chat_template.jinja", source);
     folder_.write("tokenizer_config.json", R"({"bos_token": "^", "eos_token": "$"})");
-    format_ = ChatFormat::load(folder_.path, tokenizer);
+    format_ = ChatFormat::load(folder_.path(), tokenizer);
   }
 
   [[nodiscard]] ChatPrompt prompt(const Strings& messages, const std::string& more = "") const {
@@ -63,7 +49,7 @@ class Model {
 
   // With no normalisation, as transformers gives them.
   [[nodiscard]] std::vector<TokenId> exact_ids(const Strings& messages) const {
-    return tokenizer.encode(ChatTemplate::load(folder_.path).render(request(messages, "")));
+    return tokenizer.encode(ChatTemplate::load(folder_.path()).render(request(messages, "")));
   }
 
   [[nodiscard]] std::string error(const Strings& messages, const std::string& more = "") const {
@@ -103,7 +89,7 @@ class Model {
                       "the request");
   }
 
-  ScratchFolder folder_;
+  fixtures::Folder folder_;
   std::optional<ChatFormat> format_;
 };
 

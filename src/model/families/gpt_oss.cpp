@@ -4,10 +4,6 @@ namespace moerun {
 
 ModelDescription describe_gpt_oss(const ModelSource& source) {
   const Config& config = source.config;
-  // Without either section, transformers assumes YaRN and mlx-lm plain RoPE.
-  if (!config.has(config.spelling("rope_scaling", "rope_parameters"))) {
-    config.reject("rope_scaling", "gpt-oss needs its YaRN parameters");
-  }
   ModelBuilder model(source, {.rope = {.default_theta = 150000}});
   const RouterOptions router{.module = "mlp.router", .biased = true};
   const auto stack = [](const char* tensor, RowShare share) {
