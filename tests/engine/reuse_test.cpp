@@ -178,9 +178,9 @@ TEST_P(Damage, AConversationThatRunsMeanwhileKeepsItsPrefix) {
 }
 
 TEST_P(Damage, ARequestThatAwaitsAnothersPrefixStartsWhenThatWillNotBeCached) {
-  engine.add(bad);
-  const RequestId leader = engine.add(reusing(request_for(joined(counting(200, 300), {1}), 40)));
-  const RequestId follower = engine.add(reusing(request_for(joined(counting(200, 300), {2}), 1)));
+  engine.add(reusing(request_for({1, kDamaged}, 1)));
+  const RequestId leader = engine.add(reusing(request_for(joined(counting(400), {1}), 40)));
+  const RequestId follower = engine.add(reusing(request_for(joined(counting(400), {2}), 1)));
   Replies replies;
   while (replies[follower].tokens.empty()) {
     advance(engine, replies);
