@@ -3,7 +3,7 @@
 // A matrix is cut into strips of 16 rows, and a strip into tiles of 64 columns, stored one after
 // another. A tile holds its codes in the order of the tensor cores' A operand, and then its scales.
 // Lane 4g + t of a warp owns rows 2g and 2g + 1 of the strip, and in each step of 16 columns the
-// columns 2t, 2t + 1, 2t + 8 and 2t + 9. decoders.cuh has each format's bits.
+// columns 2t, 2t + 1, 2t + 8 and 2t + 9. tile_codes.cuh and tile_scales.cuh have the bits.
 #pragma once
 
 #include <cstdint>
