@@ -14,7 +14,7 @@ namespace {
 // takes seconds for the index of a large model.
 class Builder final : public Json::json_sax_t {
  public:
-  explicit Builder(std::string_view source) : source_(source) {}
+  Builder(std::string_view source, const JsonLimits& limits) : source_(source), limits_(limits) {}
 
   Json result() && { return std::move(open_.front().values.front()); }
 
@@ -30,6 +30,9 @@ class Builder final : public Json::json_sax_t {
   bool end_array() override { return add(close().values); }
 
   bool key(std::string& name) override {
+    if (open_.back().keys.size() == limits_.members) {
+      fail("{} has more than {} members in one object", source_, limits_.members);
+    }
     open_.back().keys.push_back(name);
     return true;
   }
@@ -66,16 +69,16 @@ class Builder final : public Json::json_sax_t {
   };
 
   bool add(Json value) {
-    if (++value_count_ > kMaxJsonValues) {
-      fail("{} has more than {} JSON values", source_, kMaxJsonValues);
+    if (++value_count_ > limits_.values) {
+      fail("{} has more than {} JSON values", source_, limits_.values);
     }
     open_.back().values.push_back(std::move(value));
     return true;
   }
 
   bool open() {
-    if (open_.size() > kMaxJsonDepth) {
-      fail("{} nests more than {} levels deep", source_, kMaxJsonDepth);
+    if (open_.size() > limits_.depth) {
+      fail("{} nests more than {} levels deep", source_, limits_.depth);
     }
     open_.emplace_back();
     return true;
@@ -88,17 +91,18 @@ class Builder final : public Json::json_sax_t {
   }
 
   std::string_view source_;
+  JsonLimits limits_;
   std::vector<Container> open_ = std::vector<Container>(1);  // The first holds the result.
   std::size_t value_count_ = 0;
 };
 
 }  // namespace
 
-Json parse_json(std::string_view text, std::string_view source) {
+Json parse_json(std::string_view text, std::string_view source, const JsonLimits& limits) {
   if (text.size() > kMaxJsonBytes) {
     fail("{} is longer than {} MB", source, kMaxJsonBytes / 1'000'000);
   }
-  Builder builder(source);
+  Builder builder(source, limits);
   Json::sax_parse(text, &builder);
   return std::move(builder).result();
 }

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "server/json.h"
+#include "text/json_field.h"
 
 namespace moerun::server {
 namespace {
@@ -54,6 +55,8 @@ ApiError current_api_error() {
     throw;
   } catch (const ApiError& error) {
     return error;
+  } catch (const FieldError& error) {
+    return {400, error.what(), error.path};
   } catch (const Error& error) {
     return {400, error.what()};
   } catch (const std::exception& error) {

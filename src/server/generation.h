@@ -11,6 +11,7 @@
 #include "server/json.h"
 #include "server/reply.h"
 #include "server/served_model.h"
+#include "text/json_field.h"
 
 namespace moerun::server {
 

@@ -6,6 +6,7 @@
 
 #include "runner/random_number.h"
 #include "server/json.h"
+#include "text/json_field.h"
 
 namespace moerun::server {
 

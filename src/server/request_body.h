@@ -6,7 +6,7 @@
 
 namespace moerun::server {
 
-// Throws an ApiError unless the body is a JSON object within the limits on size and nesting.
+// Throws an Error unless the body is a JSON object within the limits on size and nesting.
 Json parse_request(std::string_view body);
 
 }  // namespace moerun::server

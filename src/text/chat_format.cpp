@@ -1,6 +1,7 @@
 #include "text/chat_format.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/fail.h"

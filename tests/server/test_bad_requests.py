@@ -131,7 +131,7 @@ def nested(levels):
     [
         (lambda levels: {"unread": nested(levels - 1)}, 100, "100 levels"),
         (lambda count: {"unread": dict.fromkeys(range(count))}, 1024, "1024 members"),
-        (lambda count: {"unread": [0] * (count - 3)}, 1 << 21, "2097152 values"),
+        (lambda count: {"unread": [0] * (count - 3)}, 1 << 21, "2097152 JSON values"),
         (lambda count: {"stop": ["never"] * count}, 64, "64 strings"),
         (lambda length: {"stop": "x" * length}, 1024, "1024 bytes"),
         (lambda count: {"n": count}, 16, "'n' must be a whole number from 1 to 16"),

@@ -12,7 +12,8 @@
 namespace moerun::bpe {
 
 // A value in a tokenizer.json, which knows its place there. Reading it as the wrong type throws an
-// Error that names the file and the field. Valid for as long as its File.
+// Error that names the file and the field. Valid for as long as its File. Unlike a request's
+// Json, its objects are sorted maps, so that one of any size is read in about linear time.
 class Field {
  public:
   Field(const nlohmann::json* value, std::string file, std::string path);

@@ -1,8 +1,10 @@
 #include "text/chat/messages.h"
 
-#include <array>
+#include <fmt/core.h>
 
-#include "base/fail.h"
+#include <array>
+#include <nlohmann/json.hpp>
+
 #include "text/json_field.h"
 
 namespace moerun::chat {
@@ -17,122 +19,85 @@ constexpr std::array<std::pair<std::string_view, Role>, 5> kRoles{{
     {"developer", Role::system},
 }};
 
-// A value, with its place in the request for errors.
-struct Place {
-  const Json& value;
-  std::string path;
-
-  Place operator[](const std::string& name) const {
-    if (!value.is_object()) {
-      reject("an object");
-    }
-    return {field(value, name), fmt::format("{}.{}", path, name)};
+const std::string& read_name(const Field& name) {
+  if (!name || name.text().empty()) {
+    name.reject("must be a string that is not empty");
   }
+  return name.text();
+}
 
-  // None for a null.
-  [[nodiscard]] std::vector<Place> items() const {
-    if (!value.is_array() && !value.is_null()) {
-      reject("a list");
-    }
-    std::vector<Place> places;
-    for (const Json& item : value) {
-      places.push_back({item, fmt::format("{}[{}]", path, places.size())});
-    }
-    return places;
-  }
-
-  // Empty for a null.
-  [[nodiscard]] std::string text() const {
-    if (!value.is_string() && !value.is_null()) {
-      reject("a string");
-    }
-    return value.is_null() ? "" : value.get<std::string>();
-  }
-
-  [[nodiscard]] std::string name() const {
-    if (text().empty()) {
-      reject("a string that is not empty");
-    }
-    return text();
-  }
-
-  [[noreturn]] void reject(std::string_view expected) const {
-    fail("'{}' must be {}", path, expected);
-  }
-};
-
-Role read_role(const Place& role) {
+Role read_role(const Field& role) {
   for (const auto& [name, meaning] : kRoles) {
-    if (role.value == name) {
+    if (role.json() == name) {
       return meaning;
     }
   }
-  role.reject("system, developer, user, assistant or tool");
+  role.reject("must be system, developer, user, assistant or tool");
 }
 
-std::string read_part(const Place& part) {
-  if (part.value.is_string()) {
+std::string read_part(const Field& part) {
+  if (part.is_text()) {
     return part.text();
   }
-  const std::string type = part["type"].name();
+  const std::string& type = read_name(part["type"]);
   if (type == "text" || type == "refusal") {
-    return part[type].text();
+    return part[type].text_or("");
   }
   const bool is_image = type.find("image") != type.npos;
   return fmt::format("[{} was left out: this model reads only text]",
                      is_image ? "An image" : "An attachment");
 }
 
-std::string read_content(const Place& content) {
-  if (content.value.is_string()) {
+std::string read_content(const Field& content) {
+  if (content.is_text()) {
     return content.text();
   }
-  if (!content.value.is_array() && !content.value.is_null()) {
-    content.reject("a string or a list of parts");
+  if (content && !content.is_list()) {
+    content.reject("must be a string or a list of parts");
   }
   std::string text;
-  for (const Place& part : content.items()) {
+  for (const Field& part : content.items()) {
     text += text.empty() ? "" : "\n";
     text += read_part(part);
   }
   return text;
 }
 
-Json read_arguments(const Place& arguments) {
-  Json value = arguments.value;
+Json read_arguments(const Field& arguments) {
+  Json value = arguments.json();
   if (value.is_string()) {
-    const std::string text = arguments.text();
-    value = text.empty() ? Json() : parse_json(text, fmt::format("'{}'", arguments.path));
+    const std::string& text = arguments.text();
+    value = text.empty() ? Json() : parse_json(text, fmt::format("'{}'", arguments.path()));
   }
   if (!value.is_object() && !value.is_null()) {
-    arguments.reject("a JSON object");
+    arguments.reject("must be a JSON object");
   }
   return value.is_null() ? Json::object() : value;
 }
 
-Call read_call(const Place& place) {
+Call read_call(const Field& place) {
   Call call;
-  call.id = place["id"].text();
-  call.name = place["function"]["name"].name();
+  call.id = place["id"].text_or("");
+  call.name = read_name(place["function"]["name"]);
   call.arguments = read_arguments(place["function"]["arguments"]);
   return call;
 }
 
-Message read_message(const Place& place) {
+Message read_message(const Field& place) {
   Message message;
   message.role = read_role(place["role"]);
   message.content = read_content(place["content"]);
-  message.name = place["name"].text();
+  message.name = place["name"].text_or("");
   if (message.role == Role::tool) {
-    message.call_id = place["tool_call_id"].text();
+    message.call_id = place["tool_call_id"].text_or("");
   }
   if (message.role == Role::assistant) {
     for (const char* name : kReasoningFields) {
       if (message.reasoning.empty()) {
-        message.reasoning = place[name].text();
+        message.reasoning = place[name].text_or("");
       }
     }
-    for (const Place& call : place["tool_calls"].items()) {
+    for (const Field& call : place["tool_calls"].items()) {
       message.calls.push_back(read_call(call));
     }
   }
@@ -148,28 +113,27 @@ void set_if_any(Json& object, const char* name, const std::string& text) {
 }  // namespace
 
 std::vector<Message> read_messages(const Json& messages) {
-  const Place list{messages, "messages"};
+  const Field list(messages, "messages");
   std::vector<Message> read;
-  for (const Place& message : list.items()) {
+  for (const Field& message : list.items()) {
     read.push_back(read_message(message));
   }
   if (read.empty()) {
-    list.reject("a list that is not empty");
+    list.reject("must be a list that is not empty");
   }
   return read;
 }
 
 void check_tools(const Json& tools) {
-  for (const Place& tool : Place{tools, "tools"}.items()) {
-    if (const std::string type = tool["type"].text(); !type.empty() && type != "function") {
-      tool["type"].reject("\"function\"");
+  for (const Field& tool : Field(tools, "tools").items()) {
+    if (const std::string type = tool["type"].text_or(""); !type.empty() && type != "function") {
+      tool["type"].reject("must be \"function\"");
     }
-    const Place function = tool["function"];
-    std::ignore = function["name"].name();
-    std::ignore = function["description"].text();
-    if (const Place schema = function["parameters"];
-        !schema.value.is_object() && !schema.value.is_null()) {
-      schema.reject("an object");
+    const Field function = tool["function"];
+    read_name(function["name"]);
+    std::ignore = function["description"].text_or("");
+    if (const Field schema = function["parameters"]; schema && !schema.json().is_object()) {
+      schema.reject("must be an object");
     }
   }
 }

@@ -1,6 +1,7 @@
 #include "text/reply/calls.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "base/fail.h"
 #include "text/json_field.h"
