@@ -494,6 +494,19 @@ TEST_P(Conformance, DenseFeedForward) {
   check(*this, {.experts = 0, .biased = true, .activation = kClamped});
 }
 
+// On a GPU, a product of this size has its columns split and its rows tiled in several ways.
+TEST_P(Conformance, DenseFeedForwardAtTheSizeOfQwen3sAttention) {
+  for (const Format& format : {kQ4, kQ8, Format::mxfp4(), kBf16}) {
+    check(*this, {.hidden = 2048,
+                  .width = 4096,
+                  .experts = 0,
+                  .gate_up = format,
+                  .distinct_tokens = 7,
+                  .steps = {9},
+                  .gpu_steps = kTileEdges});
+  }
+}
+
 TEST_P(Conformance, EmbeddingAndHeadInEveryFormat) {
   constexpr int kHidden = 384;
   constexpr int kVocab = 259;

@@ -265,6 +265,12 @@ TEST_P(Conformance, RecurrentSequencesDecodeTogether) {
   for (const Kind kind : kKinds) {
     check(*this, {.kind = kind}, schedule);
   }
+  // More states than a GPU's SMs hold at once.
+  if (on_gpu()) {
+    for (const Kind kind : kHeadedKinds) {
+      check(*this, {.kind = kind, .heads = 32, .head_size = 128}, schedule);
+    }
+  }
 }
 
 // Over a chunk such a head decays by far more than a float can hold, or its inverse.

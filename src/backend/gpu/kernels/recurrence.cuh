@@ -105,13 +105,17 @@ struct RowInput {
   float beta_logit;  // For the delta rule.
 };
 
+// `column` counts rows of the state through all heads.
+__device__ inline float4* state_of(const Recurrence& job, const RowRun& run, int column) {
+  const std::int64_t row = static_cast<std::int64_t>(run.slot) * job.width() + column;
+  return reinterpret_cast<float4*>(job.states) + row * (kStateSize / 4);
+}
+
 // A row of a state, in the registers of kRowLanes lanes.
 class StateRow {
  public:
-  // `column` counts rows through all heads.
   __device__ StateRow(const Recurrence& job, const RowRun& run, int column)
-      : stored_(reinterpret_cast<float4*>(job.states) + place(0) +
-                (static_cast<std::int64_t>(run.slot) * job.width() + column) * (kStateSize / 4)) {
+      : stored_(state_of(job, run, column) + place(0)) {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       state_[i] = run.first_position == 0 ? float4{} : load_once(stored_ + i * kRowLanes);

@@ -1,4 +1,6 @@
 // One token of Mamba-2 or the delta rule, all in f32, and the gate and norm that follow either.
+#include <algorithm>
+
 #include "backend/gpu/kernels/recurrence.cuh"
 #include "backend/gpu/kernels/sm90.cuh"
 
@@ -10,10 +12,14 @@ constexpr int kNormThreads = 256;
 // The first three warps each convolve one of these.
 enum Part : std::uint8_t { kQuery, kKey, kValue, kParts };
 
+struct StepJob : RecurrentStep {
+  int rows_ahead = 0;  // If not zero, a block brings into L2 the state of the row that much later.
+};
+
 // Blocks are [heads, rows, parts of a head]. The delta rule's norm spans a head, so its parts are a
 // cluster. The state is in registers before the kernel waits.
-__global__ __launch_bounds__(kMaxHeadRows* kRowLanes, 2) void recurrent_step_kernel(
-    const __grid_constant__ RecurrentStep job) {
+__global__ __launch_bounds__(kMaxHeadRows* kRowLanes,
+                             2) void recurrent_step_kernel(const __grid_constant__ StepJob job) {
   __shared__ float4 parts[kParts][kStateSize / 4];
   __shared__ float4 warp_squares[kMaxHeadRows / kRowsOfSquare];
   const bool is_clustered = job.is_delta && job.finishes && gridDim.z > 1;
@@ -45,6 +51,11 @@ __global__ __launch_bounds__(kMaxHeadRows* kRowLanes, 2) void recurrent_step_ker
     SlidingConvolution sliding(job.convolution, channel);
     sliding.recall(job.convolution, run, channel);
     started = sliding.start();
+  }
+  const unsigned later_row = blockIdx.y + job.rows_ahead;
+  if (job.rows_ahead > 0 && later_row < gridDim.y && threadIdx.x == blockDim.x - 1) {
+    prefetch_to_l2(state_of(job, job.rows[later_row], head * job.head_rows),
+                   job.head_rows * kStateSize * sizeof(float));
   }
   start_next_kernel();
   wait_for_inputs();
@@ -148,10 +159,13 @@ void launch_recurrent_step(Queue& queue, const RecurrentStep& job, int rows) {
                       job.head_rows % (2 * kPartRows) == 0 &&
                       (!needs_cluster || queue.has_clusters());
   const int parts = is_cut ? job.head_rows / kPartRows : 1;
+  // SMs hold twice this many rows' states. More go in waves, between which memory would stand idle.
+  const int half_wave = std::max(1, queue.multiprocessors() * kMaxHeadRows / job.width());
+  const bool prefetches = queue.has_bulk_copies() && rows > 2 * half_wave;
   queue.launch(recurrent_step_kernel,
                {dim3(job.heads, rows, parts), job.head_rows / parts * kRowLanes, 0,
                 needs_cluster ? parts : 1},
-               job);
+               StepJob{job, prefetches ? half_wave : 0});
 }
 
 void launch_gate_and_norm(Queue& queue, const Recurrence& job, int rows) {

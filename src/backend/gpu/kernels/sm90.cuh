@@ -32,6 +32,11 @@ __device__ inline void copy_bulk_once(std::uint32_t to, const void* from, int by
       "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
+// Both the address and the size are multiples of 16 bytes.
+__device__ inline void prefetch_to_l2(const void* from, int bytes) {
+  MOERUN_SM90_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 __device__ inline void wait_for_barrier(std::uint32_t barrier, int parity) {
   int has_flipped = 1;
   do {

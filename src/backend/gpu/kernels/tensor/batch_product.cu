@@ -297,6 +297,19 @@ int count_slices(const Queue& queue, int strip_tiles, int chunks, int blocks) {
   return slices;
 }
 
+// The rows of a dense product's tiles, which are equal, since it takes as long as its largest.
+// Where several would be nearly full, one more saves each warp an octet. That pays if it brings the
+// SMs nearer to two blocks each, short of the last places, which clusters cannot all use.
+int dense_tile_rows(const Queue& queue, int rows, int blocks_of_tile) {
+  constexpr int kFewerRows = kTileRows - 8;
+  const int tiles = ceil_div(rows, kTileRows);
+  const int blocks = (tiles + 1) * blocks_of_tile;
+  const bool takes_another = tiles > 1 && ceil_div(rows, kFewerRows) == tiles + 1 &&
+                             blocks > queue.multiprocessors() &&
+                             blocks * 100 <= queue.multiprocessors() * 185;
+  return ceil_div(rows, takes_another ? tiles + 1 : tiles);
+}
+
 template <class Decoder>
 void launch_with(Queue& queue, const Product& product) {
   constexpr int kChunk = kChunkTiles<Decoder>;
@@ -305,15 +318,14 @@ void launch_with(Queue& queue, const Product& product) {
   const bool is_routed = product.routing.scores != nullptr;
   const BlockPlan& plan = is_routed ? kRoutedPlan : kDensePlan;
   const int chunks = ceil_div(weights.strip_tiles, kChunk);
-  const int row_tiles = most_row_tiles(product, is_routed ? kRoutedTileRows : kTileRows);
 
   BatchProduct job{product};
-  // A dense product takes as long as its largest tile, so its tiles are equal.
-  job.tile_rows = is_routed ? kRoutedTileRows : ceil_div(product.tokens, row_tiles);
   job.warp_strips = ceil_div(plan.least_chunks, chunks);
   const int groups = ceil_div(weights.strips, plan.warps * job.warp_strips);
-  const int slices =
-      is_routed ? 1 : count_slices(queue, weights.strip_tiles, chunks, groups * row_tiles);
+  const int whole_blocks = groups * ceil_div(product.tokens, kTileRows);
+  const int slices = is_routed ? 1 : count_slices(queue, weights.strip_tiles, chunks, whole_blocks);
+  job.tile_rows =
+      is_routed ? kRoutedTileRows : dense_tile_rows(queue, product.tokens, groups * slices);
   job.slice_tiles = ceil_div(weights.strip_tiles, slices);
   job.uses_bulk_copies = queue.has_bulk_copies();
 
@@ -321,19 +333,20 @@ void launch_with(Queue& queue, const Product& product) {
   const int sum_bytes = slices == 1 ? 0 : kMaxWarps * ceil_div(rows, 8) * kOctetBytes;
   const auto panel_of = [&](int tiles) { return rows * (tiles * kTileBytes + kRowPadding); };
   const int least_panel = panel_of(std::min(kChunk, job.slice_tiles));
-  const int most_bytes = queue.max_shared_bytes() - kStaticBytes;
+  const int budget = std::min(queue.max_shared_bytes() - kStaticBytes, plan.shared_bytes);
   const int places_bytes = plan.warps * WeightRing<Decoder>::place_bytes(weights.format);
   job.ring_places = std::min(plan.ring_places, ceil_div(job.slice_tiles, kChunk) * job.warp_strips);
-  if (least_panel + job.ring_places * places_bytes + sum_bytes > most_bytes) {
-    job.ring_places = 2;
+  // Each further panel stalls the block, which costs more than a shallow ring.
+  if (panel_of(job.slice_tiles) + job.ring_places * places_bytes + sum_bytes > budget) {
+    job.ring_places = std::min(job.ring_places, 2);
   }
   const int ring_bytes = job.ring_places * places_bytes;
-  const int room = std::min(most_bytes, plan.shared_bytes) - ring_bytes - sum_bytes;
+  const int room = budget - ring_bytes - sum_bytes;
   job.panel_bytes = std::clamp(room, least_panel, panel_of(job.slice_tiles));
   job.sums_offset = job.panel_bytes + ring_bytes;
   queue.launch(batch_kernel<Decoder>,
-               {dim3(groups, row_tiles, slices), plan.warps * kWarpLanes,
-                job.sums_offset + sum_bytes, slices},
+               {dim3(groups, most_row_tiles(product, job.tile_rows), slices),
+                plan.warps * kWarpLanes, job.sums_offset + sum_bytes, slices},
                job);
 }
 

@@ -240,13 +240,13 @@ int rows_of_expert(const Product& job) {
   return job.tokens * job.routing.token_rows / job.routing.stack_experts();
 }
 
-// Where tiles overtake the batch product on an H200, at the shapes of Qwen3, Qwen3.5 and gpt-oss.
+// Where tiles overtake the batch product on Hopper, at the shapes of Qwen3, Qwen3.5 and gpt-oss.
 // That is sooner for a matrix as tall as an output head, which gives each SM several blocks.
 int least_rows(const Queue& queue, const Product& job) {
   if (job.routing.scores != nullptr) {
     return 11;
   }
-  return job.weights.strips >= 4 * 8 * queue.multiprocessors() ? 17 : 49;
+  return job.weights.strips >= 4 * 8 * queue.multiprocessors() ? 17 : 65;
 }
 
 template <class Decoder>
