@@ -1,6 +1,7 @@
 """`bench`: what it reports besides the rates."""
 
 import json
+import os
 import re
 
 import pytest
@@ -8,6 +9,7 @@ from commands import (
     CASE,
     CPU,
     REFERENCE,
+    ROOT,
 )
 
 
@@ -93,3 +95,11 @@ def test_the_table_and_the_context(run):
         r"test .*tok/s.*\nprefill +16 .*\ndecode +2 .*\n", run(*flags, "--context", 16).stdout
     )
     assert "context" in run(*flags, "--context", 15, status=1).stderr
+
+
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="a sanitizer adds memory of its own")
+def test_a_cpu_needs_little_more_memory_than_the_packed_weights(run):
+    model = ("--synthetic", ROOT / "configs/lfm2-8b-a1b.json", "--layers", 4)
+    done = run("bench", *model, *CPU, "-p", 0, "-n", 1, "--json")
+    weights = float(re.search(r"q4, ([\d.]+) MB", done.stderr)[1]) * 1e6
+    assert weights < json.loads(done.stdout)["peak_memory_bytes"] < 1.15 * weights

@@ -112,7 +112,7 @@ def test_no_wrong_type_is_a_fault_of_the_server(server):
         (b"", "not valid JSON"),
         (b'{"prompt": "\xff"}', "UTF-8"),
         (b'{"temperature": 1e999}', "not valid JSON"),
-        (b"[" * 100_000, "nesting"),
+        (b"[" * 100_000, "100 levels"),
     ],
     ids=["empty", "binary", "huge", "deep"],
 )

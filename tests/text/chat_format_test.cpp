@@ -187,7 +187,7 @@ TEST(ChatFormat, NamesTheFieldOfBadInput) {
            {R"({"role": "user", "content": 1})", "'messages[1].content'"},
            {R"({"role": "user", "content": [{"type": "text", "text": 1}]})", "content[0].text'"},
            {R"({"role": "assistant", "tool_calls": {}})", "'messages[1].tool_calls'"},
-           {call("null"), "tool_calls[0].function'"},
+           {call("null"), "tool_calls[0].function.name'"},
            {call("{}"), "function.name'"},
            {call(R"({"name": "f", "arguments": "{"})"), "function.arguments'"},
            {call(R"({"name": "f", "arguments": "[]"})"), "function.arguments'"},
