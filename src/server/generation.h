@@ -53,7 +53,7 @@ Generation chat_generation(const ServedModel& model, const Field& body, const Re
 // Throws an ApiError if it forces a call.
 bool allows_tools(const Field& tool_choice);
 
-// Throws an ApiError if an object's type asks for a format other than text.
+// Throws a FieldError if an object's type asks for a format other than text.
 void require_plain_text(const Field& format);
 
 // Pieces of a conversation, as ChatFormat reads them.

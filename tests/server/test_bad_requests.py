@@ -34,6 +34,9 @@ from serving import (
         (COMPLETIONS, "prompt", []),
         (COMPLETIONS, "prompt", ""),
         (COMPLETIONS, "suffix", "end"),
+        (COMPLETIONS, "guided_json", {}),
+        (CHAT, "reasoning_effort", "vast"),
+        (CHAT, "chat_template_kwargs", [1]),
         (RESPONSES, "max_output_tokens", -1),
         (RESPONSES, "previous_response_id", "resp_1"),
         (RESPONSES, "text", {"format": {"type": "json_schema"}}),
@@ -49,6 +52,7 @@ def test_a_bad_field_is_named(server, path, field, value):
     assert (answer.status, error["type"]) == (400, "invalid_request_error")
     assert field in error["message"]
     assert set(error) == {"message", "type"} | (set() if path == MESSAGES else {"param", "code"})
+    assert path == MESSAGES or error["param"]
 
 
 def variants(value):

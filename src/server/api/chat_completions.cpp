@@ -111,10 +111,7 @@ class ChatReply : public ChoicesReply {
 }  // namespace
 
 Generation chat_completions(const ServedModel& model, const Field& body) {
-  require_plain_text(body["response_format"]);
-  if (const Field schema = body["guided_json"]) {
-    schema.reject(kUnconstrained);
-  }
+  refuse_constraints(body);
   if (const Field functions = body["functions"]; !functions.items().empty()) {
     functions.reject("is not supported: use 'tools'");
   }

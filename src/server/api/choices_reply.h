@@ -17,6 +17,13 @@ inline int read_copies(const Field& body) {
   return body["n"] ? body["n"].integer(1, kMaxCopies) : 1;
 }
 
+inline void refuse_constraints(const Field& body) {
+  require_plain_text(body["response_format"]);
+  if (const Field schema = body["guided_json"]) {
+    schema.reject(kUnconstrained);
+  }
+}
+
 class ChoicesReply : public Reply {
  public:
   void end() override {

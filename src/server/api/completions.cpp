@@ -149,7 +149,7 @@ std::vector<Prompt> read_prompts(const ServedModel& model, const Field& body, in
 }  // namespace
 
 Generation completions(const ServedModel& model, const Field& body) {
-  require_plain_text(body["response_format"]);
+  refuse_constraints(body);
   if (!body["suffix"].text_or("").empty()) {
     body["suffix"].reject("is not supported: write the model's fill-in tokens in the prompt");
   }

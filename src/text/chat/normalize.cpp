@@ -212,7 +212,7 @@ void adapt_to_harmony(Json& function) {
 }
 
 // The effort that templates know for each that clients send.
-std::string read_effort(const Json& effort) {
+std::string read_effort(const Field& effort) {
   for (const auto& [name, known] : {std::pair("none", "low"),
                                     {"minimal", "low"},
                                     {"low", "low"},
@@ -220,22 +220,22 @@ std::string read_effort(const Json& effort) {
                                     {"high", "high"},
                                     {"xhigh", "high"},
                                     {"max", "high"}}) {
-    if (effort == name) {
+    if (effort.json() == name) {
       return known;
     }
   }
-  fail("'reasoning_effort' must be none, minimal, low, medium, high, xhigh or max");
+  effort.reject("must be none, minimal, low, medium, high, xhigh or max");
 }
 
 // What the request sets itself wins over what its reasoning effort implies.
 Json template_variables(const Json& request) {
   const Json& given = field(request, "chat_template_kwargs");
   if (!given.is_object() && !given.is_null()) {
-    fail("'chat_template_kwargs' must be an object");
+    Field(given, "chat_template_kwargs").reject("must be an object");
   }
   Json variables = given.is_null() ? Json::object() : given;
   if (const Json& effort = field(request, "reasoning_effort"); !effort.is_null()) {
-    variables.emplace("reasoning_effort", read_effort(effort));
+    variables.emplace("reasoning_effort", read_effort(Field(effort, "reasoning_effort")));
     variables.emplace("enable_thinking", effort != "none");
   }
   if (field(variables, "enable_thinking") == false) {
