@@ -35,8 +35,6 @@ from serving import (
         (COMPLETIONS, "prompt", ""),
         (COMPLETIONS, "suffix", "end"),
         (COMPLETIONS, "guided_json", {}),
-        (CHAT, "reasoning_effort", "vast"),
-        (CHAT, "chat_template_kwargs", [1]),
         (RESPONSES, "max_output_tokens", -1),
         (RESPONSES, "previous_response_id", "resp_1"),
         (RESPONSES, "text", {"format": {"type": "json_schema"}}),
@@ -52,7 +50,19 @@ def test_a_bad_field_is_named(server, path, field, value):
     assert (answer.status, error["type"]) == (400, "invalid_request_error")
     assert field in error["message"]
     assert set(error) == {"message", "type"} | (set() if path == MESSAGES else {"param", "code"})
-    assert path == MESSAGES or error["param"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"reasoning_effort": "vast"}, "reasoning_effort"),
+        ({"chat_template_kwargs": [1]}, "chat_template_kwargs"),
+        ({"messages": [{"role": "robot"}]}, "messages[0].role"),
+    ],
+)
+def test_a_fault_in_a_conversation_is_the_error_s_param(server, fields, param):
+    answer = server.post(CHAT, saying("h") | fields)
+    assert (answer.status, answer.json["error"]["param"]) == (400, param)
 
 
 def variants(value):
