@@ -9,6 +9,7 @@ from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, read_until, user
 MOST_GROWTH = 20  # What grew with the square of the size would give 100.
 NOISE_MIB = 1
 LEAST_SECONDS = 0.5
+ROUNDS = 3  # The sizes take turns and the fastest round counts, since a machine's speed drifts.
 CONTEXT = 1024
 
 
@@ -94,10 +95,10 @@ def cost(server, send, size):
 def test_time_and_memory_grow_with_the_size(start, scripted, name):
     usual, send = CASES[name]
     costs = []
-    for size in (usual, 10 * usual):
+    for size in (usual, 10 * usual) * ROUNDS:
         with start(scripted, "--context", CONTEXT, "--parallel", 4, "--queue", 512) as server:
             costs.append(cost(server, send, size))
-    (ms, mib), (more_ms, more_mib) = costs
+    (ms, mib), (more_ms, more_mib) = min(costs[::2]), min(costs[1::2])
     print(
         f"\n{usual} {name}: {ms:.1f} ms, {mib:.1f} MiB; x10: {more_ms:.1f} ms, {more_mib:.1f} MiB"
     )
