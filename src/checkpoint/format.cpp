@@ -1,11 +1,43 @@
 #include "checkpoint/format.h"
 
+#include <utility>
+
 #include "base/fail.h"
 
 namespace moerun {
 
+RowBuffers Format::lay_out(std::uint8_t* memory, std::int64_t rows, std::int64_t columns) const {
+  const auto take = [&](std::int64_t bytes_of_row) {
+    return std::exchange(memory, memory + round_up<std::int64_t>(rows * bytes_of_row, 16));
+  };
+  return {take(code_bytes(columns)), take(scale_bytes(columns)), take(bias_bytes(columns)),
+          take(header_bytes(columns)), memory};
+}
+
 std::string format_name(const Format& format) {
   switch (format.encoding) {
+    case Encoding::centred:
+      if (format == Format::centred(format.bits)) {
+        return fmt::format("Q{}_0", format.bits);
+      }
+      [[fallthrough]];
+    case Encoding::zero_point:
+      return fmt::format("int{}g{}", format.bits, format.group);
+    case Encoding::table:
+      return "IQ4_NL";
+    case Encoding::fp8:
+      return "fp8";
+    case Encoding::nested_affine:
+    case Encoding::nested_centred:
+      return fmt::format("Q{}_K", format.bits);
+    case Encoding::nested_table:
+      return "IQ4_XS";
+    case Encoding::iq2_xs:
+      return "IQ2_XS";
+    case Encoding::iq3_xxs:
+      return "IQ3_XXS";
+    case Encoding::iq3_s:
+      return "IQ3_S";
     case Encoding::mxfp4:
       return "mxfp4";
     case Encoding::mxfp8:

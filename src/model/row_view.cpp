@@ -17,9 +17,7 @@ class RowView final : public Matrix {
     RowBuffers next = out;
     for (const int row : std::span(rows_).subspan(first_row, count)) {
       source_->read_rows(expert, row, 1, next);
-      next.codes += format().code_bytes(columns());
-      next.scales += format().scale_bytes(columns());
-      next.biases += format().bias_bytes(columns());
+      next = format().skip_rows(next, 1, columns());
     }
   }
 
