@@ -33,7 +33,7 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 
 # The layers, lowest first. Each links only to those before it.
-foreach(layer base checkpoint text model backend engine runner api server cli)
+foreach(layer base checkpoint text model backend engine bench runner api server cli)
   add_subdirectory(src/${layer})
 endforeach()
 
@@ -47,7 +47,7 @@ if(MOERUN_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
   find_package(rapidcheck REQUIRED)
-  foreach(suite base checkpoint hub text jinja model backend conformance engine api server cli)
+  foreach(suite base checkpoint hub text jinja model backend conformance engine bench api server cli)
     add_subdirectory(tests/${suite})
   endforeach()
 endif()

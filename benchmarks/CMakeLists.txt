@@ -1,3 +1,3 @@
-moerun_program(moe_layer SOURCES moe_layer.cpp LINKS moerun_engine)
+moerun_program(moe_layer SOURCES moe_layer.cpp LINKS moerun_bench)
 moerun_program(chat_prompt SOURCES chat_prompt.cpp LINKS moerun_chat)
 moerun_program(text_growth SOURCES text_growth.cpp LINKS moerun_chat)

@@ -11,8 +11,8 @@
 #include "backend/tuning_file.h"
 #include "base/fail.h"
 #include "base/parse_number.h"
-#include "engine/block_timer.h"
-#include "engine/feed_forward.h"
+#include "bench/block_timer.h"
+#include "model/feed_forward.h"
 #include "model/load.h"
 
 namespace moerun {

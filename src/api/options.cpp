@@ -7,7 +7,7 @@
 #include <cstring>
 #include <span>
 
-#include "engine/generation_config.h"
+#include "runner/generation_config.h"
 
 namespace moerun::api {
 namespace {

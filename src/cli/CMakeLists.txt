@@ -10,7 +10,7 @@ moerun_program(moerun
   SOURCES bench.cpp chat.cpp compare.cpp console.cpp fields.cpp generate.cpp inspect.cpp
           line_reader.cpp main.cpp npy_writer.cpp quantize.cpp reply_view.cpp serve.cpp speaker.cpp
           timing.cpp tokenize.cpp trace.cpp tune.cpp
-  LINKS moerun_runner moerun_server CLI11::CLI11 ${line_editing})
+  LINKS moerun_bench moerun_runner moerun_server CLI11::CLI11 ${line_editing})
 # With libbsd's arc4random in place of glibc 2.36's, the program also runs on Ubuntu 22.04.
 target_link_options(moerun PRIVATE LINKER:-u,arc4random)
 # CLI11 is slow to optimize, and runs once.

@@ -7,10 +7,10 @@
 #include "base/fail.h"
 #include "base/files.h"
 #include "base/size_text.h"
+#include "bench/benchmark.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/timing.h"
-#include "engine/benchmark.h"
 #include "runner/setup.h"
 
 namespace moerun::cli {

@@ -16,7 +16,7 @@
 #include "checkpoint/format.h"
 #include "cli/commands.h"
 #include "engine/capacity.h"
-#include "engine/generation_config.h"
+#include "runner/generation_config.h"
 
 namespace moerun::cli {
 

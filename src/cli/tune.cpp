@@ -5,10 +5,10 @@
 #include "backend/gpu_sharing.h"
 #include "backend/tuning_file.h"
 #include "base/fail.h"
+#include "bench/tuner.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/timing.h"
-#include "engine/tuner.h"
 #include "runner/setup.h"
 
 namespace moerun::cli {

@@ -4,8 +4,8 @@
 
 #include "base/fail.h"
 #include "base/size_text.h"
-#include "engine/feed_forward.h"
 #include "engine/sequence_cache.h"
+#include "model/feed_forward.h"
 
 namespace moerun {
 namespace {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "engine/generation_config.h"
+#include "runner/generation_config.h"
 #include "runner/setup.h"
 #include "text/chat_format.h"
 #include "text/tokenizer.h"

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "engine/capacity.h"
-#include "engine/generation_config.h"
+#include "runner/generation_config.h"
 
 namespace moerun {
 namespace {

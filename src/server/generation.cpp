@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "engine/generation_config.h"
+#include "runner/generation_config.h"
 
 namespace moerun::server {
 namespace {

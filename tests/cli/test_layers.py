@@ -6,7 +6,7 @@ import pytest
 from commands import ROOT
 
 SUFFIXES = {".cpp", ".h", ".cu", ".cuh", ".in"}
-LAYERS = ["base", "checkpoint", "text", "model", "backend", "engine", "runner"]
+LAYERS = ["base", "checkpoint", "text", "model", "backend", "engine", "bench", "runner"]
 LAYERS += ["api", "server", "cli"]
 
 

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/scratch_folder.h"
-#include "engine/generation_config.h"
+#include "runner/generation_config.h"
 
 namespace moerun {
 namespace {

@@ -1,4 +1,4 @@
-#include "engine/block_timer.h"
+#include "bench/block_timer.h"
 
 #include <algorithm>
 #include <chrono>
@@ -9,7 +9,7 @@
 
 #include "checkpoint/synthetic_weights.h"
 #include "engine/capacity.h"
-#include "engine/feed_forward.h"
+#include "model/feed_forward.h"
 
 namespace moerun {
 namespace {

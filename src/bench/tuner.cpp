@@ -1,4 +1,4 @@
-#include "engine/tuner.h"
+#include "bench/tuner.h"
 
 #include <algorithm>
 #include <cmath>

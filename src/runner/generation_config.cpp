@@ -1,4 +1,4 @@
-#include "engine/generation_config.h"
+#include "runner/generation_config.h"
 
 #include <algorithm>
 #include <limits>

@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/scratch_folder.h"
-#include "engine/tuner.h"
+#include "bench/tuner.h"
 #include "model/load.h"
 
 namespace moerun {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "bench/measurement.h"
 #include "engine/capacity.h"
-#include "engine/measurement.h"
 
 namespace moerun {
 

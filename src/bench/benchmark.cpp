@@ -1,4 +1,4 @@
-#include "engine/benchmark.h"
+#include "bench/benchmark.h"
 
 #include <algorithm>
 #include <chrono>
@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "engine/engine.h"
-#include "engine/feed_forward.h"
+#include "model/feed_forward.h"
 
 namespace moerun {
 namespace {

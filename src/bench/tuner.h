@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/block_timer.h"
+#include "bench/block_timer.h"
 
 namespace moerun {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "backend/device.h"
-#include "engine/measurement.h"
+#include "bench/measurement.h"
 
 namespace moerun {
 
