@@ -12,6 +12,7 @@
 #include "base/fail.h"
 #include "base/parse_number.h"
 #include "bench/block_timer.h"
+#include "checkpoint/synthetic_weights.h"
 #include "model/feed_forward.h"
 #include "model/load.h"
 
@@ -23,7 +24,7 @@ constexpr const char* kUsage = R"(usage: moe_layer CONFIG.json [DEVICE] [FORMAT.
 Times one layer of routed experts. Without them, it takes the best device, every format that fits,
 and 1, 8, 32, 512 and 4096 tokens. The MOERUN_ variables apply.
 
-  moe_layer configs/gpt-oss-20b.json cuda q4 mxfp4 1 512
+  moe_layer configs/gpt-oss-20b.json cuda q4 mxfp4 Q4_0 1 512
 )";
 
 constexpr const char* kMethod =
@@ -57,7 +58,7 @@ Options parse_options(std::span<char*> arguments) {
     } else if (is_device_name(argument)) {
       options.device = argument;
     } else {
-      options.formats.push_back(argument == "bf16" ? kBf16 : parse_format(argument));
+      options.formats.push_back(argument == "bf16" ? kBf16 : parse_synthetic_format(argument));
     }
   }
   if (options.formats.empty()) {

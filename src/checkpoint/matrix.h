@@ -63,8 +63,7 @@ struct Linear {
   std::vector<float> bias;  // [experts, rows], or empty.
 };
 
-// Random weights; see synthetic_values.h. The format's type is bf16, and a row's codes fill whole
-// eight-byte words.
+// Random weights; see synthetic_values.h. A row's codes must fill whole eight-byte words.
 MatrixPtr synthetic_matrix(std::string name, MatrixShape shape, Format format,
                            SyntheticRecipe recipe);
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <string_view>
+#include <utility>
 
 #include "base/fail.h"
 #include "checkpoint/quantize.h"
@@ -95,7 +96,44 @@ constexpr float kLargestBias = 0.1F;
 constexpr std::int64_t kMaxVectorValues = 1 << 27;
 constexpr double kMaxMatrixValues = 0x1p58;
 
+constexpr std::pair<std::string_view, Format> kFileFormats[] = {
+    {"Q4_0", Format::centred(4)},
+    {"Q4_1", Format::affine(4, 32, FloatType::f16)},
+    {"Q5_0", Format::centred(5)},
+    {"Q5_1", Format::affine(5, 32, FloatType::f16)},
+    {"Q8_0", Format::centred(8)},
+    {"Q2_K", Format::nested_affine(2)},
+    {"Q3_K", Format::nested_centred(3)},
+    {"Q4_K", Format::nested_affine(4)},
+    {"Q5_K", Format::nested_affine(5)},
+    {"Q6_K", Format::nested_centred(6)},
+    {"IQ2_XS", Format::grid(Encoding::iq2_xs)},
+    {"IQ3_XXS", Format::grid(Encoding::iq3_xxs)},
+    {"IQ3_S", Format::grid(Encoding::iq3_s)},
+    {"IQ4_NL", Format::table()},
+    {"IQ4_XS", Format::nested_table()},
+    {"MXFP4", Format::mxfp4()},
+    {"NVFP4", Format::nvfp4().with_row_scales()},
+    {"fp8", Format::fp8()},
+    {"int4g128", Format::zero_point(4, 128, FloatType::f16)},
+};
+
 }  // namespace
+
+Format parse_synthetic_format(std::string_view name) {
+  std::string known;
+  for (const auto& [file_name, format] : kFileFormats) {
+    if (name == file_name) {
+      return format;
+    }
+    known += fmt::format(", {}", file_name);
+  }
+  try {
+    return parse_format(name);
+  } catch (const Error& error) {
+    fail("{}{}", error.what(), known);
+  }
+}
 
 void SyntheticWeights::count(const std::string& name, std::int64_t in_vectors, double in_matrices) {
   vector_values_ += in_vectors;

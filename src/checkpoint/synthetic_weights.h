@@ -2,12 +2,17 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/format.h"
 #include "checkpoint/weight_source.h"
 
 namespace moerun {
+
+// Like parse_format, with the formats that only files have: GGUF's types by their names, NVFP4 with
+// row scales, fp8, and int4g128 with zero points.
+Format parse_synthetic_format(std::string_view name);
 
 // Random weights that depend on their names and shapes alone, sized so that a model made of them
 // behaves: every block matters, routing is even, and rounding is not amplified.

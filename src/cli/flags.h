@@ -14,6 +14,7 @@
 #include "base/fail.h"
 #include "base/parse_number.h"
 #include "checkpoint/format.h"
+#include "checkpoint/synthetic_weights.h"
 #include "cli/commands.h"
 #include "engine/capacity.h"
 #include "runner/generation_config.h"
@@ -93,7 +94,9 @@ inline CLI::Option* add_threads(CLI::App& command, int& threads) {
 }
 
 inline void add_device_flags(CLI::App& command, ModelOptions& options) {
-  const auto read_format = [&](const std::string& name) { options.quantize = parse_format(name); };
+  const auto read_format = [&](const std::string& name) {
+    options.quantize = options.synthetic ? parse_synthetic_format(name) : parse_format(name);
+  };
   for (CLI::Option* option : {
            add_device(command, options.device),
            add_threads(command, options.threads),

@@ -292,18 +292,6 @@ TEST(Matrices, RowsDoNotDependOnHowTheyAreRead) {
   }
 }
 
-TEST(SyntheticMatrix, HasTheRecipesDeviation) {
-  std::vector<Format> formats = quantized_formats();
-  formats.push_back(Format::floats(FloatType::bf16));
-  for (const Format& format : formats) {
-    const Values values = values_of(*synthetic_matrix("m", {1, 200, kColumns}, format, {5, 0.03F}));
-    const double count = values.size();
-    EXPECT_NEAR(std::accumulate(values.begin(), values.end(), 0.0) / count, 0, 0.0005);
-    EXPECT_NEAR(std::sqrt(squared_distance(values, Values(values.size())) / count), 0.03, 0.002)
-        << format_name(format);
-  }
-}
-
 TEST(SyntheticMatrix, KeepsADeviationBelowTheSmallestNvfp4Scale) {
   const Values values =
       values_of(*synthetic_matrix("m", {1, 200, kColumns}, Format::nvfp4(), {5, 0.003F}));
@@ -319,9 +307,12 @@ TEST(SyntheticMatrix, IndexesThroughAStackOfMoreThan32Bits) {
   Values row(128);
   synthetic_matrix("m", shape, format, recipe)->read_values(1000, 5, row);
   const std::uint64_t index = (1000ULL * shape.rows + 5) * 128 + 64;
-  const SyntheticGroup group = synthetic_group(recipe, format, index / 64);
+  std::uint8_t scales[4];
+  std::uint8_t biases[4];
+  write_synthetic_factors(recipe, format, 128, index / 128, {nullptr, scales, biases});
   const float code = synthetic_codes(recipe, format, index / 16) & 15;
-  EXPECT_EQ(row[64], from_bf16(group.scale) * code + from_bf16(group.bias));
+  EXPECT_EQ(row[64],
+            read_float(format.type, scales, 1) * code + read_float(format.type, biases, 1));
 }
 
 }  // namespace

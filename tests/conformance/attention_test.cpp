@@ -138,7 +138,11 @@ TEST_P(Conformance, AttentionWithNormsSinksAndBiases) {
 
 TEST_P(Conformance, AttentionInEveryFormat) {
   for (const Format& format : all_formats()) {
-    check(*this, {.query = format, .schedule = then_one_by_one({{{0, 20}}, {{0, 2}}}, 1)});
+    const int hidden = width_for(format, 128);
+    check(*this, {.hidden = hidden,
+                  .heads = hidden / 64,
+                  .query = format,
+                  .schedule = then_one_by_one({{{0, 20}}, {{0, 2}}}, 1)});
   }
 }
 

@@ -255,7 +255,9 @@ void check(const Conformance& target, const Case& test) {
 
 TEST_P(Conformance, ExpertsInEveryFormat) {
   for (const Format& format : all_formats()) {
-    check(*this, {.gate_up = format, .router = format});
+    check(*this, {.width = width_for(format, 384),
+                  .gate_up = format,
+                  .router = format_of_selectors(format)});
   }
 }
 
@@ -277,7 +279,7 @@ TEST_P(Conformance, ExpertsWhoseDownHasAnotherFormat) {
 // A GPU makes these itself.
 TEST_P(Conformance, SyntheticExpertsInEveryFormat) {
   for (const Format& format : all_formats()) {
-    if (format.type == FloatType::bf16) {
+    if (format.type == FloatType::bf16 || format.encoding != Encoding::affine) {
       check(*this, {.hidden = 1024,
                     .width = 1024,
                     .experts = 2,
@@ -487,7 +489,7 @@ TEST_P(Conformance, ExpertsOfMixtral) {
 
 TEST_P(Conformance, DenseFeedForward) {
   for (const Format& format : all_formats()) {
-    check(*this, {.experts = 0, .gate_up = format});
+    check(*this, {.width = width_for(format, 384), .experts = 0, .gate_up = format});
   }
   check(*this, {.hidden = 576, .width = 1536, .experts = 0, .down = kQ8, .steps = kTileEdges});
   check(*this, {.hidden = 136, .width = 72, .experts = 0, .gate_up = kBf16, .steps = kTileEdges});
@@ -508,17 +510,17 @@ TEST_P(Conformance, DenseFeedForwardAtTheSizeOfQwen3sAttention) {
 }
 
 TEST_P(Conformance, EmbeddingAndHeadInEveryFormat) {
-  constexpr int kHidden = 384;
   constexpr int kVocab = 259;
   for (const Format& format : all_formats()) {
+    const int hidden = width_for(format, 384);
     for (const bool tied : {false, true}) {
       const std::string label = describe(format) + (tied ? ", tied" : "");
       SCOPED_TRACE(label);
-      ModelDescription model = silent_model(kHidden, kVocab);
+      ModelDescription model = silent_model(hidden, kVocab);
       model.embedding_scale = 12;
-      model.final_norm = random_norm(kHidden, 4);
-      model.embedding = random_matrix({1, kVocab, kHidden}, format, 5);
-      model.head = random_linear({1, kVocab, kHidden}, format, !tied, 6);
+      model.final_norm = random_norm(hidden, 4);
+      model.embedding = random_matrix({1, kVocab, hidden}, format, 5);
+      model.head = random_linear({1, kVocab, hidden}, format, !tied, 6);
       if (tied) {
         model.head.weight = model.embedding;
       }

@@ -9,20 +9,6 @@
 namespace moerun::conformance {
 namespace {
 
-// Cuts off what the type cannot hold, and flushes to zero what f16 would make subnormal.
-void write_float(FloatType type, std::uint8_t* array, std::int64_t index, float value) {
-  if (type == FloatType::f32) {
-    std::memcpy(array + index * 4, &value, 4);
-    return;
-  }
-  std::uint16_t bits = to_bf16(value);
-  if (type == FloatType::f16) {
-    const std::uint32_t magnitude = (bits_of(std::abs(value)) >> 13) - (112 << 10);
-    bits = (bits & 0x8000) | (std::abs(value) < 0x1p-14F ? 0 : magnitude);
-  }
-  std::memcpy(array + index * 2, &bits, 2);
-}
-
 // Fills a zeroed row, given its index in the whole stack.
 using RowWriter = std::function<void(std::int64_t row, const RowBuffers& out)>;
 
@@ -32,14 +18,13 @@ class WrittenMatrix final : public Matrix {
       : Matrix("test matrix", shape, format), writer_(std::move(writer)) {}
 
   void read_rows(int expert, int first_row, int count, const RowBuffers& out) const override {
-    const auto zeroed = [](std::uint8_t* part, int row, std::int64_t bytes) {
-      return std::fill_n(part + row * bytes, bytes, 0) - bytes;
-    };
+    std::fill_n(out.codes, count * format().code_bytes(columns()), 0);
+    std::fill_n(out.scales, count * format().scale_bytes(columns()), 0);
+    std::fill_n(out.biases, count * format().bias_bytes(columns()), 0);
+    std::fill_n(out.headers, count * format().header_bytes(columns()), 0);
     for (int row = 0; row < count; ++row) {
       writer_(std::int64_t{expert} * rows() + first_row + row,
-              {zeroed(out.codes, row, format().code_bytes(columns())),
-               zeroed(out.scales, row, format().scale_bytes(columns())),
-               zeroed(out.biases, row, format().bias_bytes(columns()))});
+              format().skip_rows(out, row, columns()));
     }
   }
 
@@ -55,48 +40,99 @@ MatrixPtr written_matrix(MatrixShape shape, Format format, RowWriter writer) {
 void write_random_row(const Format& format, int columns, std::uint64_t seed,
                       const RowBuffers& out) {
   const SyntheticRecipe recipe{seed, 1 / std::sqrt(static_cast<float>(columns))};
-  if (format.encoding == Encoding::floats) {
-    const std::vector<float> values = random_values(columns, recipe.deviation, seed);
-    for (int column = 0; column < columns; ++column) {
-      write_float(format.type, out.codes, column, values[column]);
-    }
-    return;
-  }
   const std::int64_t bytes = format.code_bytes(columns);
   for (std::int64_t byte = 0; byte < bytes; byte += 8) {
     const std::uint64_t codes = synthetic_codes(recipe, format, byte / 8);
     std::memcpy(out.codes + byte, &codes, std::min<std::int64_t>(8, bytes - byte));
   }
-  for (int index = 0; index < columns / format.group; ++index) {
-    const SyntheticGroup group = synthetic_group(recipe, format, index);
-    if (format.has_byte_scales()) {
-      out.scales[index] = static_cast<std::uint8_t>(group.scale);
-      continue;
+  write_synthetic_factors(recipe, format, columns, 0, out);
+  const auto vary = [&](std::uint8_t* floats, int count, std::uint64_t stream) {
+    for (int index = 0; index < count; ++index) {
+      const float factor = 0.9F + 0.2F * random_unit(seed + stream, index);
+      write_float(format.type, floats, index, read_float(format.type, floats, index) * factor);
     }
-    const auto varied = [&](std::uint16_t value, std::uint64_t stream) {
-      return from_bf16(value) * (0.9F + 0.2F * random_unit(seed + stream, index));
-    };
-    write_float(format.type, out.scales, index, varied(group.scale, 1));
-    write_float(format.type, out.biases, index, varied(group.bias, 2));
+  };
+  if (format.encoding == Encoding::affine) {
+    vary(out.scales, columns / format.group, 1);
+    vary(out.biases, columns / format.group, 2);
+  } else if (format.encoding == Encoding::nested_affine) {
+    vary(out.headers, 2 * columns / kSpanColumns, 1);
+  }
+}
+
+// The codes that stand for 0 and for 1, under a scale of 1 and no bias.
+std::pair<int, int> zero_and_one(const Format& format) {
+  const int centre = 1 << (format.bits - 1);
+  switch (format.encoding) {
+    case Encoding::centred:
+    case Encoding::nested_centred:
+      return {centre, centre + 1};
+    case Encoding::fp8:
+    case Encoding::mxfp8:
+      return {0, e4m3_below(1)};
+    case Encoding::mxfp4:
+    case Encoding::nvfp4:
+      return {0, 2};
+    default:
+      return {0, 1};
   }
 }
 
 void write_selector_row(const Format& format, int column, const RowBuffers& out) {
+  const int weight = format.has_row_scales ? 2 : 1;
+  if (format.has_row_scales) {
+    write_float(FloatType::f32, out.row_scales, 0, 0.5F);
+  }
   if (format.encoding == Encoding::floats) {
-    write_float(format.type, out.codes, column, 1);
-  } else if (format.encoding == Encoding::affine) {
-    out.codes[column * format.bits / 8] = 1 << (column * format.bits % 8);
-    write_float(format.type, out.scales, column / format.group, 1);
+    write_float(format.type, out.codes, column, weight);
+    return;
+  }
+  const int group = column / format.group;
+  const auto [zero, one] = zero_and_one(format);
+  for (int bit = group * format.group * format.bits; bit < (group + 1) * format.group * format.bits;
+       ++bit) {
+    const int code = bit / format.bits == column ? one : zero;
+    out.codes[bit / 8] |= (code >> (bit % format.bits) & 1) << (bit % 8);
+  }
+  if (format.has_headers()) {
+    out.scales[group] = weight;
+    write_float(FloatType::f16, out.headers + format.header_bytes(column), 0, 1);
+  } else if (format.has_byte_scales()) {
+    out.scales[group] = format.encoding == Encoding::nvfp4 ? e4m3_below(weight) : 126 + weight;
   } else {
-    constexpr int kOneInE2m1 = 2;
-    constexpr int kOneInE4m3 = 0x38;
-    const int code = format.encoding == Encoding::mxfp8 ? kOneInE4m3 : kOneInE2m1;
-    out.codes[column * format.bits / 8] = code << (column * format.bits % 8);
-    out.scales[column / format.group] = format.encoding == Encoding::nvfp4 ? kOneInE4m3 : 127;
+    write_float(format.type, out.scales, group, weight);
   }
 }
 
 }  // namespace
+
+std::vector<Format> file_formats() {
+  return {Format::centred(4),
+          Format::centred(5),
+          Format::centred(8),
+          Format::centred(4, 128, FloatType::bf16),
+          Format::centred(8, 64, FloatType::f32),
+          Format::affine(4, 32, FloatType::f16),
+          Format::affine(5, 32, FloatType::f16),
+          Format::zero_point(4, 128, FloatType::f16),
+          Format::zero_point(4, 32, FloatType::bf16),
+          Format::zero_point(8, 64, FloatType::f16),
+          Format::table(),
+          Format::fp8(),
+          Format::fp8(32).with_row_scales(),
+          Format::nvfp4().with_row_scales(),
+          Format::nested_affine(2),
+          Format::nested_affine(4),
+          Format::nested_affine(5),
+          Format::nested_centred(3),
+          Format::nested_centred(6),
+          Format::nested_centred(6).with_row_scales(),
+          Format::nested_centred(8).with_row_scales(),
+          Format::nested_table(),
+          Format::grid(Encoding::iq2_xs),
+          Format::grid(Encoding::iq3_xxs),
+          Format::grid(Encoding::iq3_s)};
+}
 
 std::vector<Format> all_formats() {
   std::vector<Format> formats{Format::mxfp4(), Format::mxfp8(), Format::nvfp4()};
@@ -110,11 +146,23 @@ std::vector<Format> all_formats() {
   return formats;
 }
 
+int width_for(const Format& format, int least) {
+  return format.has_headers() ? round_up(least, kSpanColumns) : least;
+}
+
+Format format_of_selectors(const Format& format) {
+  const bool has_zero = format.encoding != Encoding::table &&
+                        format.encoding != Encoding::nested_table && !format.is_grid();
+  return has_zero ? format : Format::floats(FloatType::bf16);
+}
+
 std::string describe(const Format& format) {
-  if (format.encoding != Encoding::affine) {
-    return format_name(format);
+  std::string text = format_name(format);
+  if (format.encoding >= Encoding::affine && format.encoding <= Encoding::zero_point) {
+    text += " with " + format_name(Format::floats(format.type)) + " scales";
   }
-  return format_name(format) + " with " + format_name(Format::floats(format.type)) + " scales";
+  return text + (format.encoding == Encoding::zero_point ? " and zero points" : "") +
+         (format.has_row_scales ? " and row scales" : "");
 }
 
 std::vector<float> random_values(std::int64_t count, float deviation, std::uint64_t seed) {
@@ -128,7 +176,7 @@ std::vector<float> random_values(std::int64_t count, float deviation, std::uint6
 MatrixPtr random_matrix(MatrixShape shape, Format format, std::uint64_t seed) {
   // Synthetic weights are the quicker to make, and at real sizes they test that a GPU's own agree.
   constexpr int kRealSize = 1 << 20;
-  if (std::int64_t{shape.rows} * shape.columns >= kRealSize && format.type == FloatType::bf16) {
+  if (std::int64_t{shape.rows} * shape.columns >= kRealSize) {
     const float deviation = 1 / std::sqrt(static_cast<float>(shape.columns));
     return synthetic_matrix("synthetic test matrix", shape, format, {seed, deviation});
   }

@@ -9,10 +9,19 @@
 
 namespace moerun::conformance {
 
+// What GGUF files and makers' checkpoints hold, beyond MLX's formats.
+std::vector<Format> file_formats();
+
 // Every encoding and type of float. Each affine width comes with each group and each type of scale.
 std::vector<Format> all_formats();
 
-// Like format_name, with the type of the scales.
+// A multiple of 128, raised to whole spans if the format has them.
+int width_for(const Format& format, int least);
+
+// The format itself; or bf16 for a table or a grid, which has no zero to make a selector of.
+Format format_of_selectors(const Format& format);
+
+// Like format_name, with what that leaves out.
 std::string describe(const Format& format);
 
 // Uniform, with a mean of zero.

@@ -84,15 +84,9 @@ __global__ void synthesis_kernel(Synthesis job) {
     reinterpret_cast<std::uint64_t*>(job.out.codes)[i] =
         synthetic_codes(job.recipe, job.format, job.first_row * row_words + i);
   }
-  const std::int64_t row_groups = job.format.group == 0 ? 0 : job.columns / job.format.group;
-  for (std::int64_t i = first; i < job.rows * row_groups; i += stride) {
-    const auto group = synthetic_group(job.recipe, job.format, job.first_row * row_groups + i);
-    if (job.format.has_byte_scales()) {
-      job.out.scales[i] = group.scale;
-    } else {
-      reinterpret_cast<Bf16*>(job.out.scales)[i] = group.scale;
-      reinterpret_cast<Bf16*>(job.out.biases)[i] = group.bias;
-    }
+  for (std::int64_t row = first; row < job.rows; row += stride) {
+    write_synthetic_factors(job.recipe, job.format, job.columns, job.first_row + row,
+                            job.format.skip_rows(job.out, row, job.columns));
   }
 }
 
