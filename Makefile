@@ -5,6 +5,7 @@ PROMPT ?= Explain in three sentences why the sky is blue.
 JOBS ?= $(shell scripts/count-jobs)
 
 # For `make package`. Hopper's PTX, unlike a later one, serves every card that has no code here.
+# It would cost an RTX 50 gigabytes, so 120-real must stay beside it.
 CUDA := AUTO
 CUDA_ARCHITECTURES := 80-real;86-real;89-real;90a-real;120-real;90-virtual
 

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "base/cgroup.h"
+#include "base/thread_pool.h"
 
 namespace moerun {
 namespace {
@@ -54,7 +55,11 @@ std::optional<std::int64_t> number_in(const fs::path& path, std::string_view lab
 }
 
 std::optional<std::int64_t> room_in_cgroup(const fs::path& folder, const CgroupFiles& files) {
-  const std::optional<std::int64_t> limit = number_in(folder / files.limit);
+  std::optional<std::int64_t> limit = number_in(folder / files.limit);
+  // Past this one the kernel does not kill, but it throttles so that a load crawls.
+  if (const std::optional<std::int64_t> high = number_in(folder / "memory.high")) {
+    limit = std::min(*high, limit.value_or(*high));
+  }
   if (!limit) {
     return std::nullopt;
   }
@@ -63,6 +68,34 @@ std::optional<std::int64_t> room_in_cgroup(const fs::path& folder, const CgroupF
     used -= number_in(folder / "memory.stat", std::string(files.stat_prefix) + cached).value_or(0);
   }
   return *limit - std::clamp<std::int64_t>(used, 0, *limit);
+}
+
+// `ulimit -v` and `ulimit -d` count what is mapped, whether or not it is ever touched.
+struct MappingLimit {
+  std::string_view limit;  // Its line in /proc/self/limits.
+  std::string_view usage;  // In /proc/self/status, in kB.
+};
+
+constexpr std::array<MappingLimit, 2> kMappingLimits{{
+    {"Max address space", "VmSize:"},
+    {"Max data size", "VmData:"},
+}};
+
+// What no memory plan counts: the tokenizer and the heap, and each thread's stack.
+std::int64_t unplanned_mappings() {
+  constexpr std::int64_t kHeapBytes = 192 << 20;
+  constexpr std::int64_t kStackBytes = 8 << 20;
+  constexpr int kServerThreads = 6;
+  return kHeapBytes + kStackBytes * (default_thread_count() + kServerThreads);
+}
+
+std::optional<std::int64_t> room_under(const MappingLimit& lines, const fs::path& root) {
+  const std::optional<std::int64_t> limit = number_in(root / "proc/self/limits", lines.limit);
+  if (!limit) {
+    return std::nullopt;
+  }
+  const std::int64_t used = number_in(root / "proc/self/status", lines.usage).value_or(0) * 1024;
+  return std::max<std::int64_t>(*limit - used - unplanned_mappings(), 0);
 }
 
 }  // namespace
@@ -81,6 +114,9 @@ std::int64_t free_host_bytes(const fs::path& root) {
     for (const fs::path& folder : cgroup_folders(root / files.mount, group)) {
       bytes = std::min(bytes, room_in_cgroup(folder, files).value_or(bytes));
     }
+  }
+  for (const MappingLimit& lines : kMappingLimits) {
+    bytes = std::min(bytes, room_under(lines, root).value_or(bytes));
   }
   return bytes;
 }

@@ -98,10 +98,19 @@ class Builder final : public Json::json_sax_t {
 
 }  // namespace
 
+// JSON starts with ASCII, which those encodings pad with zeros, after any byte order mark.
+void refuse_wide_json(std::string_view text, std::string_view source) {
+  const bool marked = text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff");
+  if (marked || (text.size() > 1 && (text[0] == '\0') != (text[1] == '\0'))) {
+    fail("{} must be UTF-8, but it looks like UTF-16 or UTF-32", source);
+  }
+}
+
 Json parse_json(std::string_view text, std::string_view source, const JsonLimits& limits) {
   if (text.size() > kMaxJsonBytes) {
     fail("{} is longer than {} MB", source, kMaxJsonBytes / 1'000'000);
   }
+  refuse_wide_json(text, source);
   Builder builder(source, limits);
   Json::sax_parse(text, &builder);
   return std::move(builder).result();

@@ -32,22 +32,16 @@ constexpr std::array kCopiedFiles = {
     "vocab.json",
 };
 
-template <class T>
-MatrixPtr one_row(const std::string& name, FloatType type, std::vector<T> values) {
-  const MatrixShape shape{1, 1, static_cast<int>(values.size())};
-  const auto owner = std::make_shared<std::vector<T>>(std::move(values));
-  const StoredRows row{{owner, reinterpret_cast<const std::uint8_t*>(owner->data())}};
-  return stored_matrix(name, shape, Format::floats(type), {row}, {1});
-}
-
 // In bf16, unless that would round a value.
 OutputTensor float_tensor(const std::string& name, TensorShape shape,
                           const std::vector<float>& values) {
   std::vector<std::uint16_t> halves(values.size());
   std::ranges::transform(values, halves.begin(), to_bf16);
   const bool exact = std::ranges::equal(values, halves, {}, {}, from_bf16);
+  const MatrixShape one_row{1, 1, static_cast<int>(values.size())};
   return {name, std::move(shape),
-          exact ? one_row(name, FloatType::bf16, halves) : one_row(name, FloatType::f32, values)};
+          exact ? matrix_of_floats(name, one_row, FloatType::bf16, halves.data())
+                : matrix_of_floats(name, one_row, FloatType::f32, values.data())};
 }
 
 Json entry_of(const Format& format) {
@@ -123,6 +117,12 @@ std::string Conversion::config_text() const {
     block[module] = entry_of(format);
   }
   Json config = read_json_file(source_ / "config.json");
+  // mlx-lm knows a text model only as a part of the whole one.
+  constexpr std::string_view kTextPart = "_text";
+  if (const auto type = config["model_type"].get<std::string>(); type.ends_with(kTextPart)) {
+    config = {{"model_type", type.substr(0, type.size() - kTextPart.size())},
+              {"text_config", config}};
+  }
   config["quantization"] = block;
   config["quantization_config"] = block;
   return config.dump(2) + "\n";

@@ -3,14 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <atomic>
-#include <cstring>
 #include <functional>
 #include <numeric>
 #include <utility>
 
 #include "base/fail.h"
-#include "base/interruption.h"
+#include "checkpoint/damage.h"
 
 namespace moerun {
 namespace {
@@ -42,14 +40,14 @@ FloatType float_type(const Tensor& tensor) {
   return FloatType::f32;
 }
 
-std::shared_ptr<const std::uint8_t> data_of(const Tensor& tensor, std::string_view type) {
+StoredBytes data_of(const Tensor& tensor, std::string_view type) {
   if (tensor.type != type) {
     reject_type(tensor, type);
   }
   return tensor.data;
 }
 
-std::shared_ptr<const std::uint8_t> byte_scales_of(const Tensor& tensor, const Format& format) {
+StoredBytes byte_scales_of(const Tensor& tensor, const Format& format) {
   const bool typed = tensor.type == (format.encoding == Encoding::nvfp4 ? "F8_E4M3" : "F8_E8M0");
   return typed ? tensor.data : data_of(tensor, "U8");
 }
@@ -78,66 +76,26 @@ void check_fits(const Format& format, int columns, const Tensor& tensor) {
   }
 }
 
-// Real models have rows of zeros as padding, and some have zeros for a bias, a router, or the last
-// projection of a layer that was added later. Half of any other matrix or gain is never zero.
-void check_written(const Tensor& tensor, Role role) {
-  const bool may_be_zero = role == Role::router || role == Role::down ||
-                           role == Role::mixer_output || tensor.name.ends_with("bias");
-  constexpr std::uint64_t kTooFewToTell = 512;
-  if (!may_be_zero && tensor.tail_zeros > std::max(tensor.bytes / 2, kTooFewToTell)) {
-    refuse_zero_tail(tensor.file, "that cover tensor " + tensor.name);
-  }
-}
-
 // Training changes the first rows, or for added tokens the last, so the ends tell.
 bool is_copy(const Tensor& first, const Tensor& second) {
-  const std::uint64_t count = std::min<std::uint64_t>(first.bytes, 1 << 20);
-  const auto same_from = [&](std::uint64_t start) {
-    return std::memcmp(first.data.get() + start, second.data.get() + start, count) == 0;
+  const std::int64_t count = std::min<std::int64_t>(first.data.size(), 1 << 20);
+  const auto same_from = [&](std::int64_t start) {
+    return first.data.text(start, count) == second.data.text(start, count);
   };
-  return first.shape == second.shape && same_from(0) && same_from(first.bytes - count);
+  return first.shape == second.shape && same_from(0) && same_from(first.data.size() - count);
 }
-
-// Releases its tensors' pages when as many rows have been read as it has. A backend that repacks
-// weights is done with them then, and one that reads them at each step pays only that once.
-class ReleasingMatrix final : public Matrix {
- public:
-  ReleasingMatrix(MatrixPtr source, std::vector<Tensor> tensors)
-      : Matrix(source->name(), {source->experts(), source->rows(), source->columns()},
-               source->format()),
-        source_(std::move(source)),
-        tensors_(std::move(tensors)),
-        unread_(std::int64_t{experts()} * rows()) {}
-
-  void read_rows(int expert, int first_row, int count, const RowBuffers& out) const override {
-    check_interruption();
-    source_->read_rows(expert, first_row, count, out);
-    if (unread_ <= 0) {
-      return;
-    }
-    if (const std::int64_t before = unread_.fetch_sub(count); before > 0 && before <= count) {
-      std::ranges::for_each(tensors_, &Tensor::release_pages);
-    }
-  }
-
- private:
-  MatrixPtr source_;
-  std::vector<Tensor> tensors_;
-  mutable std::atomic<std::int64_t> unread_;  // Rows.
-};
 
 }  // namespace
 
 FileWeights::FileWeights(const std::filesystem::path& folder, const Config& config)
-    : folder_(folder.string()), quantization_(config), tensors_(map_tensors(folder)) {}
+    : folder_(folder.string()), quantization_(config), tensors_(open_tensors(folder)) {}
 
 Linear FileWeights::linear(const LinearRequest& request) {
   taken_.clear();
   Linear result = read_any_layout(request);
-  for (const Tensor& tensor : taken_) {
-    check_written(tensor, request.role);
+  for (const Tensor* tensor : taken_) {
+    check_written(*tensor, request.role);
   }
-  result.weight = std::make_shared<ReleasingMatrix>(result.weight, std::move(taken_));
   return result;
 }
 
@@ -313,8 +271,10 @@ std::vector<float> FileWeights::read_floats(const std::string& name, const Tenso
   const FloatType type = float_type(tensor);
   std::vector<float> values(
       std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies{}));
+  std::vector<std::uint8_t> bytes(tensor.data.size());
+  tensor.data.read(0, tensor.data.size(), bytes.data());
   for (std::size_t i = 0; i < values.size(); ++i) {
-    values[i] = read_float(type, tensor.data.get(), i);
+    values[i] = read_float(type, bytes.data(), i);
   }
   return values;
 }
@@ -332,7 +292,7 @@ const Tensor& FileWeights::take(const std::string& name, const TensorShape& shap
                     name, fmt::join(tensor.shape, ", "), fmt::join(shape, ", "), reason);
   }
   used_.insert(&tensor);
-  taken_.push_back(tensor);
+  taken_.push_back(&tensor);
   return tensor;
 }
 

@@ -54,7 +54,7 @@ class FileWeights final : public WeightSource {
   QuantizationBlock quantization_;
   Tensors tensors_;
   std::unordered_set<const Tensor*> used_;
-  std::vector<Tensor> taken_;  // For the matrix that is being read.
+  std::vector<const Tensor*> taken_;  // For the matrix that is being read.
 };
 
 }  // namespace moerun

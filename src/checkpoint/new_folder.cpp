@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/size_text.h"
 
 namespace moerun {
 namespace {
@@ -41,8 +42,8 @@ NewFolder::NewFolder(const fs::path& target, std::int64_t bytes)
   const fs::space_info disk = fs::space(partial_, error);
   if (disk.capacity > 0 && std::cmp_less(disk.available, bytes)) {
     fs::remove(partial_, error);
-    fail("{} needs {:.2f} GB, but its disk has {:.2f} GB free", target.string(), bytes * 1e-9,
-         disk.available * 1e-9);
+    fail("{} needs {}, but its disk has {} free", target.string(), size_text(bytes),
+         size_text(static_cast<std::int64_t>(disk.available)));
   }
 }
 

@@ -20,6 +20,12 @@ OutputFile::OutputFile(std::filesystem::path path, IfExists if_exists)
                        O_RDWR | O_CREAT | O_CLOEXEC | (if_exists == IfExists::fail ? O_EXCL : 0),
                        0666)) {
   check(descriptor_, "write");
+  // A program that embeds us may have closed a standard stream, whose text would then land here.
+  if (const int low = descriptor_; low <= STDERR_FILENO) {
+    descriptor_ = fcntl(low, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    close(low);
+    check(descriptor_, "write");
+  }
 }
 
 OutputFile::~OutputFile() {

@@ -1,21 +1,15 @@
 #include "checkpoint/safetensors.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <cstring>
 #include <limits>
 #include <nlohmann/json.hpp>
-#include <system_error>
 #include <utility>
 
 #include "base/fail.h"
 #include "base/files.h"
 #include "base/json_limits.h"
 #include "base/lfs_pointer.h"
+#include "checkpoint/damage.h"
 #include "checkpoint/weight_files.h"
 
 namespace moerun {
@@ -23,16 +17,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::uint64_t kLengthBytes = 8;
-
-// More than padding rows, or a zeroed projection of an 8B model, and quick to read.
-constexpr std::uint64_t kMaxZeroTailBytes = 128 << 20;
-
-template <class... Args>
-[[noreturn]] void reject(const std::string& file, fmt::format_string<Args...> fault,
-                         Args&&... args) {
-  fail("{} {}. Download it again", file, fmt::format(fault, std::forward<Args>(args)...));
-}
+constexpr std::int64_t kLengthBytes = 8;
 
 // 0 for a type that the format lacks.
 std::uint64_t element_bits(std::string_view type) {
@@ -56,8 +41,8 @@ bool holds_sizes(const Json& entry, const char* key) {
 }
 
 struct Extent {
-  std::uint64_t begin = 0;
-  std::uint64_t end = 0;
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
 
   auto operator<=>(const Extent&) const = default;
 };
@@ -66,8 +51,8 @@ struct Extent {
 Extent read_entry(const Json& entry, Tensor& tensor) {
   if (!entry.contains("dtype") || !entry["dtype"].is_string() || !holds_sizes(entry, "shape") ||
       !holds_sizes(entry, "data_offsets") || entry["data_offsets"].size() != 2) {
-    reject(tensor.file, "is damaged: tensor {} lacks a valid dtype, shape or data_offsets",
-           tensor.name);
+    refuse_damaged(tensor.file, "is damaged: tensor {} lacks a valid dtype, shape or data_offsets",
+                   tensor.name);
   }
   tensor.type = entry["dtype"].get<std::string>();
   tensor.shape = entry["shape"].get<TensorShape>();
@@ -78,39 +63,42 @@ Extent read_entry(const Json& entry, Tensor& tensor) {
   }
   for (const std::int64_t size : tensor.shape) {
     if (__builtin_mul_overflow(bits, size, &bits)) {
-      reject(tensor.file, "is damaged: the shape of tensor {} is too large", tensor.name);
+      refuse_damaged(tensor.file, "is damaged: the shape of tensor {} is too large", tensor.name);
     }
   }
-  const Extent extent{entry["data_offsets"][0].get<std::uint64_t>(),
-                      entry["data_offsets"][1].get<std::uint64_t>()};
-  if (extent.end < extent.begin || bits % 8 != 0 || extent.end - extent.begin != bits / 8) {
-    reject(tensor.file, "is damaged: tensor {} needs {} bytes, but its offsets are {} and {}",
-           tensor.name, static_cast<double>(bits) / 8, extent.begin, extent.end);
+  const Extent extent{entry["data_offsets"][0].get<std::int64_t>(),
+                      entry["data_offsets"][1].get<std::int64_t>()};
+  if (extent.end < extent.begin || bits % 8 != 0 ||
+      std::cmp_not_equal(extent.end - extent.begin, bits / 8)) {
+    refuse_damaged(tensor.file,
+                   "is damaged: tensor {} needs {} bytes, but its offsets are {} and {}",
+                   tensor.name, static_cast<double>(bits) / 8, extent.begin, extent.end);
   }
   return extent;
 }
 
-std::string_view header_text(const std::string& file, std::string_view bytes) {
-  refuse_lfs_pointer(bytes, file);
-  if (bytes.starts_with("GGUF")) {
+std::string header_text(const std::string& file, const StoredBytes& bytes) {
+  const std::string head = bytes.head(64);
+  refuse_lfs_pointer(head, file);
+  if (head.starts_with("GGUF")) {
     refuse_gguf(file);
   }
   if (bytes.size() < kLengthBytes) {
-    reject(file, "is cut short: it has {} bytes", bytes.size());
+    refuse_damaged(file, "is cut short: it has {} bytes", bytes.size());
   }
   std::uint64_t length = 0;
-  std::memcpy(&length, bytes.data(), sizeof length);
+  bytes.read(0, sizeof length, &length);
   if (length == 0) {
-    reject(file, "starts with zeros, as an unfinished download does");
+    refuse_damaged(file, "starts with zeros, as an unfinished download does");
   }
   if (length > kMaxJsonBytes) {
-    reject(file, "is not a safetensors file, or its header is longer than {} MB",
-           kMaxJsonBytes / 1'000'000);
+    refuse_damaged(file, "is not a safetensors file, or its header is longer than {} MB",
+                   kMaxJsonBytes / 1'000'000);
   }
-  if (length > bytes.size() - kLengthBytes) {
-    reject(file, "is cut short: it ends inside its header");
+  if (std::cmp_greater(length, bytes.size() - kLengthBytes)) {
+    refuse_damaged(file, "is cut short: it ends inside its header");
   }
-  return bytes.substr(kLengthBytes, length);
+  return bytes.text(kLengthBytes, static_cast<std::int64_t>(length));
 }
 
 Json parse_header(const std::string& file, std::string_view text) {
@@ -121,68 +109,14 @@ Json parse_header(const std::string& file, std::string_view text) {
     }
     return header;
   } catch (const Error& error) {
-    reject(file, "is not a safetensors file: {}", error.what());
+    refuse_damaged(file, "is not a safetensors file: {}", error.what());
   }
-}
-
-// Where the zeros that end the data begin.
-std::uint64_t start_of_zero_tail(const std::string& file, std::string_view data) {
-  const std::uint64_t first = data.size() - std::min<std::uint64_t>(data.size(), kMaxZeroTailBytes);
-  const std::size_t last = data.substr(first).find_last_not_of('\0');
-  if (last == data.npos && first > 0) {
-    refuse_zero_tail(file, fmt::format("for over {} MiB", kMaxZeroTailBytes >> 20));
-  }
-  return last == data.npos ? 0 : first + last + 1;
-}
-
-void release(const std::uint8_t* start, std::uint64_t bytes) {
-  const std::size_t lead = reinterpret_cast<std::uintptr_t>(start) % getpagesize();
-  madvise(const_cast<std::uint8_t*>(start - lead), lead + bytes, MADV_DONTNEED);
-}
-
-std::shared_ptr<const std::uint8_t> map_bytes(const fs::path& path, std::uint64_t size) {
-  if (size == 0) {
-    return nullptr;  // mmap refuses that length.
-  }
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) {
-    fail("cannot read {}: {}", path.string(), std::generic_category().message(errno));
-  }
-  void* const address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
-  const int reason = errno;
-  close(descriptor);
-  if (address == MAP_FAILED) {
-    fail("cannot map {}: {}", path.string(), std::generic_category().message(reason));
-  }
-  const auto unmap = [address, size](const std::uint8_t*) { munmap(address, size); };
-  return {static_cast<const std::uint8_t*>(address), unmap};
-}
-
-Tensors map_file(const fs::path& path) {
-  std::error_code error;
-  const std::uint64_t size = fs::file_size(path, error);
-  if (error == std::errc::no_such_file_or_directory) {
-    reject(path, "is missing");
-  }
-  if (error) {
-    fail("cannot read {}: {}", path.string(), error.message());
-  }
-  const std::shared_ptr<const std::uint8_t> bytes = map_bytes(path, size);
-  Tensors tensors = read_tensors(path, bytes, size);
-  release(bytes.get(), size);
-  return tensors;
 }
 
 }  // namespace
 
-void Tensor::release_pages() const {
-  release(data.get(), bytes);
-}
-
-Tensors read_tensors(const std::string& file, const std::shared_ptr<const std::uint8_t>& bytes,
-                     std::uint64_t size) {
-  const std::string_view whole(reinterpret_cast<const char*>(bytes.get()), size);
-  const std::string_view text = header_text(file, whole);
+Tensors read_tensors(const std::string& file, const StoredBytes& bytes) {
+  const std::string text = header_text(file, bytes);
   const Json header = parse_header(file, text);
   Tensors tensors;
   std::vector<std::pair<Extent, Tensor*>> placed;
@@ -194,33 +128,34 @@ Tensors read_tensors(const std::string& file, const std::shared_ptr<const std::u
   }
   std::ranges::sort(placed, {}, &std::pair<Extent, Tensor*>::first);
   // The format allows no spare bytes. A badly resumed download has some, and its weights are moved.
-  std::uint64_t end = 0;
+  std::int64_t end = 0;
   for (const auto& [extent, tensor] : placed) {
     if (extent.begin != end) {
-      reject(file, "is damaged: tensor {} {}", tensor->name,
-             extent.begin < end ? "overlaps another" : "has a gap before it");
+      refuse_damaged(file, "is damaged: tensor {} {}", tensor->name,
+                     extent.begin < end ? "overlaps another" : "has a gap before it");
     }
     end = extent.end;
   }
-  const std::uint64_t data_start = kLengthBytes + text.size();
-  if (data_start + end != size) {
-    reject(file, "is {}: it has {} bytes, and its header calls for {}",
-           size < data_start + end ? "cut short" : "too long", size, data_start + end);
+  const std::int64_t data_start = kLengthBytes + std::ssize(text);
+  const StoredBytes data = bytes.part(data_start, bytes.size() - data_start);
+  if (data.size() != end) {
+    refuse_damaged(file, "is {}: it has {} bytes, and its header calls for {}",
+                   data.size() < end ? "cut short" : "too long", bytes.size(),
+                   static_cast<std::uint64_t>(end) + data_start);
   }
-  const std::uint64_t zeros_start = start_of_zero_tail(file, whole.substr(data_start));
+  const std::int64_t zeros_start = start_of_zero_tail(file, data);
   for (const auto& [extent, tensor] : placed) {
-    tensor->data = {bytes, bytes.get() + data_start + extent.begin};
-    tensor->bytes = extent.end - extent.begin;
+    tensor->data = data.part(extent.begin, extent.end - extent.begin);
     tensor->tail_zeros = extent.end - std::clamp(zeros_start, extent.begin, extent.end);
   }
   return tensors;
 }
 
-Tensors map_tensors(const fs::path& folder) {
+Tensors open_tensors(const fs::path& folder) {
   const WeightFiles files = choose_weight_files(names_in(folder), folder);
   Tensors tensors;
   for (const std::string& name : files.names) {
-    Tensors own = map_file(folder / name);
+    Tensors own = read_tensors(folder / name, StoredBytes::of_file(folder / name));
     tensors.merge(own);
     if (!own.empty()) {
       const Tensor& twice = own.begin()->second;
@@ -232,14 +167,10 @@ Tensors map_tensors(const fs::path& folder) {
     const std::string file = folder / name;
     if (const auto found = tensors.find(tensor);
         found == tensors.end() || found->second.file != file) {
-      reject(file, "lacks tensor {}, which {} places there", tensor, kWeightIndex);
+      refuse_damaged(file, "lacks tensor {}, which {} places there", tensor, kWeightIndex);
     }
   }
   return tensors;
-}
-
-void refuse_zero_tail(const std::string& file, std::string_view extent) {
-  reject(file, "ends in zeros {}, as an unfinished download does", extent);
 }
 
 }  // namespace moerun

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "checkpoint/matrix.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/tensor.h"
 
 namespace moerun {
 

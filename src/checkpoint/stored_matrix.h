@@ -1,20 +1,20 @@
-// Matrices whose bytes lie in mapped files.
+// Matrices whose bytes lie in files.
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <vector>
 
 #include "checkpoint/matrix.h"
+#include "checkpoint/stored_bytes.h"
 
 namespace moerun {
 
-// The three arrays of one stored matrix. Those that its format lacks are null.
+// The three arrays of one stored matrix. Those that its format lacks are empty.
 struct StoredRows {
-  std::shared_ptr<const std::uint8_t> codes;
-  std::shared_ptr<const std::uint8_t> scales = nullptr;
-  std::shared_ptr<const std::uint8_t> biases = nullptr;
+  StoredBytes codes;
+  StoredBytes scales{};
+  StoredBytes biases{};
 };
 
 // Which of an expert's stored rows belong to the matrix.
@@ -27,6 +27,10 @@ struct RowSelection {
   [[nodiscard]] std::int64_t index(int expert, int row) const {
     return expert * stored_rows + first + std::int64_t{row} * step;
   }
+
+  // Copies `count` of the matrix's rows from such an array.
+  void read(const StoredBytes& array, std::int64_t row_bytes, int expert, int first_row, int count,
+            std::uint8_t* out) const;
 };
 
 // `arrays` has one entry for each expert, or one that holds them all.
@@ -34,7 +38,10 @@ MatrixPtr stored_matrix(std::string name, MatrixShape shape, Format format,
                         std::vector<StoredRows> arrays, RowSelection selection);
 
 // `floats` is [experts, columns, stored rows].
-MatrixPtr transposed_matrix(std::string name, MatrixShape shape, FloatType type,
-                            std::shared_ptr<const std::uint8_t> floats, RowSelection selection);
+MatrixPtr transposed_matrix(std::string name, MatrixShape shape, FloatType type, StoredBytes floats,
+                            RowSelection selection);
+
+// One matrix, of floats that are in memory.
+MatrixPtr matrix_of_floats(std::string name, MatrixShape shape, FloatType type, const void* floats);
 
 }  // namespace moerun

@@ -1,4 +1,9 @@
 // The commands and their own flags, and the exit status.
+#include <fcntl.h>
+#include <malloc.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
@@ -266,6 +271,22 @@ class Program {
   int status_ = 0;
 };
 
+// A file or a socket would otherwise take a closed stream's number, and receive its text.
+void fill_standard_streams() {
+  for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; ++stream) {
+    if (fcntl(stream, F_GETFD) < 0 && open("/dev/null", O_RDWR) != stream) {
+      fail("descriptor {} is closed, and /dev/null cannot take its place", stream);
+    }
+  }
+}
+
+// glibc reserves 64 MiB of addresses for each thread's heap, and `ulimit -v` counts them all.
+void share_heap_if_addresses_are_limited() {
+  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    mallopt(M_ARENA_MAX, 1);
+  }
+}
+
 }  // namespace
 }  // namespace moerun::cli
 
@@ -273,6 +294,8 @@ int main(int argc, char** argv) {
   using namespace moerun::cli;
   std::signal(SIGPIPE, SIG_IGN);  // `print` reports a closed pipe to its caller.
   try {
+    fill_standard_streams();
+    share_heap_if_addresses_are_limited();
     return Program().run(argc, argv);
   } catch (const std::bad_alloc&) {
     std::fputs("moerun: out of memory\n", stderr);

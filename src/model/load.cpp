@@ -39,7 +39,9 @@ const Family& find_family(const Config& config) {
   const auto model_type = config.get<std::string>("model_type");
   std::string known;
   for (const Family& family : kFamilies) {
-    if (family.model_type == model_type) {
+    // A model with a vision tower has the second type when its text part is saved alone.
+    if (model_type == family.model_type ||
+        model_type == fmt::format("{}_text", family.model_type)) {
       return family;
     }
     known += fmt::format("{}{}", known.empty() ? "" : ", ", family.model_type);

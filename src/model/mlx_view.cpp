@@ -1,6 +1,7 @@
 #include "model/mlx_view.h"
 
 #include <algorithm>
+#include <array>
 
 #include "model/row_view.h"
 
@@ -8,23 +9,54 @@ namespace moerun {
 namespace {
 
 constexpr std::string_view kMlxText = "language_model.";
-constexpr std::string_view kMlxTrunk = "language_model.model.";
+constexpr std::string_view kHead = "lm_head";
 
-bool is_original_convolution(const Tensor& tensor) {
-  return tensor.name.ends_with(".conv1d.weight") && tensor.shape.size() == 3 &&
-         tensor.shape[2] != 1;
+// transformers' own names for some modules, which it saves unless it restores the maker's.
+constexpr std::array<MlxView::Respelling, 5> kRespellings{{
+    {"block_sparse_moe.gate", "mlp.router", ".mlp.router.weight"},
+    {"block_sparse_moe.", "mlp.", ".mlp.experts."},
+    {"moe.input_linear.weight", "moe.experts.gate_up_proj", "moe.experts.gate_up_proj"},
+    {"moe.output_linear.weight", "moe.experts.down_proj", "moe.experts.down_proj"},
+    {"moe.router.layer", "moe.router", "moe.router.weight"},
+}};
+
+// The length of the parents that a text model gets from the classes around it when it is saved:
+// any run of "model." and "language_model.".
+std::size_t wrapping_of(std::string_view name) {
+  constexpr std::string_view kTrunk = "model.";
+  std::string_view rest = name;
+  while (rest.starts_with(kTrunk) || rest.starts_with(kMlxText)) {
+    rest.remove_prefix(rest.find('.') + 1);
+  }
+  return name.size() - rest.size();
 }
 
 }  // namespace
 
 MlxView::MlxView(FileWeights& files, const MakersLayout& layout) : files_(files), layout_(layout) {
-  const auto any_tensor = [&](const auto& test) {
-    return std::ranges::any_of(files.tensors(),
-                               [&](const auto& entry) { return test(entry.second); });
-  };
-  if (any_tensor([](const Tensor& tensor) { return tensor.name.starts_with(kMlxTrunk); })) {
-    layout_.trunk = {};
-    layout_.centred_norms &= any_tensor(is_original_convolution);
+  bool has_mlx_convolution = false;
+  bool has_original_convolution = false;
+  for (const auto& [name, tensor] : files.tensors()) {
+    const std::string& wrapping = *wrappings_.insert(name.substr(0, wrapping_of(name))).first;
+    const std::string_view bare = std::string_view(name).substr(wrapping.size());
+    if (bare.starts_with("layers.")) {
+      trunk_ = trunk_.value_or(wrapping);
+    } else if (bare.starts_with(kHead)) {
+      head_ = head_.value_or(wrapping);
+    }
+    if (name.ends_with(".conv1d.weight") && tensor.shape.size() == 3) {
+      (tensor.shape[2] == 1 ? has_mlx_convolution : has_original_convolution) = true;
+    }
+  }
+  const bool has_mlx_names = trunk_ && trunk_->starts_with(kMlxText);
+  layout_.centred_norms &= has_original_convolution || !(has_mlx_convolution || has_mlx_names);
+  head_ = head_.value_or(std::string(has_mlx_names ? kMlxText : ""));
+  for (const Respelling& respelling : kRespellings) {
+    if (std::ranges::any_of(files.tensors(), [&](const auto& entry) {
+          return entry.first.find(respelling.sign) != std::string::npos;
+        })) {
+      respellings_.push_back(respelling);
+    }
   }
 }
 
@@ -32,7 +64,12 @@ Linear MlxView::linear(const LinearRequest& request) {
   LinearRequest stored = request;
   stored.scope = stored_name(request.scope);
   stored.module = stored_name(request.module);
-  if (auto* other = std::get_if<OtherModule>(&stored.fallback)) {
+  if (auto* each = std::get_if<ModulePerExpert>(&stored.fallback)) {
+    each->list = stored_name(each->list);
+    each->merged.tensor = stored_name(each->merged.tensor);
+  } else if (auto* stack = std::get_if<FusedStack>(&stored.fallback)) {
+    stack->tensor = stored_name(stack->tensor);
+  } else if (auto* other = std::get_if<OtherModule>(&stored.fallback)) {
     other->module = stored_name(other->module);
     if (other->module == layout_.gate_and_up &&
         !files_.tensors().contains(stored.name() + ".weight")) {
@@ -57,12 +94,25 @@ std::vector<float> MlxView::vector(const VectorRequest& request) {
   return values;
 }
 
-std::string MlxView::stored_name(const std::string& name) const {
-  if (layout_.trunk.empty() || !name.starts_with(kMlxText)) {
-    return name;
+void MlxView::skip(const std::string& module) {
+  for (const std::string& wrapping : wrappings_) {
+    files_.skip(wrapping + module.substr(wrapping_of(module)));
   }
-  return name.starts_with(kMlxTrunk) ? std::string(layout_.trunk) + name.substr(kMlxTrunk.size())
-                                     : name.substr(kMlxText.size());
+}
+
+std::string MlxView::stored_name(std::string name) const {
+  const std::size_t wrapping = wrapping_of(name);
+  if (std::string_view(name).substr(wrapping).starts_with(kHead)) {
+    name.replace(0, wrapping, head_.value_or(""));
+  } else if (wrapping > 0 && trunk_) {
+    name.replace(0, wrapping, *trunk_);
+  }
+  for (const Respelling& respelling : respellings_) {
+    if (const std::size_t at = name.find(respelling.ours); at != name.npos) {
+      name.replace(at, respelling.ours.size(), respelling.theirs);
+    }
+  }
+  return name;
 }
 
 }  // namespace moerun

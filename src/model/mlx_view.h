@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,8 +12,6 @@ namespace moerun {
 
 // How a maker's checkpoint differs from MLX's, where a request's fallback cannot say it.
 struct MakersLayout {
-  // The maker's name for MLX's "language_model.model.". Its head is then plain "lm_head".
-  std::string_view trunk{};
   // With original convolutions, norms store gain - 1. A recurrent mixer's own norm never does.
   bool centred_norms = false;
   // A fallback module that holds the rows of a dense gate and then those of up.
@@ -21,17 +21,29 @@ struct MakersLayout {
 // Serves a checkpoint's files as if MLX had converted them. `files` must outlive it.
 class MlxView final : public WeightSource {
  public:
+  // Part of a name, which files spell otherwise if any of their names holds `sign`.
+  struct Respelling {
+    std::string_view ours;
+    std::string_view theirs;
+    std::string_view sign;
+  };
+
   MlxView(FileWeights& files, const MakersLayout& layout);
 
   Linear linear(const LinearRequest& request) override;
   std::vector<float> vector(const VectorRequest& request) override;
-  void skip(const std::string& module) override { files_.skip(stored_name(module)); }
+  void skip(const std::string& module) override;
 
  private:
-  [[nodiscard]] std::string stored_name(const std::string& name) const;
+  [[nodiscard]] std::string stored_name(std::string name) const;
 
   FileWeights& files_;
   MakersLayout layout_;  // Less what these files do not have.
+  // What comes before "layers." and "lm_head" in these files, and before any name.
+  std::optional<std::string> trunk_;
+  std::optional<std::string> head_;
+  std::set<std::string> wrappings_;
+  std::vector<Respelling> respellings_;
 };
 
 }  // namespace moerun

@@ -32,6 +32,32 @@ TEST_F(HostInfo, TheTightestCgroupBoundsFreeMemory) {
   EXPECT_EQ(free_host_bytes(root), 2300);
 }
 
+TEST_F(HostInfo, TheLowerOfACgroupsTwoLimitsCounts) {
+  write("proc/self/cgroup", "0::/\n");
+  write("sys/fs/cgroup/memory.max", "max\n");
+  write("sys/fs/cgroup/memory.high", "4000\n");
+  EXPECT_EQ(free_host_bytes(root), 4000);
+  write("sys/fs/cgroup/memory.max", "3000\n");
+  EXPECT_EQ(free_host_bytes(root), 3000);
+  write("sys/fs/cgroup/memory.high", "2000\n");
+  EXPECT_EQ(free_host_bytes(root), 2000);
+}
+
+TEST_F(HostInfo, LimitsOnMappingsBoundFreeMemory) {
+  write("proc/meminfo", "MemAvailable: 90000000 kB\n");
+  write("proc/self/status", "VmSize:\t 3000 kB\nVmData:\t 1000 kB\n");
+  const auto free_under = [&](const std::string& data, const std::string& addresses) {
+    write("proc/self/limits", "Max data size   " + data + " unlimited bytes\nMax address space " +
+                                  addresses + " unlimited bytes\n");
+    return free_host_bytes(root);
+  };
+  EXPECT_EQ(free_under("unlimited", "unlimited"), 90'000'000LL * 1024);
+  EXPECT_EQ(free_under("unlimited", "1000"), 0);
+  const std::int64_t by_addresses = free_under("unlimited", "20000000000");
+  EXPECT_LT(by_addresses, 20'000'000'000 - 3000 * 1024);
+  EXPECT_EQ(free_under("20000000000", "unlimited"), by_addresses + 2000 * 1024);
+}
+
 TEST_F(HostInfo, ReadsAContainersOldCgroup) {
   write("proc/self/cgroup", "5:cpu:/\n4:memory:/docker/abc\n");
   write("sys/fs/cgroup/memory/memory.limit_in_bytes", "4096\n");

@@ -1,7 +1,10 @@
 // Safetensors files, and the layouts of the matrices in them.
+#include <unistd.h>
+
 #include "checkpoint/file_weights.h"
 #include "checkpoint/fixtures.h"
 #include "checkpoint/new_folder.h"
+#include "checkpoint/output_file.h"
 #include "checkpoint/shard_writer.h"
 
 namespace moerun::fixtures {
@@ -27,7 +30,7 @@ class Safetensors : public ::testing::Test {
                              file_of_b + "\"}}");
   }
   [[nodiscard]] auto refused(std::initializer_list<std::string_view> parts) const {
-    return fails_with([this] { map_tensors(folder.path()); }, parts);
+    return fails_with([this] { open_tensors(folder.path()); }, parts);
   }
 
   Folder folder;
@@ -258,17 +261,42 @@ TEST_F(Layouts, TheBlockMustAgreeWithTheTensors) {
   EXPECT_TRUE(q4_refused({"no scales"}));
 }
 
-TEST_F(Layouts, PagesLeaveMemoryAfterTheFirstReadingAlone) {
-  const auto mapped_kb = [] {
-    const std::string status = read_file("/proc/self/smaps");
-    return std::stol(status.substr(status.find("Rss:", status.find(kSingle)) + 4));
-  };
+TEST_F(Layouts, ATransposedStackOfSeveralBands) {
+  constexpr int kStoredRows = 1100;
+  tensors["l.f"] = counting({2, 3, kStoredRows});
+  const MatrixShape shape{2, kStoredRows / 2, 3};
+  const MatrixPtr odd = read(shape, FusedStack{"f", RowShare::odd, true}).weight;
+  const MatrixPtr second = read(shape, FusedStack{"f", RowShare::second_half, true}).weight;
+  for (const int expert : {1, 0}) {
+    const Values of_odd = values_of(*odd, expert);
+    const Values of_second = values_of(*second, expert);
+    for (int i = 0; i < shape.rows * 3; ++i) {
+      const int column_start = (expert * 3 + i % 3) * kStoredRows;
+      ASSERT_EQ(of_odd[i], column_start + 2 * (i / 3) + 1);
+      ASSERT_EQ(of_second[i], column_start + shape.rows + i / 3);
+    }
+  }
+}
+
+TEST_F(Layouts, AFileIsNeverResidentAndMayBeCut) {
   tensors["l.m.weight"] = counting({1024, 1024});
   const MatrixPtr matrix = read({1, 1024, 1024}).weight;
-  const Values first = values_of(*matrix);
-  EXPECT_LT(mapped_kb(), 64);
-  EXPECT_EQ(values_of(*matrix), first);
-  EXPECT_GE(mapped_kb(), 4096);
+  EXPECT_EQ(values_of(*matrix).back(), 1024 * 1024 - 1);
+  EXPECT_EQ(read_file("/proc/self/maps").find(kSingle), std::string::npos);
+  fs::resize_file(folder.path() / kSingle, 100'000);
+  EXPECT_TRUE(fails_with([&] { values_of(*matrix); }, {kSingle, "was cut while"}));
+}
+
+TEST(OutputFile, NeverTakesAStandardStreamsNumber) {
+  const Folder folder;
+  const int saved = dup(STDIN_FILENO);
+  close(STDIN_FILENO);
+  const OutputFile file(folder.path() / "out", IfExists::fail);
+  EXPECT_EQ(write(STDIN_FILENO, "message", 7), -1);
+  file.write_at(0, "data");
+  dup2(saved, STDIN_FILENO);
+  close(saved);
+  EXPECT_EQ(read_file(folder.path() / "out"), "data");
 }
 
 TEST(Shards, HoldWhatWasWritten) {
@@ -283,7 +311,7 @@ TEST(Shards, HoldWhatWasWritten) {
   const Folder folder;
   write_shards(folder.path(), tensors, [](const std::string&, std::int64_t) {}, 4'000'000);
   EXPECT_TRUE(
-      map_tensors(folder.path()).at("nvfp4.scales").file.ends_with("00002-of-00002.safetensors"));
+      open_tensors(folder.path()).at("nvfp4.scales").file.ends_with("00002-of-00002.safetensors"));
   folder.write("config.json", R"({"quantization": {"bits": 3, "nvfp4": {"mode": "nvfp4"}}})");
   FileWeights files(folder.path(), Config(folder.path() / "config.json"));
   for (const OutputTensor& tensor : tensors) {
@@ -297,7 +325,7 @@ TEST(Shards, HoldWhatWasWritten) {
 TEST(NewFolder, IsRefusedOnADiskWithoutRoom) {
   const Folder folder;
   const auto start = [&] { NewFolder(folder.path() / "out", std::int64_t{1} << 60); };
-  EXPECT_TRUE(fails_with(start, {"out needs", "GB free"}));
+  EXPECT_TRUE(fails_with(start, {"out needs 1152921504.61 GB", "B free"}));
   EXPECT_TRUE(fs::is_empty(folder.path()));
 }
 

@@ -20,10 +20,8 @@ using Values = std::vector<float>;
 constexpr int kColumns = 384;
 
 MatrixPtr float_matrix(const Values& values, int columns = kColumns) {
-  const auto owner = std::make_shared<Values>(values);
-  const StoredRows rows{{owner, reinterpret_cast<const std::uint8_t*>(owner->data())}};
   const MatrixShape shape{1, static_cast<int>(values.size()) / columns, columns};
-  return stored_matrix("weights", shape, Format::floats(FloatType::f32), {rows}, {shape.rows});
+  return matrix_of_floats("weights", shape, FloatType::f32, values.data());
 }
 
 Values round_trip(const Values& values, Format format) {

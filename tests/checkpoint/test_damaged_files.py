@@ -92,6 +92,40 @@ class TestDownloads:
         zero_from(model.weights, int(written * model.weights.stat().st_size))
         refused(model.path, WEIGHTS, AGAIN)
 
+    @pytest.mark.parametrize("case", ["qwen3_moe-hf", "gpt_oss-hf", "granitemoehybrid-mlx"])
+    @pytest.mark.parametrize(("start", "end"), [(0.25, 0.75), (0.05, 0.35), (0.65, 0.95)])
+    def test_such_a_file_that_was_filled_in_pieces(self, copy_of, refused, case, start, end):
+        model = copy_of(case)
+        content = bytearray(model.weights.read_bytes())
+        first, last = int(start * len(content)), int(end * len(content))
+        content[first:last] = bytes(last - first)
+        model.weights.write_bytes(content)
+        refused(model.path, WEIGHTS, "has zeros that cover tensor ", AGAIN)
+
+    def test_such_a_file_with_a_hole_in_a_large_tensor(self, copy_of, refused):
+        model = copy_of("llama-hf")
+        table = model.tensors.pop(name := "model.embed_tokens.weight")
+        model.configure(vocab_size=1 << 21)
+        model.save()
+        start = sum(len(tensor.data) for tensor in model.tensors.values())
+        entry = {"dtype": "BF16", "shape": [1 << 21, 128], "data_offsets": [start, start + 2**29]}
+        edit_header(model, lambda header: header.update({name: entry}))
+        with model.weights.open("r+b") as file:
+            first = file.seek(0, os.SEEK_END)
+            for offset in (0, 100 << 20, 230 << 20, 350 << 20, 450 << 20, 2**29 - len(table.data)):
+                file.seek(first + offset)
+                file.write(table.data)
+        refused(model.path, f"has zeros that cover tensor {name}", AGAIN)
+        model.weights.unlink()
+
+    @pytest.mark.parametrize("name", ["config.json", INDEX])
+    @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+    def test_json_that_is_not_utf8(self, model, refused, name, encoding):
+        model.shard()
+        file = model.path / name
+        file.write_text(file.read_text(), encoding=encoding)
+        refused(model.path, f"{name} must be UTF-8")
+
     def test_such_a_file_that_lacks_only_its_last_norm(self, copy_of, refused):
         model = copy_of("granitemoehybrid-hf")
         model.save_last("model.layers.0.mamba.norm.weight", Tensor("F32", [256], bytes(1024)))

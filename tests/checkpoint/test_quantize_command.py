@@ -1,6 +1,7 @@
 """`moerun quantize`, on the oracle's tiny checkpoints."""
 
 import json
+import os
 import resource
 import shutil
 import signal
@@ -155,3 +156,29 @@ def test_a_stopped_run_leaves_no_output(moerun, quantize, slow_model, tmp_path, 
     assert [path.name for path in tmp_path.iterdir()] == left
     assert not list(tmp_path.rglob("config.json"))
     quantize(MIXTRAL)
+
+
+def test_a_source_that_is_cut_meanwhile_leaves_no_output(moerun, slow_model, tmp_path):
+    model = shutil.copytree(slow_model, tmp_path / "model")
+    command = [moerun, "quantize", model, "out"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "0%" in line)
+        os.truncate(model / "model.safetensors", 1000)
+        assert f"{model}/model.safetensors was cut" in process.stderr.read()
+    assert process.returncode == 1
+    assert list(tmp_path.iterdir()) == [model]
+
+
+@pytest.mark.parametrize("closed", ["2>&-", ">&-", "<&- >&- 2>&-"])
+def test_closed_streams_spoil_no_file(moerun, quantize, logits, tmp_path, closed):
+    def run(*command):
+        subprocess.run(["sh", "-c", f'"$@" {closed}', "sh", *command], cwd=tmp_path, check=True)
+
+    quantize(MIXTRAL)
+    run(moerun, "quantize", MIXTRAL, "quiet", "--format", "q4")
+    for file in (tmp_path / "out").iterdir():
+        assert (tmp_path / "quiet" / file.name).read_bytes() == file.read_bytes()
+    expected = logits("out")
+    flags = ["--ids", "ids.txt", "--device", "reference", "--width", "8", "--logits", "x.npy"]
+    run(moerun, "trace", "out", *flags)
+    assert np.array_equal(np.load(tmp_path / "x.npy"), expected)

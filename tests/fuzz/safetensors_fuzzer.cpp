@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
-#include <memory>
 #include <string>
 #include <string_view>
 
@@ -15,12 +14,9 @@ namespace {
 constexpr std::size_t kLengthBytes = 8;
 
 void read_file_of(std::string_view file) {
-  // A copy of the exact size, so that AddressSanitizer sees a read past its end.
-  const std::shared_ptr<std::uint8_t[]> copy(new std::uint8_t[file.size()]);
-  std::ranges::copy(file, copy.get());
   moerun::Tensors tensors;
   try {
-    tensors = moerun::read_tensors("input", {copy, copy.get()}, file.size());
+    tensors = moerun::read_tensors("input", moerun::StoredBytes::of_memory(std::string(file)));
   } catch (const moerun::Error&) {
     return;
   }
@@ -28,12 +24,11 @@ void read_file_of(std::string_view file) {
   std::memcpy(&used, file.data(), kLengthBytes);
   used += kLengthBytes;
   for (const auto& [name, tensor] : tensors) {
-    const std::uint8_t* const start = tensor.data.get();
-    const std::uint64_t zeros = std::count(start, start + tensor.bytes, 0);
-    if (zeros < tensor.tail_zeros) {
+    const std::string bytes = tensor.data.head(tensor.data.size());
+    if (std::ranges::count(bytes, 0) < tensor.tail_zeros) {
       std::abort();
     }
-    used += tensor.bytes;
+    used += bytes.size();
   }
   if (used != file.size()) {
     std::abort();

@@ -50,6 +50,7 @@ class MockHub:
         self.files = files
         self.requests: list[Request] = []
         self.gate_token: str | None = None
+        self.expired_token: str | None = None
         self.honours_ranges = True
         self.git_hash = "sha1"
         # By the end of a path: changes to make to its next responses, one each.
@@ -112,6 +113,8 @@ class MockHub:
 
     def _route(self, request: Request, query: str) -> Response:
         path = request.path
+        if request.token and request.token == self.expired_token:
+            return Response(401, b"Invalid credentials in Authorization header")
         if path.startswith("/lfs/"):
             return self._content(path.removeprefix("/lfs/"), request.offset)
         if path.startswith(f"/{MODEL}/resolve/"):

@@ -187,6 +187,13 @@ def test_shards_without_an_index_or_with_a_stale_one(user, hub, index):
     assert user.locate(HF_HUB_OFFLINE="1").name == hub.commit
 
 
+def test_an_index_that_names_a_subfolder(user, hub):
+    vision = "optiq/optiq_vision.safetensors"
+    hub.files |= {INDEX: index_of(*SHARDS, vision), vision: b"tower"}
+    assert (user.locate() / vision).read_bytes() == b"tower"
+    assert user.locate(HF_HUB_OFFLINE="1").name == hub.commit
+
+
 def test_a_repository_that_git_hashes_with_sha256(user, hub):
     hub.git_hash = "sha256"
     assert contents(user.locate()) == WHOLE
@@ -432,6 +439,21 @@ def test_the_token_goes_to_the_hub_alone(user, hub, source):
         (hub.url, "hf_secret"),
         (hub.storage_url, None),
     }
+
+
+def test_an_expired_token_does_not_block_a_public_model(user, hub):
+    hub.expired_token = "hf_old"
+    for files in (TEXT | {"model.safetensors": b"weights"}, WHOLE):
+        hub.files, hub.requests = files, []
+        assert contents(user.locate(HF_TOKEN="hf_old")) == files
+        assert user.said.count("the hub refuses your token") == 1
+        assert [request.token for request in hub.requests].count("hf_old") == 1
+    assert "your token is valid" in user.refusal("all", "maker/private", HF_TOKEN="hf_old")
+
+
+def test_the_token_can_be_withheld(user, hub):
+    user.locate(HF_TOKEN="hf_secret", HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
+    assert {request.token for request in hub.requests} == {None}
 
 
 def test_a_link_to_the_next_page_cannot_change_the_host(user, hub):

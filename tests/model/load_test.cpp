@@ -51,9 +51,8 @@ class Edited : public ::testing::Test {
       const std::string& name, std::string_view changes,
       const std::function<void(TestTensors&)>& edit = [](TestTensors&) {}) const {
     TestTensors tensors;
-    for (const auto& [key, tensor] : map_tensors(oracle_case(name))) {
-      const std::uint8_t* const data = tensor.data.get();
-      tensors[key] = {tensor.type, tensor.shape, {data, data + tensor.bytes}};
+    for (const auto& [key, tensor] : open_tensors(oracle_case(name))) {
+      tensors[key] = {tensor.type, tensor.shape, tensor.data.head(tensor.data.size())};
     }
     edit(tensors);
     folder.write("model.safetensors", safetensors_file(tensors));

@@ -1,6 +1,7 @@
 #include "backend/cpu/arena.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -17,11 +18,24 @@ Arena::~Arena() {
   }
 }
 
+// `ulimit -v` counts pages that are never touched, and a memory plan does not.
+void Arena::give_back_unused() {
+  const auto page = static_cast<std::size_t>(getpagesize());
+  if (unused_.size() >= page) {
+    std::span<std::byte>& last = mappings_.back();
+    const std::size_t kept = round_up(last.size() - unused_.size(), page);
+    munmap(last.data() + kept, last.size() - kept);
+    last = last.first(kept);
+  }
+  unused_ = {};
+}
+
 void* Arena::allocate_bytes(std::size_t bytes) {
   constexpr std::size_t kCacheLine = 64;
   constexpr std::size_t kSmallestMapping = 128 << 20;  // Small matrices share huge pages.
   bytes = round_up(bytes, kCacheLine);
   if (bytes > unused_.size()) {
+    give_back_unused();
     const std::size_t size = std::max(bytes, kSmallestMapping);
     void* const start = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

@@ -23,6 +23,7 @@ class Arena {
   }
 
  private:
+  void give_back_unused();
   void* allocate_bytes(std::size_t bytes);
 
   std::vector<std::span<std::byte>> mappings_;

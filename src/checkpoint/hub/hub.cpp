@@ -43,6 +43,11 @@ bool is_plain_name(std::string_view name) {
   });
 }
 
+bool is_plain_path(const fs::path& path) {
+  return std::ranges::all_of(path,
+                             [](const fs::path& part) { return is_plain_name(part.native()); });
+}
+
 bool is_hub_id(std::string_view model) {
   const std::size_t slash = model.find('/');
   return slash != model.npos && is_plain_name(model.substr(0, slash)) &&
@@ -103,7 +108,7 @@ fs::path download(hub::Remote& remote, const std::string& commit, const hub::Cac
       cache.fill(remote, commit, {listed(kWeightIndex)});
     }
     for (const std::string& name : choose_weight_files(names, cache.snapshot(commit)).names) {
-      if (!is_plain_name(name)) {
+      if (!is_plain_path(name)) {
         fail("the weights are said to be in '{}', which is not a plain file name", name);
       }
       wanted.push_back(listed(name));
@@ -118,7 +123,7 @@ fs::path download(hub::Remote& remote, const std::string& commit, const hub::Cac
 }
 
 fs::path locate_on_hub(const std::string& id, ModelFiles files, const ConfigCheck& check) {
-  const hub::Settings settings = hub::Settings::from_environment();
+  hub::Settings settings = hub::Settings::from_environment();
   const hub::Cache cache(settings.cache, id);
   const std::optional<fs::path> cached = cached_snapshot(cache, files);
   if (settings.offline) {
@@ -128,10 +133,14 @@ fs::path locate_on_hub(const std::string& id, ModelFiles files, const ConfigChec
     return *cached;
   }
   try {
+    hub::Settings first = settings;
+    if (cached) {
+      first.stall_seconds = std::min(settings.stall_seconds, kCachedStallSeconds);
+    }
+    hub::Remote asked_first(first, id);
+    const std::string commit = asked_first.head(cached ? 1 : kAttempts);
+    settings.token = asked_first.token();
     hub::Remote remote(settings, id);
-    hub::Settings hurried = settings;
-    hurried.stall_seconds = std::min(settings.stall_seconds, kCachedStallSeconds);
-    const std::string commit = cached ? hub::Remote(hurried, id).head(1) : remote.head(kAttempts);
     return download(remote, commit, cache, files, check);
   } catch (const std::runtime_error& error) {
     if (!cached) {

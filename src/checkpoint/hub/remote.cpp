@@ -65,13 +65,10 @@ std::string next_query(const std::string& link) {
 }  // namespace
 
 Remote::Remote(const Settings& settings, std::string id)
-    : http_(settings),
-      endpoint_(settings.endpoint),
-      id_(std::move(id)),
-      has_token_(!settings.token.empty()) {}
+    : settings_(settings), http_(settings), id_(std::move(id)) {}
 
 std::string Remote::head(int attempts) {
-  const std::string url = fmt::format("{}/api/models/{}/revision/main", endpoint_, id_);
+  const std::string url = fmt::format("{}/api/models/{}/revision/main", settings_.endpoint, id_);
   const Json model = parse_json(get_page(url, attempts).body, url);
   try {
     return checked_digest(model.at("sha"), url);
@@ -81,7 +78,7 @@ std::string Remote::head(int attempts) {
 }
 
 std::map<std::string, RemoteFile> Remote::list(const std::string& commit) {
-  const std::string url = fmt::format("{}/api/models/{}/tree/{}", endpoint_, id_, commit);
+  const std::string url = fmt::format("{}/api/models/{}/tree/{}", settings_.endpoint, id_, commit);
   std::map<std::string, RemoteFile> files;
   const auto add = [&](const Json& entry) {
     const bool lfs = entry.contains("lfs") && !entry["lfs"].is_null();
@@ -116,10 +113,11 @@ std::map<std::string, RemoteFile> Remote::list(const std::string& commit) {
 
 void Remote::read(const std::string& commit, const RemoteFile& file, std::uint64_t offset,
                   const ByteSink& sink) {
-  const std::string url = fmt::format("{}/{}/resolve/{}/{}", endpoint_, id_, commit, file.name);
+  const std::string url =
+      fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, id_, commit, file.name);
   for (int failures = 0; offset < file.size;) {
     const std::uint64_t start = offset;
-    Reply reply = http_.get(url, start, [&](std::string_view bytes) {
+    Reply reply = get(url, start, [&](std::string_view bytes) {
       if (bytes.size() > file.size - offset) {
         fail("{} is longer than the {} bytes that the hub lists", url, file.size);
       }
@@ -136,10 +134,31 @@ void Remote::read(const std::string& commit, const RemoteFile& file, std::uint64
   }
 }
 
+// A login expires, and the hub then refuses it even for a model that anyone may read.
+Reply Remote::get(const std::string& url, std::uint64_t offset, const ByteSink& sink) {
+  Reply reply = http_.get(url, offset, sink);
+  if (reply.status != 401 || token().empty()) {
+    return reply;
+  }
+  Settings anonymous = settings_;
+  anonymous.token.clear();
+  Http without_token(anonymous);
+  reply = without_token.get(url, offset, sink);
+  if (reply.accepted()) {
+    fmt::print(stderr,
+               "warning: the hub refuses your token, so {} is fetched without it. To renew it, run "
+               "`hf auth login` or change HF_TOKEN\n",
+               id_);
+    settings_ = std::move(anonymous);
+    http_ = std::move(without_token);
+  }
+  return reply;
+}
+
 Remote::Page Remote::get_page(const std::string& url, int attempts) {
   for (int failures = 1;; ++failures) {
     std::string body;
-    const Reply reply = http_.get(url, 0, [&](std::string_view bytes) {
+    const Reply reply = get(url, 0, [&](std::string_view bytes) {
       body += bytes;
       if (body.size() > kMaxJsonBytes) {
         fail("{} is too long for a listing", url);
@@ -164,8 +183,8 @@ void Remote::prepare_retry(const Reply& reply, const std::string& url, int failu
   if (status == 401 || status == 403 || (status == 404 && code != "EntryNotFound")) {
     fail("the hub has no such model, or keeps it private ({} from {}). Check the spelling; {}",
          status_text(reply), url,
-         has_token_ ? "also check that your token is valid and may read it"
-                    : "for a private model, set HF_TOKEN");
+         !token().empty() ? "also check that your token is valid and may read it"
+                          : "for a private model, set HF_TOKEN");
   }
   const bool passing = !reply.fault.empty() || status == 408 || status == 429 || status >= 500;
   const std::chrono::seconds asked = asked_pause(reply);
@@ -180,7 +199,7 @@ void Remote::prepare_retry(const Reply& reply, const std::string& url, int failu
 
 void Remote::refuse_gated() const {
   fail("the model is gated. Ask for access at {}/{}, and set HF_TOKEN to a token of that account",
-       endpoint_, id_);
+       settings_.endpoint, id_);
 }
 
 }  // namespace moerun::hub

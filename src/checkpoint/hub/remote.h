@@ -34,19 +34,21 @@ class Remote {
   void read(const std::string& commit, const RemoteFile& file, std::uint64_t offset,
             const ByteSink& sink);
 
+  [[nodiscard]] const std::string& token() const { return settings_.token; }
+
  private:
   struct Page {
     std::string body;
     std::string next_query;  // Empty on the last page.
   };
+  Reply get(const std::string& url, std::uint64_t offset, const ByteSink& sink);
   Page get_page(const std::string& url, int attempts);
   void prepare_retry(const Reply& reply, const std::string& url, int failures, int attempts) const;
   [[noreturn]] void refuse_gated() const;
 
+  Settings settings_;  // Without the token, once the hub has refused that.
   Http http_;
-  std::string endpoint_;
   std::string id_;
-  bool has_token_;
 };
 
 }  // namespace moerun::hub

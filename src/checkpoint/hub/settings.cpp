@@ -60,18 +60,21 @@ fs::path path_variable(const char* name, const fs::path& fallback) {
   return with_variables(at_home ? home_folder() + value.substr(1) : value);
 }
 
+bool is_true(std::string value) {
+  std::ranges::transform(value, value.begin(), [](unsigned char c) { return std::tolower(c); });
+  return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
 std::string find_token(const fs::path& token_file) {
+  if (is_true(variable("HF_HUB_DISABLE_IMPLICIT_TOKEN"))) {
+    return "";
+  }
   std::string token = variable("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN"));
   if (token.empty() && access(token_file.c_str(), R_OK) == 0) {
     token = read_file(token_file);
   }
   std::erase_if(token, [](unsigned char c) { return std::isgraph(c) == 0; });
   return token;
-}
-
-bool is_true(std::string value) {
-  std::ranges::transform(value, value.begin(), [](unsigned char c) { return std::tolower(c); });
-  return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 
 long seconds_variable(const char* name, const std::string& fallback) {

@@ -20,6 +20,6 @@ ModelDescription describe_qwen3_5_moe(const ModelSource& source);
 ModelDescription describe_qwen3_moe(const ModelSource& source);
 
 constexpr MakersLayout kGraniteLayout{.gate_and_up = "shared_mlp.input_linear"};
-constexpr MakersLayout kQwen35Layout{.trunk = "model.language_model.", .centred_norms = true};
+constexpr MakersLayout kQwen35Layout{.centred_norms = true};
 
 }  // namespace moerun

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "base/files.h"
 
 namespace moerun::bpe {
 namespace {
@@ -156,6 +157,7 @@ class Reader {
 
 File::File(std::string_view text, std::string name)
     : document_(std::make_shared<json>()), name_(std::move(name)) {
+  refuse_wide_json(text, name_);
   Reader reader(name_, *document_, tables);
   json::sax_parse(text, &reader);
 }
