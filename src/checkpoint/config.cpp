@@ -10,83 +10,58 @@
 namespace moerun {
 namespace {
 
-// Each returns what the value should have been, or nothing if it was read.
-using Complaint = std::optional<std::string_view>;
-
-Complaint convert(const Json& value, bool& out) {
-  if (!value.is_boolean()) {
-    return "true or false";
-  }
-  out = value.get<bool>();
-  return std::nullopt;
+void read(const Field& field, bool& out) {
+  out = field.flag();
 }
 
-Complaint convert(const Json& value, double& out) {
-  if (!value.is_number()) {
-    return "a number";
-  }
-  out = value.get<double>();
-  return std::nullopt;
+void read(const Field& field, double& out) {
+  out = field.number();
 }
 
-Complaint convert(const Json& value, int& out) {
-  double number = 0;
-  if (convert(value, number) || number != std::floor(number) ||
-      std::abs(number) > std::numeric_limits<int>::max()) {
-    return "a whole number below 2^31";
-  }
-  out = static_cast<int>(number);
-  return std::nullopt;
+void read(const Field& field, int& out) {
+  out = field.integer(-std::numeric_limits<int>::max(), std::numeric_limits<int>::max());
 }
 
-Complaint convert(const Json& value, std::string& out) {
-  if (!value.is_string()) {
-    return "a string";
-  }
-  out = value.get<std::string>();
-  return std::nullopt;
+void read(const Field& field, std::string& out) {
+  out = field.text();
 }
 
 template <class T>
-Complaint convert(const Json& value, std::vector<T>& out) {
-  const std::string_view kind = std::is_same_v<T, int>      ? "a list of whole numbers"
-                                : std::is_same_v<T, double> ? "a list of numbers"
-                                                            : "a list of strings";
-  if (!value.is_array()) {
-    return kind;
-  }
-  for (const Json& item : value) {
-    // JSON has no infinity. This is how transformers writes the open end of a range.
-    static const Json kOpenEnd = {{"__float__", "Infinity"}};
-    static const Json kInfinity = HUGE_VAL;
-    if (convert(item == kOpenEnd ? kInfinity : item, out.emplace_back())) {
-      return kind;
+void read(const Field& field, std::vector<T>& out) {
+  // JSON has no infinity. This is how transformers writes the open end of a range.
+  static const Json kOpenEnd = {{"__float__", "Infinity"}};
+  for (const Field& item : field.items()) {
+    if constexpr (std::is_same_v<T, double>) {
+      out.push_back(item.json() == kOpenEnd ? HUGE_VAL : item.number());
+    } else {
+      read(item, out.emplace_back());
     }
   }
-  return std::nullopt;
 }
 
 }  // namespace
 
 Config::Config(const std::filesystem::path& file)
-    : file_(file.string()), root_(std::make_shared<const Json>(read_json_file(file))) {
+    : root_(std::make_shared<const Json>(read_json_file(file))),
+      object_(*root_, "", file.string()) {
   if (!root_->is_object()) {
-    fail("{} is not a JSON object", file_);
+    object_.reject("is not a JSON object");
   }
-  index(*root_);
+  index();
 }
 
-void Config::index(const Json& object) {
-  auto fields = std::make_shared<Fields>(object.size());
-  for (const auto& [key, value] : object.get_ref<const Json::object_t&>()) {
+void Config::index() {
+  auto fields = std::make_shared<Fields>(object_.json().size());
+  for (const auto& [key, value] : object_.json().get_ref<const Json::object_t&>()) {
     fields->emplace(key, &value);
   }
   fields_ = std::move(fields);
 }
 
-const Json* Config::field(std::string_view key) const {
+Field Config::field(std::string_view key) const {
+  static const Json absent;
   const auto found = fields_->find(key);
-  return found == fields_->end() || found->second->is_null() ? nullptr : found->second;
+  return object_.member(key, found == fields_->end() ? absent : *found->second);
 }
 
 bool Config::is_null(std::string_view key) const {
@@ -94,22 +69,17 @@ bool Config::is_null(std::string_view key) const {
 }
 
 bool Config::has_section(std::string_view key) const {
-  return has(key) && field(key)->is_object();
+  return field(key).json().is_object();
 }
 
 template <class T>
 T Config::get(std::string_view key, std::optional<T> fallback) const {
-  const Json* const value = field(key);
-  if (value == nullptr) {
-    if (!fallback) {
-      reject(key, "it is needed");
-    }
+  const Field value = field(key);
+  if (!value && fallback) {
     return *std::move(fallback);
   }
   T result{};
-  if (const Complaint kind = convert(*value, result)) {
-    reject(key, fmt::format("it must be {}", *kind));
-  }
+  read(value.required(), result);
   return result;
 }
 
@@ -142,21 +112,16 @@ double Config::positive(std::string_view key, std::optional<double> fallback) co
 
 Config Config::section(std::string_view key) const {
   if (!has_section(key)) {
-    reject(key, "it must be an object");
+    field(key).must_be("an object");
   }
   Config inner = *this;
-  inner.scope_ = fmt::format("{}{}.", scope_, key);
-  inner.index(*field(key));
+  inner.object_ = field(key);
+  inner.index();
   return inner;
 }
 
 void Config::reject(std::string_view key, std::string_view complaint) const {
-  constexpr std::size_t kLongestShown = 80;
-  std::string shown = has(key) ? field(key)->dump(-1, ' ', true) : "missing";
-  if (shown.size() > kLongestShown) {
-    shown = shown.substr(0, kLongestShown) + "...";
-  }
-  fail("{}: {}{} is {}, but {}", file_, scope_, key, shown, complaint);
+  field(key).reject_value(complaint);
 }
 
 }  // namespace moerun

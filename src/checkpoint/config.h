@@ -7,7 +7,7 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "base/files.h"
+#include "base/json_field.h"
 
 namespace moerun {
 
@@ -16,7 +16,7 @@ class Config {
  public:
   explicit Config(const std::filesystem::path& file);
 
-  [[nodiscard]] bool has(std::string_view key) const { return field(key) != nullptr; }
+  [[nodiscard]] bool has(std::string_view key) const { return static_cast<bool>(field(key)); }
   [[nodiscard]] bool has_section(std::string_view key) const;
   [[nodiscard]] bool is_null(std::string_view key) const;
   [[nodiscard]] bool empty() const { return fields_->empty(); }
@@ -53,7 +53,7 @@ class Config {
     }
   }
 
-  [[nodiscard]] const std::string& file() const { return file_; }
+  [[nodiscard]] const std::string& file() const { return object_.file(); }
 
   static constexpr int kMaxSize = 1 << 24;
 
@@ -61,13 +61,12 @@ class Config {
   // A quantization block may have thousands of fields, and Json's look-ups are linear.
   using Fields = std::unordered_map<std::string_view, const Json*>;
 
-  void index(const Json& object);
-  [[nodiscard]] const Json* field(std::string_view key) const;
+  void index();
+  [[nodiscard]] Field field(std::string_view key) const;
 
-  std::string file_;
-  std::string scope_;  // The keys that lead here, each followed by a dot.
   std::shared_ptr<const Json> root_;
-  std::shared_ptr<const Fields> fields_;  // These point into root_.
+  Field object_;  // It and the fields point into root_.
+  std::shared_ptr<const Fields> fields_;
 };
 
 }  // namespace moerun

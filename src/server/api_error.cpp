@@ -2,8 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/json_field.h"
 #include "server/json.h"
-#include "text/json_field.h"
 
 namespace moerun::server {
 namespace {

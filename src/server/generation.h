@@ -7,11 +7,11 @@
 #include <string_view>
 #include <vector>
 
+#include "base/json_field.h"
 #include "engine/request.h"
 #include "server/json.h"
 #include "server/reply.h"
 #include "server/served_model.h"
-#include "text/json_field.h"
 
 namespace moerun::server {
 

@@ -4,9 +4,9 @@
 
 #include <ctime>
 
+#include "base/json_field.h"
 #include "runner/random_number.h"
 #include "server/json.h"
-#include "text/json_field.h"
 
 namespace moerun::server {
 

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/json_field.h"
 #include "text/chat/normalize.h"
-#include "text/json_field.h"
 #include "text/reply/text_stream.h"
 #include "text/utf8.h"
 

@@ -4,10 +4,10 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "base/json_field.h"
 #include "base/lfs_pointer.h"
 #include "text/chat/variables.h"
 #include "text/jinja/template.h"
-#include "text/json_field.h"
 
 namespace moerun {
 namespace {

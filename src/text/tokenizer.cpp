@@ -46,7 +46,7 @@ using Stretches = std::map<std::size_t, std::size_t>;
 
 struct Tokenizer::Parts {
   explicit Parts(bpe::File file)
-      : merger(file.root()["model"], std::move(file.tables)),
+      : merger(file.root()["model"].required(), std::move(file.tables)),
         added_tokens(bpe::read_added_tokens(file.root()["added_tokens"], merger)),
         normalizer(bpe::read_normalizer(file.root()["normalizer"])),
         pre_tokenizer(file.root()["pre_tokenizer"]),

@@ -219,7 +219,7 @@ TEST(File, ThatIsDamagedNamesTheFault) {
   expect_refused("", " is not valid JSON");
   expect_refused(letters_json().substr(0, 70), " is not valid JSON");
   expect_refused(std::string(100'000, '['), " nests more than 64 levels");
-  expect_refused("[]", " must be an object");
+  expect_refused("[]", " is [], but it must be an object");
   expect_refused("{}", ": model is missing");
   expect_refused(R"({"model": {"merges": []}})", ": model.vocab must be");
   expect_refused(letters_json("", R"("dropout": null)"), ": model.merges is missing");
@@ -233,7 +233,7 @@ TEST(File, ThatIsDamagedNamesTheFault) {
   }
   expect_refused(letters_json("", R"("merges": ["c a"])"), R"(: model.merges[0] needs "ca")");
   expect_refused(letters_json(R"("added_tokens": [{"content": "x", "lstrip": 1}],)"),
-                 ": added_tokens[0].lstrip must be true or false");
+                 ": added_tokens[0].lstrip is 1, but it must be true or false");
 }
 
 }  // namespace

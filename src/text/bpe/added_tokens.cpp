@@ -41,9 +41,6 @@ std::size_t skip_space(std::string_view text, std::size_t from) {
 
 AddedTokens read_added_tokens(const Field& list, const Merger& merger) {
   AddedTokens tokens;
-  if (list.is_null()) {
-    return tokens;
-  }
   // Like Python's tokenizers, which models are trained with, this goes by order and not by "id".
   auto next_id = static_cast<TokenId>(merger.vocab().size());
   for (const Field& entry : list.items()) {

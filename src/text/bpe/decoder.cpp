@@ -22,13 +22,13 @@ std::string decode_fallback_byte(std::string_view token) {
 }  // namespace
 
 Decoder::Decoder(const Field& field) : steps_(field) {
-  if (field.is_null()) {  // Then tokens are joined with spaces.
+  if (!field) {  // Then tokens are joined with spaces.
     steps_.add([](std::string_view token) { return " " + std::string(token); });
     strips_leading_space_ = true;
   }
   bool is_fused = false;   // Later steps would see the whole text as one token.
   bool has_bytes = false;  // Later steps would see characters that span tokens.
-  for (const Field& step : field.steps("decoders")) {
+  for (const Field& step : steps_of(field, "decoders")) {
     const std::string type = step["type"].text();
     if (type == "Strip" && is_fused) {
       add_strip(step);

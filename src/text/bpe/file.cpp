@@ -9,23 +9,23 @@
 namespace moerun::bpe {
 namespace {
 
-using nlohmann::json;
-
 // Tables are indexed by id, so a damaged id must not size them. Real ones stay under 300,000.
 constexpr std::uint64_t kIdLimit = 1U << 22U;
 constexpr std::size_t kMaxDepth = 64;
+// Of an object other than the vocabulary, since look-ups are linear.
+constexpr std::size_t kMaxMembers = 1024;
 
 // Receives nlohmann's SAX events. Builds the document, but diverts the long tables.
 class Reader {
  public:
-  Reader(const std::string& name, json& document, Tables& tables)
+  Reader(const std::string& name, Json& document, Tables& tables)
       : name_(name), document_(document), tables_(tables) {}
 
   bool null() { return add(nullptr); }
   bool boolean(bool value) { return add(value); }
   bool number_integer(std::int64_t value) { return add(value); }
   bool number_float(double value, const std::string& /*text*/) { return add(value); }
-  bool binary(json::binary_t& value) { return add(value); }
+  bool binary(Json::binary_t& value) { return add(value); }
 
   bool number_unsigned(std::uint64_t value) {
     if (place_ != Place::kVocab || value >= kIdLimit) {
@@ -53,7 +53,7 @@ class Reader {
   }
 
   bool start_object(std::size_t /*size*/) {
-    open(json::object(), "vocab", Place::kVocab);
+    open(Json::object(), "vocab", Place::kVocab);
     return true;
   }
 
@@ -62,7 +62,7 @@ class Reader {
       place_ = Place::kMergePair;
       pair_lengths_.clear();
     } else {
-      open(json::array(), "merges", Place::kMerges);
+      open(Json::array(), "merges", Place::kMerges);
     }
     return true;
   }
@@ -86,7 +86,7 @@ class Reader {
   }
 
   bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
-                   const json::exception& error) {
+                   const Json::exception& error) {
     fail("{} is not valid JSON: {}. If its download was cut, download it again", name_,
          error.what());
   }
@@ -94,7 +94,7 @@ class Reader {
  private:
   enum class Place { kDocument, kVocab, kMerges, kMergePair };
 
-  json& insert(json value) {
+  Json& insert(Json value) {
     if (place_ == Place::kVocab) {
       fail("{}: model.vocab[\"{}\"] must be an id below {}", name_, key_, kIdLimit);
     }
@@ -104,17 +104,20 @@ class Reader {
     if (open_.empty()) {
       return document_ = std::move(value);
     }
-    json& parent = *open_.back();
+    Json& parent = *open_.back();
+    if (parent.is_object() && parent.size() == kMaxMembers) {
+      fail("{} has more than {} members in one object", name_, kMaxMembers);
+    }
     return (parent.is_array() ? parent.emplace_back() : parent[key_]) = std::move(value);
   }
 
-  bool add(json value) {
+  bool add(Json value) {
     insert(std::move(value));
     return true;
   }
 
   // Enters an object or a list, which is the table `table` if it is the model's `table_key`.
-  void open(json container, std::string_view table_key, Place table) {
+  void open(Json container, std::string_view table_key, Place table) {
     if (open_.size() == kMaxDepth) {
       fail("{} nests more than {} levels deep", name_, kMaxDepth);
     }
@@ -144,9 +147,9 @@ class Reader {
   }
 
   const std::string& name_;
-  json& document_;
+  Json& document_;
   Tables& tables_;
-  std::vector<json*> open_;
+  std::vector<Json*> open_;
   std::string key_;
   std::vector<std::size_t> pair_lengths_;
   Place place_ = Place::kDocument;
@@ -156,88 +159,29 @@ class Reader {
 }  // namespace
 
 File::File(std::string_view text, std::string name)
-    : document_(std::make_shared<json>()), name_(std::move(name)) {
+    : document_(std::make_shared<Json>()), name_(std::move(name)) {
   refuse_wide_json(text, name_);
   Reader reader(name_, *document_, tables);
-  json::sax_parse(text, &reader);
+  Json::sax_parse(text, &reader);
 }
 
-Field::Field(const json* value, std::string file, std::string path)
-    : value_(value), file_(std::move(file)), path_(std::move(path)) {}
-
-Field Field::operator[](const std::string& key) const {
-  static const json missing;
-  require(value_->is_object(), "an object");
-  const auto member = value_->find(key);
-  return {member == value_->end() ? &missing : &*member, file_,
-          path_.empty() ? key : path_ + "." + key};
-}
-
-std::vector<Field> Field::items() const {
-  require(value_->is_array(), "a list");
-  std::vector<Field> items;
-  for (const json& item : *value_) {
-    items.emplace_back(&item, file_, fmt::format("{}[{}]", path_, items.size()));
-  }
-  return items;
-}
-
-std::vector<Field> Field::steps(const std::string& key) const {
-  if (is_null()) {
+std::vector<Field> steps_of(const Field& field, std::string_view key) {
+  if (!field) {
     return {};
   }
-  if ((*this)["type"].text() != "Sequence") {
-    return {*this};
+  if (field["type"].text() != "Sequence") {
+    return {field};
   }
   std::vector<Field> steps;
-  for (const Field& item : (*this)[key].items()) {
-    const std::vector<Field> inner = item.steps(key);
+  for (const Field& item : field[key].required().items()) {
+    const std::vector<Field> inner = steps_of(item, key);
     steps.insert(steps.end(), inner.begin(), inner.end());
   }
   return steps;
 }
 
-bool Field::is_null() const {
-  return value_->is_null();
-}
-
-std::string Field::text() const {
-  require(value_->is_string(), "a string");
-  return value_->get<std::string>();
-}
-
-bool Field::flag_or(bool if_null) const {
-  require(is_null() || value_->is_boolean(), "true or false");
-  return is_null() ? if_null : value_->get<bool>();
-}
-
-double Field::number() const {
-  require(value_->is_number(), "a number");
-  return value_->get<double>();
-}
-
-TokenId Field::id() const {
-  require(value_->is_number_unsigned() && value_->get<std::uint64_t>() < kIdLimit,
-          fmt::format("an id below {}", kIdLimit));
-  return value_->get<TokenId>();
-}
-
-std::string Field::place() const {
-  return path_.empty() ? file_ : file_ + ": " + path_;
-}
-
-void Field::reject(std::string_view problem) const {
-  fail("{} {}", place(), problem);
-}
-
-void Field::unsupported() const {
-  fail("{} is {}, which is not supported", place(), value_->dump());
-}
-
-void Field::require(bool holds, std::string_view kind) const {
-  if (!holds) {
-    fail("{} {} {}", place(), is_null() ? "is missing: it must be" : "must be", kind);
-  }
+TokenId read_id(const Field& field) {
+  return field.integer(0, static_cast<int>(kIdLimit) - 1);
 }
 
 }  // namespace moerun::bpe

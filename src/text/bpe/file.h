@@ -1,49 +1,21 @@
 #pragma once
 
 #include <memory>
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "base/json_field.h"
 #include "base/numeric.h"
 
 namespace moerun::bpe {
 
-// A value in a tokenizer.json, which knows its place there. Reading it as the wrong type throws an
-// Error that names the file and the field. Valid for as long as its File. Unlike a request's
-// Json, its objects are sorted maps, so that one of any size is read in about linear time.
-class Field {
- public:
-  Field(const nlohmann::json* value, std::string file, std::string path);
+// The members of a {"type": "Sequence", key: [...]}, at any depth. Null has no steps, and any other
+// value is its own only step.
+std::vector<Field> steps_of(const Field& field, std::string_view key);
 
-  // A missing member is null.
-  [[nodiscard]] Field operator[](const std::string& key) const;
-  [[nodiscard]] std::vector<Field> items() const;
-
-  // The members of a {"type": "Sequence", key: [...]}, at any depth. Null has no steps, and any
-  // other value is its own only step.
-  [[nodiscard]] std::vector<Field> steps(const std::string& key) const;
-
-  [[nodiscard]] bool is_null() const;
-  [[nodiscard]] std::string text() const;
-  [[nodiscard]] bool flag_or(bool if_null) const;
-  [[nodiscard]] double number() const;
-  [[nodiscard]] TokenId id() const;
-
-  // Such as "model/tokenizer.json: decoder.type", to start a message with.
-  [[nodiscard]] std::string place() const;
-  [[noreturn]] void reject(std::string_view problem) const;
-  [[noreturn]] void unsupported() const;
-
- private:
-  void require(bool holds, std::string_view kind) const;
-
-  const nlohmann::json* value_;
-  std::string file_;
-  std::string path_;
-};
+TokenId read_id(const Field& field);
 
 // The two long tables of a tokenizer.json, which are too slow to hold as JSON values.
 struct Tables {
@@ -63,12 +35,12 @@ class File {
  public:
   File(std::string_view text, std::string name);
 
-  [[nodiscard]] Field root() const { return {document_.get(), name_, ""}; }
+  [[nodiscard]] Field root() const { return Field(*document_, "", name_); }
 
   Tables tables;
 
  private:
-  std::shared_ptr<nlohmann::json> document_;
+  std::shared_ptr<Json> document_;
   std::string name_;
 };
 

@@ -19,14 +19,14 @@ std::uint64_t pack(std::uint32_t high, std::uint32_t low) {
 }
 
 void require_plain_bpe(const Field& model) {
-  if (const Field type = model["type"]; !type.is_null() && type.text() != "BPE") {
+  if (const Field type = model["type"]; type && type.text() != "BPE") {
     type.unsupported();
   }
-  if (const Field dropout = model["dropout"]; !dropout.is_null() && dropout.number() != 0) {
+  if (const Field dropout = model["dropout"]; dropout && dropout.number() != 0) {
     dropout.unsupported();
   }
   for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
-    if (const Field affix = model[key]; !affix.is_null() && !affix.text().empty()) {
+    if (const Field affix = model[key]; affix && !affix.text().empty()) {
       affix.unsupported();
     }
   }
@@ -56,13 +56,13 @@ Merger::Merger(const Field& model, Tables tables)
       fallback_bytes_[byte] = find(fmt::format("<0x{:02X}>", byte));
     }
   }
-  if (!model["unk_token"].is_null()) {
+  if (model["unk_token"]) {
     unknown_token_ = model["unk_token"].text();
   }
 }
 
 void Merger::index_merges(const Field& field, const Tables& tables) {
-  std::ignore = field.items();  // Throws unless the file has a list here.
+  std::ignore = field.required().items();  // Throws unless the file has a list here.
   std::string_view text = tables.merge_text;
   std::uint32_t rank = 0;
   const auto id_of = [&](std::string_view token) {

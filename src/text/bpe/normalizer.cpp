@@ -26,7 +26,7 @@ Rewrite read_step(const Field& step) {
 
 Rewrites read_normalizer(const Field& field) {
   Rewrites steps(field);
-  for (const Field& step : field.steps("normalizers")) {
+  for (const Field& step : steps_of(field, "normalizers")) {
     steps.add(read_step(step));
   }
   return steps;

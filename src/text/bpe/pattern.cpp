@@ -86,7 +86,7 @@ struct Pattern::Compiled {
 
 Pattern Pattern::read(const Field& field) {
   const Field regex = field["Regex"];
-  if (regex.is_null()) {
+  if (!regex) {
     return literal(field["String"].text(), field.place());
   }
   return {translate_regex(regex), regex.place()};

@@ -6,13 +6,13 @@ namespace {
 void read_template(const Field& step, PostProcessor& processor) {
   int texts = 0;
   for (const Field& item : step["single"].items()) {
-    if (!item["Sequence"].is_null()) {
+    if (item["Sequence"]) {
       ++texts;
       continue;
     }
     const std::string name = item["SpecialToken"]["id"].text();
-    for (const Field& id : step["special_tokens"][name]["ids"].items()) {
-      (texts == 0 ? processor.before : processor.after).push_back(id.id());
+    for (const Field& id : step["special_tokens"][name]["ids"].required().items()) {
+      (texts == 0 ? processor.before : processor.after).push_back(read_id(id));
     }
   }
   if (texts != 1) {
@@ -24,7 +24,7 @@ void read_template(const Field& step, PostProcessor& processor) {
 
 PostProcessor::PostProcessor(const Field& field) {
   bool has_template = false;
-  for (const Field& step : field.steps("processors")) {
+  for (const Field& step : steps_of(field, "processors")) {
     const std::string type = step["type"].text();
     if (type == "TemplateProcessing") {
       if (has_template) {

@@ -135,7 +135,7 @@ Metaspace::Metaspace(const Field& step) : replacement(step["replacement"].text()
   }
   if (!step["add_prefix_space"].flag_or(true)) {  // The older spelling.
     prepend = Prepend::kNever;
-  } else if (const Field scheme = step["prepend_scheme"]; !scheme.is_null()) {
+  } else if (const Field scheme = step["prepend_scheme"]; scheme) {
     prepend = choose<Prepend>(
         scheme,
         {{"always", Prepend::kAlways}, {"first", Prepend::kFirst}, {"never", Prepend::kNever}});
@@ -145,7 +145,7 @@ Metaspace::Metaspace(const Field& step) : replacement(step["replacement"].text()
 PreTokenizer::PreTokenizer(const Field& field) {
   using AddStages = void (*)(const Field&, std::vector<Stage>&);
   int respellings = 0;
-  for (const Field& step : field.steps("pretokenizers")) {
+  for (const Field& step : steps_of(field, "pretokenizers")) {
     const auto add = choose<AddStages>(step["type"], {{"Split", add_split},
                                                       {"Digits", add_digits},
                                                       {"ByteLevel", add_byte_level},

@@ -5,7 +5,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "text/json_field.h"
+#include "base/json_field.h"
 
 namespace moerun::chat {
 namespace {

@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/json_field.h"
 #include "text/chat/messages.h"
-#include "text/json_field.h"
 
 namespace moerun::chat {
 namespace {

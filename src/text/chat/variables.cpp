@@ -3,8 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "base/json_field.h"
 #include "text/chat/messages.h"
-#include "text/json_field.h"
 
 namespace moerun::chat {
 namespace {

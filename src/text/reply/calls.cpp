@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
-#include "text/json_field.h"
+#include "base/json_field.h"
 #include "text/reply/literal_reader.h"
 #include "text/reply/text_stream.h"
 #include "text/take_prefix.h"
