@@ -49,6 +49,7 @@ struct Case {
   int experts = 5;  // 0 for a dense feed-forward.
   int top_k = 2;
   Format gate_up = kQ4;
+  std::optional<Format> up{};  // If it differs from gate, in the shared expert too.
   Format down = gate_up;
   Format router = kBf16;
   RouterRule rule = RouterRule::softmax_of_chosen;
@@ -121,9 +122,10 @@ MatrixPtr embedding_of(const Case& test, int vocab_size) {
 GatedMlp mlp_of(const Case& test, int stack, int width, std::pair<Format, Format> formats,
                 std::uint64_t seed) {
   const auto& [gate_up, down] = formats;
-  return {random_linear({stack, width, test.hidden}, gate_up, test.biased, seed),
-          random_linear({stack, width, test.hidden}, gate_up, test.biased, seed + 1),
-          random_linear({stack, test.hidden, width}, down, test.biased, seed + 2), test.activation};
+  return {
+      random_linear({stack, width, test.hidden}, gate_up, test.biased, seed),
+      random_linear({stack, width, test.hidden}, test.up.value_or(gate_up), test.biased, seed + 1),
+      random_linear({stack, test.hidden, width}, down, test.biased, seed + 2), test.activation};
 }
 
 RoutedExperts routed_experts(const Case& test, const GatedMlp& experts) {
@@ -163,11 +165,11 @@ ModelDescription model_of(const Case& test) {
 std::string label_of(const Case& test) {
   ::testing::Message label;
   label << test.hidden << 'x' << test.width << ", top " << test.top_k << " of " << test.experts
-        << ", " << describe(test.gate_up) << ", down " << describe(test.down) << ", router "
-        << describe(test.router) << ", rule " << static_cast<int>(test.rule) << ", routing "
-        << static_cast<int>(test.routing) << ", jitter " << test.jitter << ", weights times "
-        << test.weight_scale << (test.biased ? ", biased" : "")
-        << (test.layer_norm ? ", LayerNorm" : "");
+        << ", " << describe(test.gate_up) << (test.up ? " and " + describe(*test.up) : "")
+        << ", down " << describe(test.down) << ", router " << describe(test.router) << ", rule "
+        << static_cast<int>(test.rule) << ", routing " << static_cast<int>(test.routing)
+        << ", jitter " << test.jitter << ", weights times " << test.weight_scale
+        << (test.biased ? ", biased" : "") << (test.layer_norm ? ", LayerNorm" : "");
   if (test.shared_width > 0) {
     label << ", shared " << test.shared_width << " in " << describe(test.shared)
           << (test.shared_gate ? " gated by " + describe(*test.shared_gate) : "");
@@ -177,7 +179,7 @@ std::string label_of(const Case& test) {
 
 double limit_of(const Conformance& target, const Case& test) {
   // The activation grows faster than its gate does.
-  std::vector<Product> products{{test.gate_up, 1.3}, {test.gate_up}, {test.down}};
+  std::vector<Product> products{{test.gate_up, 1.3}, {test.up.value_or(test.gate_up)}, {test.down}};
   if (test.experts == 0) {
     return target.error_limit(products);
   }
@@ -187,7 +189,7 @@ double limit_of(const Conformance& target, const Case& test) {
     return routed;
   }
   // The relative error of a sum is at most that of its worse part.
-  products = {{test.shared, 1.3}, {test.shared}, {test.shared}};
+  products = {{test.shared, 1.3}, {test.up.value_or(test.shared)}, {test.shared}};
   if (test.shared_gate) {
     products.push_back({*test.shared_gate});
   }
@@ -276,6 +278,25 @@ TEST_P(Conformance, ExpertsWhoseDownHasAnotherFormat) {
   check(*this, {.gate_up = Format::nvfp4(), .down = Format::mxfp8()});
 }
 
+TEST_P(Conformance, ExpertsWhoseUpHasAnotherFormat) {
+  constexpr Format kQ4K = Format::nested_affine(4);
+  check(*this, {.width = 256, .gate_up = kQ4K, .up = Format::nested_centred(6)});
+  check(*this, {.gate_up = Format::nvfp4(), .up = Format::nvfp4().with_row_scales()});
+  check(*this, {.gate_up = kQ4, .up = kBf16, .biased = true, .shared_width = 128});
+  check(*this, {.experts = 0, .gate_up = Format::fp8(), .up = Format::centred(8)});
+}
+
+// They multiply neither a bias nor, twice, a weight that the router puts on the input.
+TEST_P(Conformance, ExpertsWithRowScalesAndBiases) {
+  for (const Format& format : {Format::nvfp4(), Format::fp8(32)}) {
+    Case test{.hidden = 160, .width = 96, .gate_up = format.with_row_scales(), .biased = true};
+    check(*this, test);
+    test.rule = RouterRule::sigmoid_on_input;
+    test.shared_width = 96;
+    check(*this, test);
+  }
+}
+
 // A GPU makes these itself.
 TEST_P(Conformance, SyntheticExpertsInEveryFormat) {
   for (const Format& format : all_formats()) {
@@ -305,11 +326,14 @@ TEST_P(Conformance, ExpertsRoundTileEdges) {
 }
 
 TEST_P(Conformance, ExpertsOfAnOddNumberOfGroups) {
-  for (const Format& format : {Format::affine(4, 32), Format::affine(8, 32), Format::mxfp4(),
-                               Format::affine(3, 32), Format::affine(5, 32), Format::mxfp8()}) {
+  for (const Format& format :
+       {Format::affine(4, 32), Format::affine(8, 32), Format::mxfp4(), Format::affine(3, 32),
+        Format::affine(5, 32), Format::mxfp8(), Format::centred(5), Format::centred(8),
+        Format::zero_point(4, 32, FloatType::f16)}) {
     check(*this, {.hidden = 160, .width = 96, .gate_up = format, .router = format});
     check(*this, {.hidden = 224, .width = 32, .gate_up = format, .biased = true});
   }
+  check(*this, {.hidden = 160, .width = 96, .gate_up = Format::table()});
   check(*this, {.hidden = 208, .width = 80, .gate_up = Format::nvfp4(), .router = Format::nvfp4()});
 }
 

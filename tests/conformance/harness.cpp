@@ -184,7 +184,8 @@ double Conformance::error_limit(const std::vector<Product>& products, double rou
     if (on_gpu()) {
       return 3 * bf16;  // Inputs, weights and outputs.
     }
-    const bool is_f32 = format.encoding == Encoding::floats || format.encoding == Encoding::mxfp8;
+    const bool is_f32 = format.encoding == Encoding::floats || format.encoding == Encoding::fp8 ||
+                        format.encoding == Encoding::mxfp8;
     return is_f32 ? f32_sum : int8;
   };
   double variance = variance_of(kBf16) + roundings * bf16;

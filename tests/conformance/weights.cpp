@@ -135,7 +135,8 @@ std::vector<Format> file_formats() {
 }
 
 std::vector<Format> all_formats() {
-  std::vector<Format> formats{Format::mxfp4(), Format::mxfp8(), Format::nvfp4()};
+  std::vector<Format> formats = file_formats();
+  formats.insert(formats.end(), {Format::mxfp4(), Format::mxfp8(), Format::nvfp4()});
   for (const FloatType type : {FloatType::bf16, FloatType::f16, FloatType::f32}) {
     formats.push_back(Format::floats(type));
     int turn = static_cast<int>(type);

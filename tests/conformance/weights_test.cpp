@@ -17,16 +17,8 @@ std::vector<float> values_of(const Matrix& matrix) {
   return values;
 }
 
-std::vector<Format> formats() {
-  std::vector<Format> formats = all_formats();
-  for (const Format& format : file_formats()) {
-    formats.push_back(format);
-  }
-  return formats;
-}
-
 TEST(Weights, SyntheticOnesHaveTheRecipesDeviationAndNoMean) {
-  for (const Format& format : formats()) {
+  for (const Format& format : all_formats()) {
     for (const Format& variant : {format, format.with_row_scales()}) {
       const std::vector<float> values =
           values_of(*synthetic_matrix("m", kShape, variant, {5, 0.03F}));
@@ -44,7 +36,7 @@ TEST(Weights, SelectorsAreExact) {
   for (int row = 0; row < kShape.rows; ++row) {
     expected[row * kShape.columns + row + 150] = 1;
   }
-  for (const Format& format : formats()) {
+  for (const Format& format : all_formats()) {
     EXPECT_TRUE(values_of(*selector_matrix(kShape, format_of_selectors(format), 150)) == expected)
         << describe(format);
   }

@@ -12,9 +12,9 @@ template <class Simd>
 struct CodeKernels {
   using Base = Vectors<Simd>;
   using Formats = CodeFormats<Simd>;
-  using GroupFactors = typename Formats::GroupFactors;
-  template <int kBits>
-  using Affine = typename Formats::template Affine<kBits>;
+  using Factors = typename Formats::Factors;
+  template <class Policy>
+  using Reader = typename Formats::template Reader<Policy>;
   using Floats = typename Simd::Floats;
   using Words = typename Simd::Words;
   using Dots = typename Simd::Dots;
@@ -24,60 +24,22 @@ struct CodeKernels {
   // One plane of one block of a panel, as it is stored.
   template <class Policy>
   struct PackedPlane {
-    BlockWords words;
+    const BlockPlace& block;
     int index;
-    const GroupFactors& factors;
+    const Factors& factors;
 
     [[nodiscard]] MOERUN_TIER Words quad(int q, int vector) const {
-      return Policy::quad({words.first + vector * sizeof(Words), words.stride}, q, index);
+      return Policy::quad(block, index, q, vector);
     }
   };
 
   // The same, ready to multiply.
+  template <int kCount>
   struct Plane {
-    Words quads[kQuads][kVectors];
-    GroupFactors factors;
+    Words quads[kCount][kVectors];
+    Factors factors;
 
     [[nodiscard]] MOERUN_TIER Words quad(int q, int vector) const { return quads[q][vector]; }
-  };
-
-  // Walks through a panel's blocks.
-  template <class Policy>
-  class Reader {
-   public:
-    explicit Reader(const PanelProduct<InputBlock>& product)
-        : next_{product.panel.start, product.panel.stride},
-          scales_(product.panel.scales),
-          type_(product.format.type),
-          group_blocks_(ceil_div(product.format.group, kBlockColumns)) {}
-
-    MOERUN_TIER void next_block() {
-      if (blocks_left_-- == 0) {
-        prefetch<2 * kCacheLine>(scales_ + kScalesAhead);  // A group of 16-bit scales and biases.
-        scales_ = Policy::read_factors(type_, scales_, factors_);
-        blocks_left_ = group_blocks_ - 1;
-      }
-      next_.first += kCodeStep;
-    }
-
-    [[nodiscard]] PackedPlane<Policy> plane(int index) const {
-      return {{next_.first - kCodeStep, next_.stride}, index, factors_[index]};
-    }
-
-    // Requests the block that is this many after the next.
-    [[gnu::always_inline]] void request(int ahead) const {
-      for (int word = 0; word < Policy::kBits; ++word) {
-        prefetch<kCodeStep>(next_.from(word).first + ahead * kCodeStep);
-      }
-    }
-
-   private:
-    BlockWords next_;
-    const std::uint8_t* scales_;  // Of the next group.
-    FloatType type_;
-    int group_blocks_;
-    int blocks_left_ = 0;  // In the current group.
-    GroupFactors factors_[Policy::Sum::kPlanes]{};
   };
 
   // Multiplies kWidth vectors of a block's index-th plane, from the `first` on, by kCount inputs,
@@ -89,13 +51,14 @@ struct CodeKernels {
     Dots dots[kCount][kWidth];
     for (int i = 0; i < kCount; ++i) {
       for (int v = 0; v < kWidth; ++v) {
-        dots[i][v] = Sum::start(inputs[i][block]);
+        dots[i][v] = Sum::start(inputs[i][block], index);
       }
     }
 #pragma GCC unroll 8
-    for (int q = 0; q < kQuads; ++q) {
+    for (int q = 0; q < Sum::kPlaneQuads; ++q) {
+      const int column = 4 * (Sum::first_quad(index) + q);
       for (int i = 0; i < kCount; ++i) {
-        const Words codes = Simd::repeat_word(&inputs[i][block].codes[4 * q]);
+        const Words codes = Simd::repeat_word(&inputs[i][block].codes[column]);
         for (int v = 0; v < kWidth; ++v) {
           dots[i][v] = Simd::add_products(dots[i][v], plane.quad(q, first + v), codes);
         }
@@ -104,12 +67,12 @@ struct CodeKernels {
 #pragma GCC unroll 8
     for (int i = 0; i < kCount; ++i) {
       const float input_scale = inputs[i][block].scale;
-      const float input_sum = inputs[i][block].sum;
+      const auto input_sum = Sum::input_sum(inputs[i][block], index);
       for (int v = 0; v < kWidth; ++v) {
         float* const out = sums + i * kPanelRows + (first + v) * kLanes;
         const Floats scale = plane.factors.scales[first + v] * input_scale;
         Floats sum = Base::load(out) + Simd::to_floats(dots[i][v]) * scale;
-        if (Sum::kBiased && index == 0) {
+        if (Sum::has_bias(index)) {
           sum += plane.factors.biases[first + v] * input_sum;
         }
         Base::store(out, sum);
@@ -132,10 +95,10 @@ struct CodeKernels {
       reader.next_block();
 #pragma GCC unroll 1
       for (int first = 0; first < kVectors; first += kWidth) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
         for (int index = 0; index < Sum::kPlanes; ++index) {
-          multiply_plane<Sum, kWidth, kCount>(reader.plane(index), index, first, inputs, block,
-                                              sums);
+          const PackedPlane<Policy> plane{reader.block(), index, reader.factors(index)};
+          multiply_plane<Sum, kWidth, kCount>(plane, index, first, inputs, block, sums);
         }
       }
     }
@@ -144,8 +107,8 @@ struct CodeKernels {
   // A few blocks, unpacked once for all the inputs.
   template <class Sum>
   struct Chunk {
-    static constexpr int kMostBlocks = 8 / Sum::kPlanes;
-    Plane planes[kMostBlocks][Sum::kPlanes];
+    static constexpr int kMostBlocks = 8 / Sum::kLevels;
+    Plane<Sum::kPlaneQuads> planes[kMostBlocks][Sum::kPlanes];
     int first_block;
     int blocks;
   };
@@ -167,7 +130,7 @@ struct CodeKernels {
 #pragma GCC unroll 1
     for (int first = 0; first < kVectors; first += Simd::kTileVectors) {
       for (int block = 0; block < blocks; ++block) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
         for (int index = 0; index < Sum::kPlanes; ++index) {
           multiply_plane<Sum, Simd::kTileVectors, kCount>(chunk.planes[block][index], index, first,
                                                           starts, block, sums);
@@ -176,17 +139,28 @@ struct CodeKernels {
     }
   }
 
-  template <class Policy>
-  MOERUN_TIER static void unpack(const PackedPlane<Policy>& packed, Plane& plane) {
+  template <class Policy, class Sum = typename Policy::Sum>
+  MOERUN_TIER static void unpack(const Reader<Policy>& reader, Plane<Sum::kPlaneQuads>* planes) {
+    const BlockPlace block = reader.block();
 #pragma GCC unroll 1
     for (int v = 0; v < kVectors; ++v) {
-      plane.factors.scales[v] = packed.factors.scales[v];
-      if (Policy::Sum::kBiased && packed.index == 0) {
-        plane.factors.biases[v] = packed.factors.biases[v];
+      for (int index = 0; index < Sum::kPlanes; ++index) {
+        planes[index].factors.scales[v] = reader.factors(index).scales[v];
+        if (Sum::has_bias(index)) {
+          planes[index].factors.biases[v] = reader.factors(index).biases[v];
+        }
       }
 #pragma GCC unroll 8
       for (int q = 0; q < kQuads; ++q) {
-        plane.quads[q][v] = packed.quad(q, v);
+        // Both levels come before either is stored, so that they share their work.
+        const int first = q / Sum::kPlaneQuads * Sum::kLevels;
+        Words levels[Sum::kLevels];
+        for (int level = 0; level < Sum::kLevels; ++level) {
+          levels[level] = Policy::quad(block, first + level, q % Sum::kPlaneQuads, v);
+        }
+        for (int level = 0; level < Sum::kLevels; ++level) {
+          planes[first + level].quads[q % Sum::kPlaneQuads][v] = levels[level];
+        }
       }
     }
   }
@@ -209,11 +183,10 @@ struct CodeKernels {
 
   template <class Policy>
   [[gnu::noinline]] MOERUN_TIER static void multiply_as(const PanelProduct<InputBlock>& product) {
-    if (product.inputs.size() == 1) {
-      return stream<Policy, 1>(product);
-    }
-    if (product.inputs.size() == 2) {
-      return stream<Policy, 2>(product);
+    if constexpr (Policy::kStreams) {
+      if (product.inputs.size() <= 2) {
+        return product.inputs.size() == 1 ? stream<Policy, 1>(product) : stream<Policy, 2>(product);
+      }
     }
     Reader<Policy> reader(product);
     using Sum = typename Policy::Sum;
@@ -223,36 +196,15 @@ struct CodeKernels {
       chunk.blocks = std::min(Chunk<Sum>::kMostBlocks, blocks - chunk.first_block);
       for (int block = 0; block < chunk.blocks; ++block) {
         reader.next_block();
-#pragma GCC unroll 2
-        for (int index = 0; index < Sum::kPlanes; ++index) {
-          unpack(reader.plane(index), chunk.planes[block][index]);
-        }
+        unpack<Policy>(reader, chunk.planes[block]);
       }
       multiply_tiles(chunk, product, reader);
     }
   }
 
-  MOERUN_TIER static void multiply(const PanelProduct<InputBlock>& product) {
-    if (product.format.encoding == Encoding::mxfp4) {
-      return multiply_as<typename Formats::Mxfp4>(product);
-    }
-    if (product.format.encoding == Encoding::nvfp4) {
-      return multiply_as<typename Formats::Nvfp4>(product);
-    }
-    switch (product.format.bits) {
-      case 2:
-        return multiply_as<Affine<2>>(product);
-      case 3:
-        return multiply_as<Affine<3>>(product);
-      case 4:
-        return multiply_as<Affine<4>>(product);
-      case 5:
-        return multiply_as<Affine<5>>(product);
-      case 6:
-        return multiply_as<Affine<6>>(product);
-      default:
-        return multiply_as<Affine<8>>(product);
-    }
+  static void multiply(const PanelProduct<InputBlock>& product) {
+    Formats::with_policy(product.format,
+                         [&]<class Policy>(Policy) { multiply_as<Policy>(product); });
   }
 
   // Plain loops, which the compiler vectorizes.
@@ -270,14 +222,17 @@ struct CodeKernels {
       for (int i = 0; i < kBlockColumns; ++i) {
         block.codes[i] = static_cast<std::int8_t>(bits_of(values[i] * factor + kRounder));
       }
-      Dots sums{};
+      Dots halves[2]{};
       for (int q = 0; q < kQuads; ++q) {
-        sums = Simd::add_products(sums, Words{} + Formats::kEachByte,
-                                  Simd::repeat_word(&block.codes[4 * q]));
+        Dots& half = halves[q / (kQuads / 2)];
+        half =
+            Simd::add_products(half, Words{} + kEachByte, Simd::repeat_word(&block.codes[4 * q]));
       }
+      const Dots sums = halves[0] + halves[1];
       block.scale = float_from_bits(largest) * (1.0F / 127);
       block.sum = block.scale * Simd::to_floats(sums)[0];
-      block.mxfp4_correction = reinterpret_cast<Words>(-sums * kMxfp4Offset)[0];
+      block.correction = reinterpret_cast<Words>(-sums * kRaise)[0];
+      block.first_half_correction = reinterpret_cast<Words>(-halves[0] * kRaise)[0];
       values += kBlockColumns;
     }
   }

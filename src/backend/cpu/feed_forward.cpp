@@ -163,6 +163,7 @@ Routing FeedForwardBlock::run(const Machine& machine, const Residual& residual,
   scratch.normalized.prepare_for({&mlp_.gate, &mlp_.up});
   if (shared_) {
     scratch.normalized.add_reader(shared_->gate);
+    scratch.normalized.add_reader(shared_->up);
   }
   for (const PackedLinear& linear : router_) {
     scratch.normalized.add_reader(linear);

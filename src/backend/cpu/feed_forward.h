@@ -17,8 +17,8 @@ struct Routing {
 
 struct PackedMlp {
   PackedMlp(const GatedMlp& source, Arena& arena, ThreadPool& pool)
-      : gate(source.gate, arena, pool, /*paired=*/true),
-        up(source.up, *gate.weight, pool),
+      : gate(source.gate, arena, pool, source.up.weight.get()),
+        up(source.up, *gate.weight, arena, pool),
         down(source.down, arena, pool),
         activation(source.activation) {}
 

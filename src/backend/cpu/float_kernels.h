@@ -19,7 +19,7 @@ struct FloatKernels {
   // A format is a policy. `scales` and `column` give a pair of vectors of a group and of a column.
   template <FloatType kType>
   struct Plain {
-    static constexpr int kGroup = 0;  // All the columns.
+    static constexpr bool kHasGroups = false;
     static constexpr int kColumnBytes = kPanelRows * bytes_of(kType);
 
     MOERUN_TIER static void column(const std::uint8_t* bytes, int pair, const Floats*,
@@ -28,13 +28,20 @@ struct FloatKernels {
     }
   };
 
-  struct Mxfp8 {
-    static constexpr int kGroup = Format::mxfp8().group;
+  struct E4m3 {
+    static constexpr bool kHasGroups = true;
     static constexpr int kColumnBytes = kPanelRows;
 
-    MOERUN_TIER static void scales(const std::uint8_t* bytes, int pair, Floats* out) {
+    MOERUN_TIER static void scales(const Format& format, const std::uint8_t* bytes, int pair,
+                                   Floats* out) {
+      if (!format.has_byte_scales()) {
+        Base::load_pair(format.type, bytes, pair, out);
+      }
       for (int half = 0; half < 2; ++half) {
-        out[half] = Base::load_e8m0(bytes + Base::first_row(pair, half)) * kE4m3Divisor;
+        if (format.has_byte_scales()) {
+          out[half] = Base::load_e8m0(bytes + Base::first_row(pair, half));
+        }
+        out[half] *= kE4m3Divisor;
       }
     }
 
@@ -66,6 +73,7 @@ struct FloatKernels {
       }
     }
     const Panel& panel = product.panel;
+    const Format& format = product.format;
     std::int64_t hops[kFloatStrands];  // From a column to the next.
     for (int strand = 0; strand < kFloatStrands; ++strand) {
       hops[strand] = panel.column(strand + 1) - panel.column(strand);
@@ -76,14 +84,14 @@ struct FloatKernels {
     const std::uint8_t* group = panel.scales;
     do {
       Floats scales[2 * kWidth];
-      if constexpr (Policy::kGroup > 0) {
-        prefetch<kPanelRows>(group + kScalesAhead);
+      if constexpr (Policy::kHasGroups) {
+        prefetch<2 * kCacheLine>(group + kScalesAhead);
         for (int pair = 0; pair < kWidth; ++pair) {
-          Policy::scales(group, first_pair + pair, &scales[2 * pair]);
+          Policy::scales(format, group, first_pair + pair, &scales[2 * pair]);
         }
-        group += kPanelRows;
+        group += kPanelRows * (format.has_byte_scales() ? 1 : bytes_of(format.type));
       }
-      const std::uint64_t end = Policy::kGroup > 0 ? column + Policy::kGroup : last_column;
+      const std::uint64_t end = Policy::kHasGroups ? column + format.group : last_column;
 #pragma GCC unroll 1
       for (; column < end; bytes += hops[column++ % kFloatStrands]) {
         prefetch<Policy::kColumnBytes>(bytes + kStrandAhead);
@@ -97,7 +105,7 @@ struct FloatKernels {
           }
         }
       }
-    } while (Policy::kGroup > 0 && column < last_column);
+    } while (Policy::kHasGroups && column < last_column);
     for (int i = 0; i < kCount; ++i) {
       for (int v = 0; v < 2 * kWidth; ++v) {
         Base::store(out + i * stride + Base::first_row(v / 2, v % 2), sums[i][v]);
@@ -122,8 +130,8 @@ struct FloatKernels {
   }
 
   MOERUN_TIER static void multiply(const PanelProduct<float>& product) {
-    if (product.format.encoding == Encoding::mxfp8) {
-      return multiply_as<Mxfp8>(product);
+    if (product.format.encoding != Encoding::floats) {
+      return multiply_as<E4m3>(product);
     }
     switch (product.format.type) {
       case FloatType::f32:

@@ -4,14 +4,16 @@
 // no product needs a sum across lanes. A panel is dealt out to a few strands of memory, which are
 // read side by side and go on with the next panel: a core's prefetcher keeps more lines in flight
 // for several long runs than for one. Scales have a strand of their own, which holds for each group
-// the rows' scales, and then their biases if affine. Floats lie in the order of panel_slot.
+// the rows' scales and then any biases, and before each span's groups the rows' d and then any m.
+// Each byte of a grid's scales counts as a scale. Floats lie in the order of panel_slot.
 //
-// - Floats and MXFP8: the columns go to kFloatStrands strands in turn.
+// - Floats and E4M3 values: the columns go to kFloatStrands strands in turn.
 // - Codes: a row's block of kBlockColumns is as many words of four bytes as a code has bits. Strand
 //   w holds, for each block, word w of each row. A word holds four 8-bit columns, or eight 4-bit
 //   ones: the first four in its bytes' low halves, and the next four in the high halves. Fields of
 //   two bits and of one fill a word in the same way. A code of 3, 5 or 6 bits is two fields, and
-//   the words of low fields come first. Two nvfp4 groups make a block.
+//   the words of low fields come first.
+// - Grids: likewise, but a block's words are as stored, two of rows and then any one of signs.
 #pragma once
 
 #include <array>
@@ -60,18 +62,37 @@ constexpr int low_bits(int bits) {
 // Whether weights multiply f32 activations rather than InputBlocks. E4M3 values span too many
 // powers of two to be small integers.
 constexpr bool takes_floats(const Format& format) {
-  return format.encoding == Encoding::floats || format.encoding == Encoding::mxfp8;
+  return format.encoding == Encoding::floats || format.encoding == Encoding::fp8 ||
+         format.encoding == Encoding::mxfp8;
 }
 
-// What MXFP4's doubled values, -12 to 12, are raised by to make them unsigned.
-constexpr int kMxfp4Offset = 12;
+constexpr bool has_kernel(const Format& format) {
+  const int bits = format.bits;
+  switch (format.encoding) {
+    case Encoding::nested_affine:
+      return bits == 2 || bits == 4 || bits == 5;
+    case Encoding::nested_centred:
+      return bits == 3 || bits == 6 || bits == 8;
+    case Encoding::affine:
+    case Encoding::centred:
+    case Encoding::zero_point:
+    case Encoding::fp8:
+      return ((bits >= 2 && bits <= 6) || bits == 8) && format.group % kBlockColumns == 0;
+    default:
+      return true;
+  }
+}
+
+// What small signed weights are raised by, to make them unsigned.
+constexpr int kRaise = 32;
 
 // Consecutive activations, as scale * code.
 struct InputBlock {
   std::array<std::int8_t, kBlockColumns> codes;
   float scale;
-  float sum;                       // Of the rounded values: what an affine bias multiplies.
-  std::uint32_t mxfp4_correction;  // A lane of the tier's Dots: -kMxfp4Offset times the codes.
+  float sum;                 // Of the rounded values: what a bias multiplies.
+  std::uint32_t correction;  // A lane of the tier's Dots: -kRaise times the codes.
+  std::uint32_t first_half_correction;
 };
 
 // sums[i][r] += the panel's row r times input i, over a range of columns.

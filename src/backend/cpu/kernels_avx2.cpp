@@ -49,10 +49,15 @@ struct Avx2 {
         _mm256_madd_epi16(reinterpret_cast<__m256i>(sums), _mm256_set1_epi16(1)));
   }
 
-  MOERUN_TIER static Words mxfp4_values(Words codes) {
-    const __m128i table = _mm_loadu_si128(reinterpret_cast<const __m128i*>(kMxfp4Values.data()));
+  MOERUN_TIER static Words look_up(const ByteTable& table, Words codes) {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table.data()));
     return reinterpret_cast<Words>(
-        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), reinterpret_cast<__m256i>(codes)));
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytes), reinterpret_cast<__m256i>(codes)));
+  }
+
+  MOERUN_TIER static Words gather(const std::uint32_t* table, Words indices) {
+    return reinterpret_cast<Words>(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table),
+                                                          reinterpret_cast<__m256i>(indices), 4));
   }
 };
 

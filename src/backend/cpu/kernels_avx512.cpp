@@ -57,9 +57,14 @@ struct Avx512 {
     return _mm512_maskz_cvtepi32_ps(kAll, reinterpret_cast<__m512i>(sums));
   }
 
-  MOERUN_TIER static Words mxfp4_values(Words codes) {
-    const __m512i table = _mm512_maskz_broadcast_i32x4(kAll, load_16(kMxfp4Values.data()));
-    return reinterpret_cast<Words>(_mm512_shuffle_epi8(table, reinterpret_cast<__m512i>(codes)));
+  MOERUN_TIER static Words look_up(const ByteTable& table, Words codes) {
+    const __m512i tables = _mm512_maskz_broadcast_i32x4(kAll, load_16(table.data()));
+    return reinterpret_cast<Words>(_mm512_shuffle_epi8(tables, reinterpret_cast<__m512i>(codes)));
+  }
+
+  MOERUN_TIER static Words gather(const std::uint32_t* table, Words indices) {
+    return reinterpret_cast<Words>(_mm512_mask_i32gather_epi32(
+        _mm512_setzero_si512(), kAll, reinterpret_cast<__m512i>(indices), table, 4));
   }
 };
 

@@ -50,9 +50,12 @@ struct Neon {
     return vcvtq_f32_s32(vreinterpretq_s32_u32(sums));
   }
 
-  MOERUN_TIER static Words mxfp4_values(Words codes) {
-    return vreinterpretq_u32_u8(
-        vqtbl1q_u8(vld1q_u8(kMxfp4Values.data()), vreinterpretq_u8_u32(codes)));
+  MOERUN_TIER static Words look_up(const ByteTable& table, Words codes) {
+    return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table.data()), vreinterpretq_u8_u32(codes)));
+  }
+
+  MOERUN_TIER static Words gather(const std::uint32_t* table, Words indices) {
+    return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
   }
 };
 

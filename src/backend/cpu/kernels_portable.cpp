@@ -22,12 +22,19 @@ struct Portable {
 
   static constexpr bool kSignedWeights = false;  // How add_products reads them.
 
+  // Headers are often subnormal, and arithmetic on such floats is slow.
   static Floats load_f16(const std::uint8_t* halves) {
-    Floats floats{};
-    for (int lane = 0; lane < 4; ++lane) {
-      floats[lane] = read_float(FloatType::f16, halves, lane);
-    }
-    return floats;
+    using Halves [[gnu::vector_size(8)]] = std::uint16_t;
+    Halves loaded;
+    std::memcpy(&loaded, halves, sizeof loaded);
+    const SignedWords bits = __builtin_convertvector(loaded, SignedWords);
+    const SignedWords magnitude = bits & 0x7fff;
+    const SignedWords normal =
+        ((magnitude << 13) + (112 << 23)) | ((magnitude > 0x7bff) & 0x7f800000);
+    const Floats subnormal = __builtin_convertvector(magnitude, Floats) * 0x1p-24F;
+    const SignedWords positive =
+        magnitude < 0x400 ? reinterpret_cast<SignedWords>(subnormal) : normal;
+    return reinterpret_cast<Floats>(positive | (bits ^ magnitude) << 16);
   }
 
   // A byte for each lane.
@@ -62,13 +69,26 @@ struct Portable {
     return __builtin_convertvector((words << 16 >> 16) + (words >> 16), Floats);
   }
 
-  // Looks up each byte in kMxfp4Values. A true comparison is -1.
-  static Words mxfp4_values(Words codes) {
+  // Each byte of the codes is below 16.
+  [[gnu::noinline]] static Words look_up(const ByteTable& table, Words codes) {
+    auto bytes = reinterpret_cast<SignedBytes>(codes);
+    for (int i = 0; i < 16; ++i) {
+      bytes[i] = static_cast<std::int8_t>(table[static_cast<std::uint8_t>(bytes[i])]);
+    }
+    return reinterpret_cast<Words>(bytes);
+  }
+
+  static Words gather(const std::uint32_t* table, Words indices) {
+    return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+  }
+
+  // For a tier whose look_up is slow: kDoubledE2m1 plus kRaise. A true comparison is -1.
+  static Words raised_e2m1(Words codes) {
     const auto bytes = reinterpret_cast<SignedBytes>(codes);
     const SignedBytes low = bytes & 7;
     const SignedBytes magnitude = low + ((low > 4) & (low - 4)) + ((low == 7) & 2);
     const SignedBytes negative = bytes > 7;
-    return reinterpret_cast<Words>((magnitude ^ negative) - negative + kMxfp4Offset);
+    return reinterpret_cast<Words>((magnitude ^ negative) - negative + kRaise);
   }
 };
 

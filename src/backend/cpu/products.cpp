@@ -101,13 +101,16 @@ PanelResults::PanelResults(const Kernels& kernels, const PackedLinear& linear, i
     __builtin_prefetch(bias + kPanelRows * 3 / 2);
     __builtin_prefetch(bias + kPanelRows * 2);
   }
+  // Row scales must not reach the bias, which is then added last.
+  static constexpr std::array<float, kPanelRows> kZeros{};
+  const bool has_row_scales = matrix.format().has_row_scales;
   const auto run = [&]<class Input>(void (*multiply)(const PanelProduct<Input>&),
                                     const Input* (Inputs::*form)(std::int64_t) const) {
     std::array<const Input*, kBatchInputs> starts;
     for (int index = 0; index < count_; ++index) {
       const int place = batch.first + index;
       starts[index] = (inputs.*form)(rows.empty() ? place : rows[place]);
-      std::ranges::copy(bias_, &sums_[index * kPanelRows]);
+      std::ranges::copy(has_row_scales ? kZeros : bias_, &sums_[index * kPanelRows]);
     }
     multiply({matrix.panel(batch.expert, first_row), matrix.format(), 0, matrix.columns(),
               std::span(starts).first(count_), sums_.data()});
@@ -116,6 +119,18 @@ PanelResults::PanelResults(const Kernels& kernels, const PackedLinear& linear, i
     run(kernels.multiply_floats, &Inputs::floats);
   } else {
     run(kernels.multiply_codes, &Inputs::blocks);
+  }
+  if (has_row_scales) {
+    scale_rows(matrix.row_scales(batch.expert, first_row));
+  }
+}
+
+void PanelResults::scale_rows(const float* __restrict scales) {
+  for (int index = 0; index < count_; ++index) {
+    for (int row = 0; row < kPanelRows; ++row) {
+      float& sum = sums_[index * kPanelRows + row];
+      sum = bias_[row] + scales[row] * sum;
+    }
   }
 }
 

@@ -95,6 +95,8 @@ class PanelResults {
   [[nodiscard]] std::span<float> padded() { return std::span(sums_).first(count_ * kPanelRows); }
 
  private:
+  void scale_rows(const float* scales);
+
   alignas(64) std::array<float, kBatchInputs * kPanelRows> sums_;
   std::array<float, kPanelRows> bias_{};
   int count_;

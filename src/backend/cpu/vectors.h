@@ -28,9 +28,9 @@ constexpr int kE4m3Shift = 7;
 constexpr std::int16_t kE4m3Mask = ~0x4000;
 constexpr float kE4m3Divisor = 256;
 
-// For each MXFP4 code, twice its value plus kMxfp4Offset.
-constexpr std::array<std::uint8_t, 16> kMxfp4Values{12, 13, 14, 15, 16, 18, 20, 24,
-                                                    12, 11, 10, 9,  8,  6,  4,  0};
+constexpr std::uint32_t kEachByte = 0x01010101;
+
+using ByteTable = std::array<std::uint8_t, 16>;
 
 template <class Simd>
 struct Vectors {
@@ -54,6 +54,11 @@ struct Vectors {
 
   MOERUN_TIER static void store(float* address, Floats vector) {
     std::memcpy(address, &vector, sizeof vector);
+  }
+
+  // Of lanes that hold signed integers.
+  MOERUN_TIER static Floats to_floats(Words integers) {
+    return __builtin_convertvector(reinterpret_cast<decltype(integers < 0)>(integers), Floats);
   }
 
   // From one float for each row of a panel.
