@@ -186,6 +186,13 @@ MatrixPtr random_matrix(MatrixShape shape, Format format, std::uint64_t seed) {
   });
 }
 
+MatrixPtr matrix_of_repeated_codes(MatrixShape shape, Format format) {
+  return written_matrix(shape, format, [=](std::int64_t row, const RowBuffers& out) {
+    write_random_row(format, shape.columns, row, out);
+    std::fill_n(out.codes, format.code_bytes(shape.columns), row % 256);
+  });
+}
+
 Linear random_linear(MatrixShape shape, Format format, bool biased, std::uint64_t seed) {
   const int biases = biased ? shape.experts * shape.rows : 0;
   return {random_matrix(shape, format, seed), random_values(biases, 0.15F, ~seed)};

@@ -30,6 +30,9 @@ std::vector<float> random_values(std::int64_t count, float deviation, std::uint6
 // Keeps the magnitude of what it multiplies.
 MatrixPtr random_matrix(MatrixShape shape, Format format, std::uint64_t seed);
 
+// The same, but all the bytes of row r's codes are r % 256.
+MatrixPtr matrix_of_repeated_codes(MatrixShape shape, Format format);
+
 Linear random_linear(MatrixShape shape, Format format, bool biased, std::uint64_t seed);
 
 // Row r copies input (r + shift) % columns.

@@ -60,7 +60,8 @@ struct CodeFormats {
   struct Policy {
     using Codes = CodeKind;
     static constexpr int kHeaders = ScaleKind::kHeaders;
-    static constexpr bool kStreams = kCheap;  // If not, a single input unpacks a chunk too.
+    // If not, a single input unpacks a chunk too.
+    static constexpr bool kStreams = kCheap && (kHeaders == 0 || Simd::kStreamsSpans);
     static constexpr bool kSplit = kNarrowDots && Codes::kBits > 4 && !kRaises;
     static constexpr bool kLowered = Codes::kBits == 8 && Simd::kSignedWeights;
     static constexpr int kPivot = kRaises || kLowered ? 1 << (Codes::kBits - 1) : 0;

@@ -150,17 +150,17 @@ struct CodeValues {
       if constexpr (kEncoding == Encoding::iq2_xs) {
         const Words octet = rows >> (index / 2 % 2 * 16);
         const auto* const quads = kGridQuads<kIq2XsGrid, 2, kZero>.data() + index % 2;
-        return with_signs(Simd::gather(quads, (octet & 511) * 2), of_octet(octet >> 9, index));
+        return with_signs(Base::gather(quads, (octet & 511) * 2), of_octet(octet >> 9, index));
       }
       const Words row = rows >> (index % 4 * 8) & 255;
       if constexpr (kEncoding == Encoding::iq3_xxs) {
-        return with_signs(Simd::gather(kGridQuads<kIq3XxsGrid, 1, kZero>.data(), row),
+        return with_signs(Base::gather(kGridQuads<kIq3XxsGrid, 1, kZero>.data(), row),
                           of_octet(word(block, 2, vector) >> (index / 2 * 7), index));
       }
       const Words ninth_bits =
           Simd::load_bytes(block.scales + block.number % 2 * kPanelRows + vector * Base::kLanes);
       const Words full_row = row | (ninth_bits << (8 - index) & 256);
-      return with_signs(Simd::gather(kGridQuads<kIq3SGrid, 1, kZero>.data(), full_row),
+      return with_signs(Base::gather(kGridQuads<kIq3SGrid, 1, kZero>.data(), full_row),
                         word(block, 2, vector) >> (4 * index));
     }
 

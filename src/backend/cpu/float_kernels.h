@@ -16,7 +16,7 @@ struct FloatKernels {
   static constexpr int kLanes = Base::kLanes;
   static constexpr int kPairs = Base::kPairs;
 
-  // A format is a policy. `scales` and `column` give a pair of vectors of a group and of a column.
+  // A format is a policy. `column` gives a pair of vectors of a column.
   template <FloatType kType>
   struct Plain {
     static constexpr bool kHasGroups = false;
@@ -32,17 +32,22 @@ struct FloatKernels {
     static constexpr bool kHasGroups = true;
     static constexpr int kColumnBytes = kPanelRows;
 
-    MOERUN_TIER static void scales(const Format& format, const std::uint8_t* bytes, int pair,
-                                   Floats* out) {
-      if (!format.has_byte_scales()) {
-        Base::load_pair(format.type, bytes, pair, out);
-      }
-      for (int half = 0; half < 2; ++half) {
+    // Those of a group, for a range of pairs. Returns the next group.
+    MOERUN_TIER static const std::uint8_t* read_scales(const Format& format,
+                                                       const std::uint8_t* bytes, int first,
+                                                       int count, Floats* out) {
+      prefetch<2 * kCacheLine>(bytes + kScalesAhead);
+      for (int pair = first; pair < first + count; ++pair, out += 2) {
         if (format.has_byte_scales()) {
-          out[half] = Base::load_e8m0(bytes + Base::first_row(pair, half));
+          out[0] = Base::load_e8m0(bytes + Base::first_row(pair, 0));
+          out[1] = Base::load_e8m0(bytes + Base::first_row(pair, 1));
+        } else {
+          Base::load_pair(format.type, bytes, pair, out);
         }
-        out[half] *= kE4m3Divisor;
+        out[0] *= kE4m3Divisor;
+        out[1] *= kE4m3Divisor;
       }
+      return bytes + kPanelRows * (format.has_byte_scales() ? 1 : bytes_of(format.type));
     }
 
     MOERUN_TIER static void column(const std::uint8_t* bytes, int pair, const Floats* scales,
@@ -85,11 +90,7 @@ struct FloatKernels {
     do {
       Floats scales[2 * kWidth];
       if constexpr (Policy::kHasGroups) {
-        prefetch<2 * kCacheLine>(group + kScalesAhead);
-        for (int pair = 0; pair < kWidth; ++pair) {
-          Policy::scales(format, group, first_pair + pair, &scales[2 * pair]);
-        }
-        group += kPanelRows * (format.has_byte_scales() ? 1 : bytes_of(format.type));
+        group = Policy::read_scales(format, group, first_pair, kWidth, scales);
       }
       const std::uint64_t end = Policy::kHasGroups ? column + format.group : last_column;
 #pragma GCC unroll 1
@@ -114,7 +115,7 @@ struct FloatKernels {
   }
 
   template <class Policy>
-  MOERUN_TIER static void multiply_as(const PanelProduct<float>& product) {
+  [[gnu::noinline]] MOERUN_TIER static void multiply_as(const PanelProduct<float>& product) {
     constexpr int kMost = Simd::kFloatTileInputs;
     const int inputs = static_cast<int>(product.inputs.size());
     if (inputs <= kMost / kPairs) {
@@ -129,9 +130,45 @@ struct FloatKernels {
     }
   }
 
+  // For more inputs than a tile has, widens a few columns at a time, once for them all.
+  MOERUN_TIER static void multiply_widened(const PanelProduct<float>& product) {
+    constexpr int kColumns = 128;
+    constexpr int kColumnBytes = kPanelRows * sizeof(float);
+    const Format& format = product.format;
+    alignas(kCacheLine) float weights[kColumns][kPanelRows];
+    std::array<const float*, kBatchInputs> inputs;
+    PanelProduct<float> chunk = product;
+    chunk.panel = {reinterpret_cast<std::uint8_t*>(weights), kColumnBytes,
+                   kFloatStrands * kColumnBytes};
+    chunk.inputs = std::span(inputs).first(product.inputs.size());
+    const std::uint8_t* group = product.panel.scales;
+    Floats scales[2 * kPairs]{};
+    for (int first = 0, group_end = 0; first < product.last_column; first += kColumns) {
+      chunk.last_column = std::min(kColumns, product.last_column - first);
+      for (int column = 0; column < chunk.last_column; ++column) {
+        if (first + column == group_end) {
+          group = E4m3::read_scales(format, group, 0, kPairs, scales);
+          group_end += format.group;
+        }
+        const std::uint8_t* const bytes = product.panel.column(first + column);
+        prefetch<kPanelRows>(bytes + kStrandAhead);
+        for (int pair = 0; pair < kPairs; ++pair) {
+          Floats halves[2];
+          E4m3::column(bytes, pair, &scales[2 * pair], halves);
+          Base::store(&weights[column][Base::first_row(pair, 0)], halves[0]);
+          Base::store(&weights[column][Base::first_row(pair, 1)], halves[1]);
+        }
+      }
+      std::ranges::transform(product.inputs, inputs.begin(),
+                             [&](const float* input) { return input + first; });
+      multiply_as<Plain<FloatType::f32>>(chunk);
+    }
+  }
+
   MOERUN_TIER static void multiply(const PanelProduct<float>& product) {
     if (product.format.encoding != Encoding::floats) {
-      return multiply_as<E4m3>(product);
+      return product.inputs.size() <= Simd::kFloatTileInputs ? multiply_as<E4m3>(product)
+                                                             : multiply_widened(product);
     }
     switch (product.format.type) {
       case FloatType::f32:

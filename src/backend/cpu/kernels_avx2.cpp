@@ -19,6 +19,7 @@ struct Avx2 {
   static constexpr int kTileInputs = 4;
   static constexpr int kFloatTileInputs = 6;
   static constexpr bool kSignedWeights = false;
+  static constexpr bool kStreamsSpans = true;
 
   MOERUN_TIER static Floats load_f16(const std::uint8_t* halves) {
     return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(halves)));
@@ -53,11 +54,6 @@ struct Avx2 {
     const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table.data()));
     return reinterpret_cast<Words>(
         _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytes), reinterpret_cast<__m256i>(codes)));
-  }
-
-  MOERUN_TIER static Words gather(const std::uint32_t* table, Words indices) {
-    return reinterpret_cast<Words>(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table),
-                                                          reinterpret_cast<__m256i>(indices), 4));
   }
 };
 

@@ -19,6 +19,7 @@ struct Avx512 {
   static constexpr int kTileInputs = 6;
   static constexpr int kFloatTileInputs = 8;
   static constexpr bool kSignedWeights = false;
+  static constexpr bool kStreamsSpans = true;
 
   // GCC 12 warns of an undefined value inside the conversions that take no mask.
   static constexpr __mmask16 kAll = 0xffff;
@@ -60,11 +61,6 @@ struct Avx512 {
   MOERUN_TIER static Words look_up(const ByteTable& table, Words codes) {
     const __m512i tables = _mm512_maskz_broadcast_i32x4(kAll, load_16(table.data()));
     return reinterpret_cast<Words>(_mm512_shuffle_epi8(tables, reinterpret_cast<__m512i>(codes)));
-  }
-
-  MOERUN_TIER static Words gather(const std::uint32_t* table, Words indices) {
-    return reinterpret_cast<Words>(_mm512_mask_i32gather_epi32(
-        _mm512_setzero_si512(), kAll, reinterpret_cast<__m512i>(indices), table, 4));
   }
 };
 

@@ -19,6 +19,7 @@ struct Neon {
   static constexpr int kTileInputs = 4;
   static constexpr int kFloatTileInputs = 8;
   static constexpr bool kSignedWeights = true;
+  static constexpr bool kStreamsSpans = true;
 
   MOERUN_TIER static Floats load_f16(const std::uint8_t* halves) {
     return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(halves)));
@@ -52,10 +53,6 @@ struct Neon {
 
   MOERUN_TIER static Words look_up(const ByteTable& table, Words codes) {
     return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table.data()), vreinterpretq_u8_u32(codes)));
-  }
-
-  MOERUN_TIER static Words gather(const std::uint32_t* table, Words indices) {
-    return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
   }
 };
 

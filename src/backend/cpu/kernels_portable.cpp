@@ -22,7 +22,11 @@ struct Portable {
 
   static constexpr bool kSignedWeights = false;  // How add_products reads them.
 
-  // Headers are often subnormal, and arithmetic on such floats is slow.
+  // Whether formats with headers get kernels of their own for one or two inputs. Here those would
+  // gain little, and take long to compile.
+  static constexpr bool kStreamsSpans = false;
+
+  // Headers are often subnormal, and arithmetic on such floats would be slow.
   static Floats load_f16(const std::uint8_t* halves) {
     using Halves [[gnu::vector_size(8)]] = std::uint16_t;
     Halves loaded;
@@ -71,15 +75,11 @@ struct Portable {
 
   // Each byte of the codes is below 16.
   [[gnu::noinline]] static Words look_up(const ByteTable& table, Words codes) {
-    auto bytes = reinterpret_cast<SignedBytes>(codes);
-    for (int i = 0; i < 16; ++i) {
-      bytes[i] = static_cast<std::int8_t>(table[static_cast<std::uint8_t>(bytes[i])]);
-    }
-    return reinterpret_cast<Words>(bytes);
-  }
-
-  static Words gather(const std::uint32_t* table, Words indices) {
-    return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+    const auto four = [&](std::uint32_t word) -> std::uint32_t {
+      return table[word & 255] | table[word >> 8 & 255] << 8 | table[word >> 16 & 255] << 16 |
+             table[word >> 24] << 24;
+    };
+    return Words{four(codes[0]), four(codes[1]), four(codes[2]), four(codes[3])};
   }
 
   // For a tier whose look_up is slow: kDoubledE2m1 plus kRaise. A true comparison is -1.

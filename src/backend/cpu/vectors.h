@@ -61,6 +61,17 @@ struct Vectors {
     return __builtin_convertvector(reinterpret_cast<decltype(integers < 0)>(integers), Floats);
   }
 
+  // One load for each lane: x86's gather instructions are very slow on many processors.
+  template <int... kLane>
+  MOERUN_TIER static Words gather(const std::uint32_t* table, Words indices,
+                                  std::integer_sequence<int, kLane...>) {
+    return Words{table[indices[kLane]]...};
+  }
+
+  MOERUN_TIER static Words gather(const std::uint32_t* table, Words indices) {
+    return gather(table, indices, std::make_integer_sequence<int, kLanes>());
+  }
+
   // From one float for each row of a panel.
   MOERUN_TIER static void load_pair(FloatType type, const std::uint8_t* bytes, int pair,
                                     Floats* out) {
