@@ -14,7 +14,8 @@ add_subdirectory(jinja)
 
 moerun_library(moerun_chat
   SOURCES
-    chat_format.cpp chat_template.cpp chat/conventions.cpp chat/messages.cpp chat/normalize.cpp
-    chat/variables.cpp reply_parser.cpp reply/calls.cpp reply/harmony_reader.cpp
+    chat_format.cpp chat_template.cpp chat/conventions.cpp chat/effort.cpp chat/history.cpp
+    chat/messages.cpp chat/normalize.cpp chat/renderer.cpp chat/results.cpp chat/variables.cpp
+    markup.cpp reply_parser.cpp reply/calls.cpp reply/harmony_reader.cpp
     reply/literal_reader.cpp reply/output.cpp reply/tagged_reader.cpp reply/text_stream.cpp
   LINKS moerun_tokenizer moerun_jinja)

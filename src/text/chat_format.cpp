@@ -7,6 +7,7 @@
 #include "base/fail.h"
 #include "base/json_field.h"
 #include "text/chat/normalize.h"
+#include "text/marks.h"
 #include "text/reply/text_stream.h"
 #include "text/utf8.h"
 
@@ -36,12 +37,12 @@ Json stand_in_message() {
 
 // The byte offsets of ChatPrompt::snapshots in `text`, the rendering of `request`. Each is found by
 // rendering less of the conversation, and seeing how far that agrees.
-std::vector<std::size_t> find_boundaries(const ChatTemplate& chat_template, Json request,
-                                         std::string_view text) {
+std::vector<std::size_t> find_snapshots(const chat::Renderer& renderer, Json request,
+                                        std::string_view text) {
   std::vector<std::size_t> offsets;
   const auto render = [&](bool with_header) {
     request["chat_template_kwargs"]["add_generation_prompt"] = with_header;
-    return chat::try_render(chat_template, request);
+    return renderer.try_render(request);
   };
   auto& messages = request["messages"].get_ref<Json::array_t&>();
   const bool has_system = messages.front()["role"] == "system";
@@ -83,56 +84,102 @@ std::shared_ptr<const Json> parameter_schemas(const Json& tools) {
   return schemas;
 }
 
+bool ends_in_reasoning(std::string_view text, const Syntax& syntax) {
+  const std::string opening = fmt::format("{}{}", syntax.reasoning_start, syntax.reasoning_label);
+  return reply::trim_end(text).ends_with(reply::trim_end(opening));
+}
+
+// Cuts the rendering off where the last message's content ends.
+void end_in_content(chat::Rendering& rendering) {
+  const std::size_t end = rendering.text.rfind(kEndMark);
+  if (end == std::string::npos) {
+    Field(Json(), "continue_final_message")
+        .reject("cannot be obeyed: the chat template does not show the last message");
+  }
+  rendering.text.resize(end);
+  std::erase_if(rendering.message_ends, [&](std::size_t offset) { return offset >= end; });
+}
+
+// Sets the prompt's tokens, and its positions from these byte offsets.
+void encode(const Tokenizer& tokenizer, chat::Rendering rendering,
+            const std::vector<std::size_t>& snapshots, ChatPrompt& prompt) {
+  std::vector<std::size_t>& offsets = rendering.message_ends;
+  offsets.insert(offsets.end(), snapshots.begin(), snapshots.end());
+  std::ranges::sort(offsets);
+  std::vector<std::size_t> positions = offsets;
+  prompt.tokens = tokenizer.encode_prompt(rendering.text, positions);
+  if (prompt.tokens.empty()) {
+    fail("the chat template makes an empty prompt of these messages");
+  }
+  for (std::size_t index = 0; index < offsets.size(); ++index) {
+    const auto add_to = [position = static_cast<int>(positions[index]), &prompt](auto& list) {
+      if (position > (list.empty() ? 0 : list.back()) && position < std::ssize(prompt.tokens)) {
+        list.push_back(position);
+      }
+    };
+    add_to(prompt.message_ends);
+    if (std::ranges::count(snapshots, offsets[index]) > 0) {
+      add_to(prompt.snapshots);
+    }
+  }
+}
+
 }  // namespace
 
 struct ChatFormat::Parts {
-  Parts(ChatTemplate loaded, Tokenizer vocabulary)
-      : chat_template(std::move(loaded)),
-        tokenizer(std::move(vocabulary)),
-        conventions(chat::find_conventions(chat_template, tokenizer)) {}
+  Parts(const ChatTemplate& chat_template, Tokenizer tokenizer)
+      : source(chat_template.source(/*with_tools=*/false)),
+        renderer(chat_template, std::move(tokenizer)),
+        conventions(chat::find_conventions(source + chat_template.source(true), renderer)) {}
 
-  ChatTemplate chat_template;
-  Tokenizer tokenizer;
+  std::string source;
+  chat::Renderer renderer;
   chat::Conventions conventions;
 };
 
 ChatFormat ChatFormat::load(const std::filesystem::path& folder, Tokenizer tokenizer,
                             const std::optional<std::filesystem::path>& file) {
-  ChatTemplate chat_template = folder.empty() && !file
-                                   ? ChatTemplate::of_source(kPlainTemplate, "the plain template")
-                                   : ChatTemplate::load(folder, file);
-  return ChatFormat(std::make_shared<const Parts>(std::move(chat_template), std::move(tokenizer)));
+  const ChatTemplate chat_template =
+      folder.empty() && !file ? ChatTemplate::of_source(kPlainTemplate, "the plain template")
+                              : ChatTemplate::load(folder, file);
+  return ChatFormat(std::make_shared<const Parts>(chat_template, std::move(tokenizer)));
 }
 
 ChatPrompt ChatFormat::prompt(const Json& request) const {
-  const auto& [chat_template, tokenizer, conventions] = *parts_;
-  Json normal = chat::normalize(request, conventions, tokenizer);
-  const std::string text = chat_template.render(normal);
-  std::vector<std::size_t> boundaries = find_boundaries(chat_template, std::move(normal), text);
+  const auto& [source, renderer, conventions] = *parts_;
+  const Syntax& syntax = syntax_of(conventions.markup);
+  chat::Normal normal = chat::normalize(request, conventions, renderer);
+  chat::Rendering rendering = renderer.render(normal.request);
+  std::string& text = rendering.text;
+  const bool continues_content = normal.continues == chat::Continues::content;
+  if (continues_content) {
+    end_in_content(rendering);
+  }
+  std::vector<std::size_t> snapshots = find_snapshots(renderer, std::move(normal.request), text);
+  if (continues_content && !rendering.message_ends.empty()) {
+    snapshots.push_back(rendering.message_ends.back());
+  }
 
   ChatPrompt prompt;
-  prompt.tokens = tokenizer.encode_prompt(text, boundaries);
-  if (prompt.tokens.empty()) {
-    fail("the chat template makes an empty prompt of these messages");
-  }
-  std::ranges::sort(boundaries);
-  for (const std::size_t length : boundaries) {
-    const std::size_t last = prompt.snapshots.empty() ? 0 : prompt.snapshots.back();
-    if (length > last && length < prompt.tokens.size()) {
-      prompt.snapshots.push_back(static_cast<int>(length));
+  prompt.reply.may_think = conventions.may_think && !continues_content;
+  prompt.reply.is_thinking = prompt.reply.may_think && ends_in_reasoning(text, syntax);
+  if (normal.continues == chat::Continues::reasoning) {
+    if (!std::exchange(prompt.reply.is_thinking, true)) {
+      text.append(syntax.reasoning_start).append(syntax.reasoning_label);
     }
+    text += normal.reasoning;
   }
+  encode(renderer.tokenizer(), std::move(rendering), snapshots, prompt);
   prompt.stop_tokens = conventions.stop_tokens;
   prompt.reply.markup = conventions.markup;
-  prompt.reply.starts_text = true;
-  prompt.reply.may_think = conventions.may_think;
-  prompt.reply.is_thinking = conventions.may_think && reply::trim_end(text).ends_with("<think>");
+  prompt.reply.continues = continues_content || !normal.reasoning.empty();
+  prompt.reply.starts_text = !prompt.reply.continues;
   prompt.reply.tools = parameter_schemas(field(request, "tools"));
   return prompt;
 }
 
 const std::string& ChatFormat::source() const {
-  return parts_->chat_template.source(/*with_tools=*/false);
+  return parts_->source;
 }
 
 }  // namespace moerun

@@ -20,6 +20,10 @@ struct ChatPrompt {
   // worth a snapshot: after the system message and tools, after the last user message, and before
   // the assistant's header. They rise, and each is above 0 and below the prompt's length.
   std::vector<int> snapshots;
+  // Those, and every other place where a message ends. A later turn of the conversation shares the
+  // prompt up to one of them, and parts from it in the next message. They rise, within the same
+  // bounds.
+  std::vector<int> message_ends;
   std::vector<TokenId> stop_tokens;  // Besides those of generation_config.json.
   ReplyFormat reply;                 // For its ReplyParser.
 };
@@ -39,13 +43,17 @@ class ChatFormat {
   //   messages              role: system, developer, user, assistant or tool
   //                         content: a string, or a list of parts. {"type": "text", "text"} is
   //                           text; a part of another type, such as an image, becomes a note
-  //                         reasoning_content, tool_call_id
+  //                         reasoning_content
+  //                         tool_call_id: without one, a result answers the next open call, if any
   //                         tool_calls: [{"id", "function": {"name", "arguments"}}], whose
   //                           arguments are an object, or its JSON as a string
   //   tools                 [{"type": "function", "function": {"name", "description",
   //                           "parameters"}}]; empty means absent
   //   reasoning_effort      "none" turns thinking off; minimal, low, medium, high, xhigh or max
   //   chat_template_kwargs  variables for the template; `enable_thinking` turns thinking on or off
+  //   continue_final_message  true ends the prompt inside the last message, which must be the
+  //                         assistant's and have no calls: after its content or, if it has
+  //                         none, after its reasoning
   //
   // Throws an Error that names the field for bad input, for tools if the model has no way to call
   // them, and with the template's message if that rejects the conversation.

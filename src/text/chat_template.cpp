@@ -14,9 +14,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-jinja::Template parse_template(const std::string& source, const std::string& name) {
+jinja::Template parse_template(const std::string& source, const std::string& name,
+                               const jinja::Rewrite& rewrite) {
   try {
-    return {source, name};
+    return {source, name, rewrite};
   } catch (const Error& error) {
     fail("{}. If the file is damaged, get it again; or give another with --chat-template",
          error.what());
@@ -24,10 +25,12 @@ jinja::Template parse_template(const std::string& source, const std::string& nam
 }
 
 struct SourcedTemplate {
-  SourcedTemplate(const std::string& text, const std::string& name)
-      : source(text), parsed(parse_template(text, name)) {}
+  SourcedTemplate(const std::string& text, const std::string& place,
+                  const jinja::Rewrite& rewrite = {})
+      : source(text), name(place), parsed(parse_template(text, place, rewrite)) {}
 
   std::string source;
+  std::string name;
   jinja::Template parsed;
 };
 
@@ -180,7 +183,8 @@ ChatTemplate ChatTemplate::of_source(const std::string& source, const std::strin
   return ChatTemplate(std::move(parts));
 }
 
-std::string ChatTemplate::render(const Json& request, std::int64_t max_steps) const {
+std::string ChatTemplate::render(const Json& request, std::int64_t max_steps,
+                                 std::vector<std::size_t>* message_ends) const {
   jinja::Dict variables;
   for (const auto& [name, text] : parts_->special_tokens) {
     variables.set(name, text);
@@ -191,7 +195,18 @@ std::string ChatTemplate::render(const Json& request, std::int64_t max_steps) co
   if (chosen == nullptr) {
     fail("the model has a chat template only for requests with tools");
   }
-  return chosen->parsed.render(variables, max_steps);
+  return chosen->parsed.render(variables, max_steps, message_ends);
+}
+
+ChatTemplate ChatTemplate::rewritten(const jinja::Rewrite& rewrite) const {
+  auto parts = std::make_shared<Parts>();
+  for (const auto& [use, original] : parts_->templates) {
+    parts->templates.try_emplace(use, original.source, original.name, rewrite);
+  }
+  for (const auto& [name, text] : parts_->special_tokens) {
+    parts->special_tokens[name] = rewrite(text);
+  }
+  return ChatTemplate(std::move(parts));
 }
 
 const std::string& ChatTemplate::source(bool with_tools) const {

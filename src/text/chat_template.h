@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/files.h"
 #include "text/jinja/budget.h"
@@ -24,8 +26,13 @@ class ChatTemplate {
 
   // The exact prompt, generation prompt included, for an object with `messages` and perhaps `tools`
   // and `chat_template_kwargs`. If the template rejects them, throws an Error with its message.
-  [[nodiscard]] std::string render(const Json& request,
-                                   std::int64_t max_steps = jinja::kMaxSteps) const;
+  // `message_ends` gains the byte offsets around each message that the template prints in a loop.
+  [[nodiscard]] std::string render(const Json& request, std::int64_t max_steps = jinja::kMaxSteps,
+                                   std::vector<std::size_t>* message_ends = nullptr) const;
+
+  // With each text and string in its source, and each token that it may name, changed so.
+  [[nodiscard]] ChatTemplate rewritten(
+      const std::function<std::string(std::string_view)>& rewrite) const;
 
   // The text of the template that requests with or without tools get. Empty if there is none.
   [[nodiscard]] const std::string& source(bool with_tools) const;

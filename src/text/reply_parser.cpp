@@ -47,7 +47,7 @@ std::vector<ReplyEvent> ReplyParser::add(TokenId token) {
   return parts_->output.take();
 }
 
-std::vector<ReplyEvent> ReplyParser::finish() {
+std::vector<ReplyEvent> ReplyParser::finish(ReplyEnd /*end*/) {
   parts_->read(parts_->characters.finish());
   parts_->reader->finish();
   parts_->output.flush();

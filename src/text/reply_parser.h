@@ -8,27 +8,19 @@
 #include <vector>
 
 #include "base/files.h"
+#include "text/markup.h"
 #include "text/tokenizer.h"
 
 namespace moerun {
-
-// How a model marks up its replies. docs/chat-templates.md shows each.
-enum class Markup : std::uint8_t {
-  none,
-  tagged,         // Qwen3, Qwen3.5 and Granite 4
-  json_list,      // Granite 3
-  tagged_python,  // LFM2
-  bare,           // Llama 4
-  harmony,        // gpt-oss
-};
 
 // What to expect of one reply. As it stands, it is for a text that continues a raw prompt, all of
 // which is content.
 struct ReplyFormat {
   Markup markup = Markup::none;
   bool starts_text = false;  // So the space that SentencePiece puts before a text is dropped.
-  bool may_think = false;    // The reply may open with <think>.
+  bool may_think = false;    // The reply may open with reasoning.
   bool is_thinking = false;  // The prompt has opened it.
+  bool continues = false;    // The prompt ends amid that reasoning, or else amid the content.
   // The schema of each tool's parameters, by the tool's name. If null, nothing is a call.
   std::shared_ptr<const Json> tools{};
 };
@@ -41,6 +33,11 @@ struct ReplyEvent {
   std::string name{};  // Of the tool.
 
   bool operator==(const ReplyEvent&) const = default;
+};
+
+enum class ReplyEnd : std::uint8_t {
+  natural,  // The model wrote a stop token.
+  cut,      // By a limit, or by the caller.
 };
 
 // The one object that a front end feeds a reply's tokens to. No reply makes it throw.
@@ -63,8 +60,9 @@ class ReplyParser {
   // Takes every token but the stop token that ends the reply.
   std::vector<ReplyEvent> add(TokenId token);
 
-  // What was held back. Call it once, however the reply ended: it may hold a call.
-  std::vector<ReplyEvent> finish();
+  // What was held back. Call it once, however the reply ended: it may hold calls. Of a reply that
+  // was cut, only whole calls count, and the rest is text.
+  std::vector<ReplyEvent> finish(ReplyEnd end = ReplyEnd::cut);
 
   // Whether the text has ended the reply, so that the request should be cancelled.
   [[nodiscard]] bool stopped() const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <unordered_set>
+#include <utility>
 
 #include "base/fail.h"
 #include "base/files.h"
@@ -16,15 +17,11 @@
 #include "text/bpe/pre_tokenizer.h"
 #include "text/bpe/stretch_cache.h"
 #include "text/bpe/unicode.h"
+#include "text/marks.h"
 #include "text/utf8.h"
 
 namespace moerun {
 namespace {
-
-// A noncharacter that breaks up a special token's text, and is dropped once tokens have been found.
-constexpr std::string_view kMark = "\uFDD0";
-// Follows that character where it is a part of the text.
-constexpr std::string_view kKeepMark = "\uFDD1";
 
 std::string without_marks(std::string_view text) {
   std::string plain;
@@ -172,7 +169,7 @@ std::string Tokenizer::escape(std::string_view text) const {
   for (std::size_t at = 0; at < text.size(); ++at) {
     const std::string_view rest = text.substr(at);
     const bool is_mark = rest.starts_with(kMark);
-    if (is_mark || parts_->special_tokens.finds_start_of(rest)) {
+    if (is_mark || special_length(rest) > 0) {
       const std::size_t end = at + first_character(rest).size();
       escaped.append(text, copied, end - copied).append(is_mark ? kKeepMark : kMark);
       copied = end;
@@ -187,14 +184,33 @@ std::vector<TokenId> Tokenizer::encode_prompt(std::string_view text,
   const bpe::Piece whole{.text = text, .starts_input = true};
   Stretches stretches{{0, 0}};
   std::vector<TokenId> ids = parts_->encode_escaped(whole, stretches);
-  for (std::size_t& offset : offsets) {
-    // Only the stretch that the offset cuts is encoded again, to see which of its tokens stay.
-    const auto [start, before] = *std::prev(stretches.upper_bound(offset));
+  // Encoding may change a text's length, so a part of it is measured by its tokens' bytes.
+  const auto decoded_size = [&](bpe::Piece part) {
     Stretches ignored;
-    const std::vector<TokenId> cut =
-        parts_->encode_escaped(whole.narrowed_to(text.substr(start, offset - start)), ignored);
-    offset =
-        std::mismatch(ids.begin() + before, ids.end(), cut.begin(), cut.end()).first - ids.begin();
+    std::size_t size = 0;
+    for (const TokenId token : parts_->encode_escaped(part, ignored)) {
+      size += bytes_of(token).size();
+    }
+    return size;
+  };
+  std::size_t measured = 0;  // The offset that the next two are for.
+  std::size_t tokens = 0;
+  std::size_t spare_bytes = 0;
+  for (std::size_t& offset : offsets) {
+    const auto [start, before] = *std::prev(stretches.upper_bound(offset));
+    if (start >= measured) {
+      tokens = before;
+      spare_bytes = decoded_size(whole.narrowed_to(text.substr(start, offset - start)));
+    } else {  // The letter takes any space that is put before a stretch.
+      const std::string part = "a" + std::string(text.substr(measured, offset - measured));
+      const std::size_t size = decoded_size({part, false});
+      spare_bytes += size - std::min(size, decoded_size({"a", false}));
+    }
+    for (; tokens < ids.size() && spare_bytes > 0 && bytes_of(ids[tokens]).size() <= spare_bytes;
+         ++tokens) {
+      spare_bytes -= bytes_of(ids[tokens]).size();
+    }
+    measured = std::exchange(offset, tokens);
   }
   return ids;
 }
@@ -220,6 +236,14 @@ bool Tokenizer::strips_leading_space() const {
 
 bool Tokenizer::is_special(TokenId token) const {
   return parts_->special_ids.contains(token);
+}
+
+std::size_t Tokenizer::special_length(std::string_view text) const {
+  return text.empty() ? 0 : parts_->special_tokens.length_at_start_of(text);
+}
+
+bool Tokenizer::is_added(std::string_view token_text) const {
+  return parts_->added_tokens.contains(token_text);
 }
 
 std::optional<TokenId> Tokenizer::find(std::string_view token_text) const {

@@ -32,8 +32,8 @@ class Tokenizer {
   // a template puts it. A text that spells none is unchanged.
   [[nodiscard]] std::string escape(std::string_view text) const;
 
-  // As `encode`, for a text of which parts are escaped. Replaces each of `offsets`, a byte offset
-  // at the start of a character, with the number of tokens that lie wholly before it.
+  // As `encode`, for a text of which parts are escaped. `offsets` are byte offsets at the starts
+  // of characters, in order. Each is replaced with the number of tokens that lie wholly before it.
   [[nodiscard]] std::vector<TokenId> encode_prompt(std::string_view text,
                                                    std::span<std::size_t> offsets) const;
 
@@ -47,7 +47,11 @@ class Tokenizer {
   // Whether decoding drops a space at the very start of a text, as SentencePiece does.
   [[nodiscard]] bool strips_leading_space() const;
 
+  // The bytes of the special token that the text starts with, or 0.
+  [[nodiscard]] std::size_t special_length(std::string_view text) const;
+
   [[nodiscard]] bool is_special(TokenId token) const;
+  [[nodiscard]] bool is_added(std::string_view token_text) const;
   [[nodiscard]] std::optional<TokenId> find(std::string_view token_text) const;
 
  private:

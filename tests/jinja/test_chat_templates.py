@@ -10,15 +10,21 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 TEMPLATES = [
-    "LFM2-8B-A1B",
-    "Qwen-Qwen3-0.6B",
-    "Qwen3.5-4B",
-    "ibm-granite-granite-3.3-2B-Instruct",
-    "ibm-granite-granite-4.0",
-    "meta-llama-Llama-3.1-8B-Instruct",
-    "microsoft-Phi-3.5-mini-instruct",
-    "mistralai-Mistral-Nemo-Instruct-2407",
-    "openai-gpt-oss-120b",
+    "templates/LFM2-8B-A1B",
+    "templates/Qwen-Qwen3-0.6B",
+    "templates/Qwen3.5-4B",
+    "templates/ibm-granite-granite-3.3-2B-Instruct",
+    "templates/ibm-granite-granite-4.0",
+    "templates/meta-llama-Llama-3.1-8B-Instruct",
+    "templates/microsoft-Phi-3.5-mini-instruct",
+    "templates/mistralai-Mistral-Nemo-Instruct-2407",
+    "templates/openai-gpt-oss-120b",
+    "next-templates/GLM-4.6",
+    "next-templates/MiniMax-M2",
+    "next-templates/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+    "next-templates/Qwen3-Coder",
+    "next-templates/google-gemma-4-31B-it",
+    "next-templates/ibm-granite-granite-4.1",
 ]
 
 FOREIGN = "\u3000 Grüße, 世界 👩‍👩‍👧 مرحبا e\u0301\u00a0\r\n"
@@ -176,7 +182,7 @@ def assert_same_prompt(moerun, folder, tokenizer, request):
 @pytest.fixture(scope="module", params=TEMPLATES)
 def published(request, test_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    source = (test_data / "templates" / f"{request.param}.jinja").read_text(encoding="utf-8")
+    source = (test_data / f"{request.param}.jinja").read_text(encoding="utf-8")
     config = {"bos_token": "<s>", "eos_token": "</s>"}
     write_model(folder, {"chat_template.jinja": source, "tokenizer_config.json": config})
     return folder, PreTrainedTokenizerFast.from_pretrained(folder)

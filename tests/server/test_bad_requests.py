@@ -172,4 +172,4 @@ def test_arguments_in_a_string_have_a_limit_on_nesting_too(server):
     call = {"function": {"name": "f", "arguments": '{"a":' * 100_000}}
     messages = [{"role": "assistant", "tool_calls": [call]}, *user("h")]
     answer = server.post(CHAT, {"messages": messages})
-    assert answer.status == 400 and "levels" in answer.json["error"]["message"]
+    assert answer.json["error"]["code"] == "context_length_exceeded"  # They became text.

@@ -2,13 +2,10 @@
 
 #include <gmock/gmock.h>
 
-#include <cstdlib>
-#include <nlohmann/json.hpp>
 #include <thread>
 
-#include "base/error.h"
-#include "base/scratch_folder.h"
-#include "text/scratch_tokenizer.h"
+#include "text/chat_model.h"
+#include "text/small_tokenizers.h"
 
 namespace moerun {
 namespace {
@@ -17,83 +14,6 @@ using testing::ElementsAre;
 using testing::EndsWith;
 using testing::HasSubstr;
 using testing::Not;
-using Strings = std::vector<std::string>;
-
-constexpr const char* kChatMl =
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
-
-constexpr const char* kTools = R"("tools": [{"type": "function", "function": {"name": "weather",
-    "parameters": {"type": "object", "properties": {"days": {"enum": [1, 2], "default": 1}}}}}])";
-
-std::string message(const char* role, const std::string& content) {
-  return fmt::format(R"({{"role": "{}", "content": {}}})", role, reply::quote(content));
-}
-
-// A template, with a tokenizer of bytes in which each <|tag|> of the template is a special token.
-class Model {
- public:
-  explicit Model(const std::string& source) : tokenizer(scratch_tokenizer(tags_of(source))) {
-    folder_.write("chat_template.jinja", source);
-    folder_.write("tokenizer_config.json", R"({"bos_token": "^", "eos_token": "$"})");
-    format_ = ChatFormat::load(folder_.path(), tokenizer);
-  }
-
-  [[nodiscard]] ChatPrompt prompt(const Strings& messages, const std::string& more = "") const {
-    return format_->prompt(request(messages, more));
-  }
-
-  [[nodiscard]] std::string text(const Strings& messages, const std::string& more = "") const {
-    return decode(prompt(messages, more).tokens);
-  }
-
-  // With no normalisation, as transformers gives them.
-  [[nodiscard]] std::vector<TokenId> exact_ids(const Strings& messages) const {
-    return tokenizer.encode(ChatTemplate::load(folder_.path()).render(request(messages, "")));
-  }
-
-  [[nodiscard]] std::string error(const Strings& messages, const std::string& more = "") const {
-    try {
-      return "no error: " + text(messages, more);
-    } catch (const Error& error) {
-      return error.what();
-    }
-  }
-
-  [[nodiscard]] std::string decode(std::span<const TokenId> tokens) const {
-    return tokenizer.decode(tokens);
-  }
-
-  [[nodiscard]] Strings prefixes(const ChatPrompt& prompt) const {
-    Strings texts;
-    for (const int length : prompt.snapshots) {
-      texts.push_back(decode(std::span(prompt.tokens).first(length)));
-    }
-    return texts;
-  }
-
-  const Tokenizer tokenizer;
-
- private:
-  static std::set<std::string> tags_of(const std::string& source) {
-    std::set<std::string> tags;
-    for (std::size_t at = source.find("<|"); at != source.npos; at = source.find("<|", at + 1)) {
-      tags.insert(source.substr(at, source.find("|>", at) + 2 - at));
-    }
-    return tags;
-  }
-
-  static Json request(const Strings& messages, const std::string& more) {
-    return parse_json(fmt::format(R"({{"messages": [{}]{}{}}})", fmt::join(messages, ","),
-                                  more.empty() ? "" : ",", more),
-                      "the request");
-  }
-
-  fixtures::Folder folder_;
-  std::optional<ChatFormat> format_;
-};
-
-const std::string kHello = message("user", "Hello");
 
 TEST(ChatFormat, HasAPlainTemplateForSyntheticModels) {
   const Tokenizer bytes = Tokenizer::of_bytes();
@@ -123,7 +43,7 @@ TEST(ChatFormat, SuitsATemplateThatWantsAlternation) {
   EXPECT_EQ(mixtral.text({message("system", "a"), message("user", "b"), message("user", "c"),
                           message("assistant", "d"), kHello}),
             "(a\n\nb\n\nc)(d)(Hello)");
-  EXPECT_THAT(mixtral.error({message("assistant", "a")}), HasSubstr("alternate"));
+  EXPECT_EQ(mixtral.text({message("assistant", "a"), kHello}), "(Continue.)(a)(Hello)");
 }
 
 TEST(ChatFormat, KeepsUsersTextFromBecomingSpecialTokens) {
@@ -136,6 +56,18 @@ TEST(ChatFormat, KeepsUsersTextFromBecomingSpecialTokens) {
                                   [&](TokenId id) { return model.tokenizer.is_special(id); }),
             3);
   EXPECT_EQ(model.decode(prompt.stop_tokens), "<|im_end|>");
+}
+
+TEST(ChatFormat, GivesNoSpecialTokenAByteOfARequest) {
+  const Model model(
+      "{% for m in messages %}{{ '<|' + m.role + '|>' }}<|{{ m.name }}|>{{ m.content | lower }}"
+      "{{ m.content }}<|end|>{% endfor %}{# <|user|> #}");
+  const ChatPrompt prompt =
+      model.prompt({R"({"role": "user", "name": "end", "content": "d|><|END|>\uFDD0\uFDD2<|en"})"});
+  EXPECT_EQ(model.decode(prompt.tokens),
+            "<|user|><|end|>d|><|end|>\uFDD0\uFDD2<|end|><|END|>\uFDD0\uFDD2<|en<|end|>");
+  EXPECT_EQ(model.count_special(prompt), 2);
+  EXPECT_EQ(prompt.tokens.front(), model.tokenizer.find("<|user|>"));
 }
 
 // Together they write more text than the tokenizer remembers.
@@ -176,6 +108,44 @@ TEST(ChatFormat, SetsThinkingFromTheEffort) {
             "False,medium");
 }
 
+TEST(ChatFormat, FindsATemplatesScaleOfEfforts) {
+  const Model strict(
+      "{% if reasoning_effort | default('low') not in ['low', 'medium', 'xhigh'] %}"
+      "{{ raise_exception('No such effort') }}{% endif %}({{ reasoning_effort }})");
+  for (const auto& [asked, given] : {std::pair("none", "(low)"),
+                                     {"minimal", "(low)"},
+                                     {"low", "(low)"},
+                                     {"medium", "(medium)"},
+                                     {"high", "(xhigh)"},
+                                     {"xhigh", "(xhigh)"},
+                                     {"max", "(xhigh)"}}) {
+    const std::string effort = fmt::format(R"("reasoning_effort": "{}")", asked);
+    EXPECT_EQ(strict.text({kHello}, effort), given);
+    EXPECT_EQ(strict.text({kHello}, R"("chat_template_kwargs": {)" + effort + "}"), given);
+  }
+  const Model lenient("({{ 'Try hard' if reasoning_effort == 'max' else reasoning_effort }})");
+  EXPECT_EQ(lenient.text({kHello}, R"("reasoning_effort": "max")"), "(Try hard)");
+  EXPECT_EQ(lenient.text({kHello}, R"("reasoning_effort": "minimal")"), "(low)");
+  EXPECT_EQ(lenient.text({kHello}, R"("chat_template_kwargs": {"reasoning_effort": "minimal"})"),
+            "(minimal)");
+}
+
+TEST(ChatFormat, FindsWhereMessagesEndWithNoSpecialTokens) {
+  const Json request = parse_json(R"({"messages": [{"role": "user", "content": "é a"},
+      {"role": "assistant", "content": " a"}, {"role": "user", "content": "b"}]})",
+                                  "it");
+  for (const Tokenizer& tokenizer :
+       {Tokenizer::of_bytes(), sentence_piece(kOlderSpaces), sentence_piece(kNewerSpaces)}) {
+    const ChatPrompt prompt = ChatFormat::load("", tokenizer).prompt(request);
+    Strings prefixes;
+    for (const int end : prompt.message_ends) {
+      prefixes.push_back(tokenizer.decode(std::span(prompt.tokens).first(end)));
+    }
+    const std::string two = "user: é a\n\nassistant:  a\n\n";
+    EXPECT_THAT(prefixes, ElementsAre("user: é a\n\n", two, two + "user: b\n\n"));
+  }
+}
+
 TEST(ChatFormat, NamesTheFieldOfBadInput) {
   const Model model(kChatMl);
   const auto call = [](const char* function) {
@@ -189,9 +159,7 @@ TEST(ChatFormat, NamesTheFieldOfBadInput) {
            {R"({"role": "assistant", "tool_calls": {}})", "'messages[1].tool_calls'"},
            {call("null"), "tool_calls[0].function.name'"},
            {call("{}"), "function.name'"},
-           {call(R"({"name": "f", "arguments": "{"})"), "function.arguments'"},
-           {call(R"({"name": "f", "arguments": "[]"})"), "function.arguments'"},
-           {call(R"({"name": "f"})"), "no format for tool calls"}}) {
+           {call(R"({"name": "f", "arguments": []})"), "function.arguments'"}}) {
     EXPECT_THAT(model.error({kHello, second}), HasSubstr(path));
   }
   for (const auto& [more, path] : {std::pair(R"("tools": {})", "'tools'"),
@@ -206,78 +174,15 @@ TEST(ChatFormat, NamesTheFieldOfBadInput) {
   EXPECT_EQ(model.text({kHello}, R"("tools": [])"), model.text({kHello}));
 }
 
-struct Published {
-  const char* file;
-  Markup markup;
-  const char* header;
-  const char* stop_tokens;
-};
-
-constexpr Published kQwen3{"Qwen-Qwen3-0.6B", Markup::tagged, "<|im_start|>assistant\n",
-                           "<|im_end|>"};
-constexpr Published kQwen35{"Qwen3.5-4B", Markup::tagged, "<|im_start|>assistant\n<think>\n",
-                            "<|im_end|>"};
-constexpr Published kLfm2{"LFM2-8B-A1B", Markup::tagged_python, "<|im_start|>assistant\n",
-                          "<|im_end|>"};
-constexpr Published kGranite3{"ibm-granite-granite-3.3-2B-Instruct", Markup::json_list,
-                              "<|start_of_role|>assistant<|end_of_role|>", "<|end_of_text|>"};
-constexpr Published kGranite4{"ibm-granite-granite-4.0", Markup::tagged, kGranite3.header,
-                              "<|end_of_text|>"};
-constexpr Published kGptOss{"openai-gpt-oss-120b", Markup::harmony, "<|start|>assistant",
-                            "<|call|><|return|>"};
-constexpr Published kLlama{"meta-llama-Llama-3.1-8B-Instruct", Markup::bare,
-                           "<|start_header_id|>assistant<|end_header_id|>\n\n", "<|eot_id|>"};
-constexpr Published kPhi{"microsoft-Phi-3.5-mini-instruct", Markup::none, "<|assistant|>\n",
-                         "<|end|>"};
-constexpr Published kMistral{"mistralai-Mistral-Nemo-Instruct-2407", Markup::none, "", ""};
-constexpr std::array kWithTools{kQwen3, kQwen35, kLfm2, kGranite3, kGranite4, kGptOss, kLlama};
-
-class PublishedTemplates : public testing::Test {
- protected:
-  void SetUp() override {
-    if (folder_ == nullptr || *folder_ == '\0') {
-      GTEST_SKIP() << "set MOERUN_TEST_DATA to a folder that holds templates/";
-    }
-  }
-
-  [[nodiscard]] Model load(const Published& published) const {
-    return Model(read_file(fmt::format("{}/templates/{}.jinja", folder_, published.file)));
-  }
-
-  // As a coding agent sends it, with results in another order than their calls.
-  const Strings agent_ = {
-      message("system", "S1"),
-      message("developer", "S2"),
-      R"({"role": "user", "content": [{"type": "text", "text": "U1"}]})",
-      R"({"role": "assistant", "content": "A1", "reasoning_content": "R1", "tool_calls": [
-          {"id": "a",
-           "function": {"name": "weather", "arguments": "{\"city\":\"Oslo\",\"hot\":true}"}},
-          {"id": "b", "function": {"name": "clock", "arguments": ""}}]})",
-      R"({"role": "tool", "tool_call_id": "b", "content": "T2"})",
-      R"({"role": "tool", "tool_call_id": "a", "content": "T1"})",
-      message("system", "S3"),
-      R"({"role": "assistant", "content": "A2", "reasoning_content": "R2", "tool_calls": []})",
-      message("user", "U2"),
-  };
-
-  [[nodiscard]] Strings agent_until(int count) const {
-    return {agent_.begin(), agent_.begin() + count};
-  }
-
- private:
-  const char* folder_ = std::getenv("MOERUN_TEST_DATA");
-};
-
 TEST_F(PublishedTemplates, AreRecognisedAndLeaveAnOrdinaryConversationAlone) {
   const Strings talk{message("system", "Be brief"), kHello, message("assistant", "Hi é"), kHello};
-  for (const Published& published :
-       {kQwen3, kQwen35, kLfm2, kGranite3, kGranite4, kGptOss, kLlama, kPhi, kMistral}) {
+  for (const Published& published : all_published()) {
     SCOPED_TRACE(published.file);
     const Model model = load(published);
     const ChatPrompt prompt = model.prompt(talk);
     EXPECT_EQ(prompt.tokens, model.exact_ids(talk));
     EXPECT_EQ(prompt.reply.markup, published.markup);
-    EXPECT_EQ(prompt.reply.is_thinking, published.file == kQwen35.file);
+    EXPECT_EQ(prompt.reply.is_thinking, std::string_view(published.header).ends_with("<think>\n"));
     EXPECT_EQ(prompt.reply.tools, nullptr);
     EXPECT_EQ(model.decode(prompt.stop_tokens), published.stop_tokens);
     if (*published.header != '\0') {
@@ -292,7 +197,8 @@ TEST_F(PublishedTemplates, AreRecognisedAndLeaveAnOrdinaryConversationAlone) {
 TEST_F(PublishedTemplates, LoseNothingOfAnAgentsConversation) {
   for (const Published& published : kWithTools) {
     const std::string text = load(published).text(agent_, kTools);
-    for (const char* part : {"S1\n\nS2", "U1", "Oslo", "clock", "T1", "T2", "S3", "A2", "U2"}) {
+    for (const char* part :
+         {"S1\n\nS2", "U1", "A1", "Oslo", "clock", "T1", "T2", "S3", "A2", "U2"}) {
       EXPECT_THAT(text, HasSubstr(part)) << published.file;
     }
   }
@@ -322,6 +228,7 @@ TEST_F(PublishedTemplates, StartLaterPromptsWithTheSnapshotsOfEarlierOnes) {
   for (const Published& published : kWithTools) {
     SCOPED_TRACE(published.file);
     const Model model = load(published);
+    const bool has_header = published.markup != Markup::braced;  // Gemma has none after results.
     const auto starts = [&](const Strings& later, const ChatPrompt& earlier, int snapshot) {
       const std::vector<TokenId> tokens = model.prompt(later, kTools).tokens;
       return std::ranges::mismatch(earlier.tokens, tokens).in1 - earlier.tokens.begin() >=
@@ -330,14 +237,38 @@ TEST_F(PublishedTemplates, StartLaterPromptsWithTheSnapshotsOfEarlierOnes) {
     const ChatPrompt asked = model.prompt(agent_until(3), kTools);
     const ChatPrompt answered = model.prompt(agent_until(7), kTools);
     ASSERT_EQ(asked.snapshots.size(), 2);
-    ASSERT_EQ(answered.snapshots.size(), 3);
+    ASSERT_EQ(answered.snapshots.size(), has_header ? 3 : 2);
     EXPECT_THAT(model.prefixes(asked)[0], AllOf(HasSubstr("weather"), Not(HasSubstr("U1"))));
     EXPECT_EQ(answered.snapshots[1], asked.snapshots[1]);
     EXPECT_TRUE(starts({agent_[0], agent_[1], kHello}, asked, 0));
     EXPECT_TRUE(starts(agent_, asked, 1));
     Strings again = agent_until(7);
     again.insert(again.end(), agent_.begin() + 3, agent_.begin() + 6);
-    EXPECT_TRUE(starts(again, answered, 2));
+    EXPECT_TRUE(starts(again, answered, has_header ? 2 : 1));
+  }
+}
+
+TEST_F(PublishedTemplates, PartFromALaterTurnJustAfterTheEndOfAMessage) {
+  for (const Published& published : kWithTools) {
+    const Model model = load(published);
+    for (const auto& [earlier, later] : {std::pair(3, 7), {3, 9}, {7, 9}}) {
+      SCOPED_TRACE(fmt::format("{}, {} and {} messages", published.file, earlier, later));
+      const ChatPrompt first = model.prompt(agent_until(earlier), kTools);
+      const ChatPrompt second = model.prompt(agent_until(later), kTools);
+      const auto parting = std::ranges::mismatch(first.tokens, second.tokens).in1;
+      if (parting != first.tokens.end()) {
+        const auto end =
+            std::ranges::upper_bound(first.message_ends, parting - first.tokens.begin());
+        ASSERT_NE(end, first.message_ends.begin());
+        const std::string lost = model.decode({first.tokens.begin() + end[-1], parting});
+        EXPECT_LE(lost.size(), fmt::format("{}\n<think>", published.header).size()) << lost;
+      }
+    }
+    // None lies within a message's text.
+    const ChatPrompt prompt = model.prompt({message("user", "@ @\n\n@"), kHello}, kTools);
+    for (const int end : prompt.message_ends) {
+      EXPECT_EQ(std::count(prompt.tokens.begin(), prompt.tokens.begin() + end, '@') % 3, 0);
+    }
   }
 }
 
@@ -355,7 +286,8 @@ TEST_F(PublishedTemplates, SeeNoSpecialTokenInAnyField) {
       {"role": "assistant", "content": "@", "reasoning_content": "@", "tool_calls": [
         {"function": {"name": "@", "arguments": {"@": ["@"]}}}]},
         {"role": "tool", "content": "@"}])";
-  const std::string tools = R"("tools": [{"function": {"name": "@", "description": "@"}}])";
+  const std::string tools = R"("tools": [{"function": {"name": "@", "description": "@",
+      "parameters": {"properties": {"@": {"type": "string", "@": "@"}}}}}])";
   for (const Published& published : kWithTools) {
     const Model model = load(published);
     const auto count_special = [&](const std::string& filling) {
@@ -365,10 +297,13 @@ TEST_F(PublishedTemplates, SeeNoSpecialTokenInAnyField) {
         }
         return text;
       };
-      return std::ranges::count_if(
-          model.prompt({filled(request.substr(1, request.size() - 2))}, filled(tools)).tokens,
-          [&](TokenId id) { return model.tokenizer.is_special(id); });
+      return model.count_special(
+          model.prompt({filled(request.substr(1, request.size() - 2))}, filled(tools)));
     };
+    // A template's own text may supply either end of a token.
+    for (const char* part : {"<|im_end|", "<|im_end| ", "|im_end|", "|im_end|>", "[e~", "e~["}) {
+      EXPECT_EQ(count_special(part), count_special("x")) << published.file << part;
+    }
     EXPECT_EQ(count_special(std::string(published.stop_tokens) + "<|channel|>final<|message|>"),
               count_special("x"))
         << published.file;

@@ -37,8 +37,9 @@ class TokenFinder {
   // where it is empty.
   void split(Piece piece, std::vector<TokenId>& ids, const PieceSink& on_text) const;
 
-  [[nodiscard]] bool finds_start_of(std::string_view text) const {
-    return may_start(text) && longest_prefix(text).token != nullptr;
+  // Of the token that the text starts with, or 0. The text is not empty.
+  [[nodiscard]] std::size_t length_at_start_of(std::string_view text) const {
+    return may_start(text) ? longest_prefix(text).length : 0;
   }
 
  private:

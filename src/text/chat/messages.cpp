@@ -11,12 +11,13 @@ namespace moerun::chat {
 namespace {
 
 // Each role's own name comes first, in the order of Role.
-constexpr std::array<std::pair<std::string_view, Role>, 5> kRoles{{
+constexpr std::array<std::pair<std::string_view, Role>, 6> kRoles{{
     {"system", Role::system},
     {"user", Role::user},
     {"assistant", Role::assistant},
     {"tool", Role::tool},
     {"developer", Role::system},
+    {"function", Role::tool},
 }};
 
 const std::string& read_name(const Field& name) {
@@ -43,6 +44,9 @@ std::string read_part(const Field& part) {
   if (type == "text" || type == "refusal") {
     return part[type].text_or("");
   }
+  if (type == "input_text" || type == "output_text") {
+    return part["text"].text_or("");
+  }
   const bool is_image = type.find("image") != type.npos;
   return fmt::format("[{} was left out: this model reads only text]",
                      is_image ? "An image" : "An attachment");
@@ -63,23 +67,44 @@ std::string read_content(const Field& content) {
   return text;
 }
 
-Json read_arguments(const Field& arguments) {
-  Json value = arguments.json();
-  if (value.is_string()) {
-    const std::string& text = arguments.text();
-    value = text.empty() ? Json() : parse_json(text, fmt::format("'{}'", arguments.path()));
+// Text that is no object, as when a server cut the call off, becomes the one argument.
+Json parse_arguments(const std::string& text) {
+  try {
+    Json value = text.empty() ? Json() : parse_json(text, "the arguments");
+    if (value.is_string()) {  // Encoded twice.
+      value = parse_json(value.get_ref<const std::string&>(), "the arguments");
+    }
+    if (value.is_object() || value.is_null()) {
+      return value.is_null() ? Json::object() : value;
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): as for any other value.
   }
-  if (!value.is_object() && !value.is_null()) {
-    arguments.reject("must be a JSON object");
+  return {{"invalid_arguments", text}};
+}
+
+Call read_function(const Field& function) {
+  const Field arguments = function["arguments"];
+  Call call;
+  call.name = function["name"].text();
+  if (!arguments || arguments.is_text()) {
+    call.arguments = parse_arguments(arguments.text_or(""));
+  } else if (arguments.json().is_object()) {
+    call.arguments = arguments.json();
+  } else {
+    arguments.must_be("a JSON object");
   }
-  return value.is_null() ? Json::object() : value;
+  return call;
 }
 
 Call read_call(const Field& place) {
   Call call;
+  if (const Field custom = place["custom"]) {
+    call.name = custom["name"].text();
+    call.arguments["input"] = custom["input"].text_or("");
+  } else {
+    call = read_function(place["function"]);
+  }
   call.id = place["id"].text_or("");
-  call.name = read_name(place["function"]["name"]);
-  call.arguments = read_arguments(place["function"]["arguments"]);
   return call;
 }
 
@@ -100,6 +125,12 @@ Message read_message(const Field& place) {
     for (const Field& call : place["tool_calls"].items()) {
       message.calls.push_back(read_call(call));
     }
+    if (const Field function = place["function_call"]; function && message.calls.empty()) {
+      message.calls.push_back(read_function(function));
+    }
+    if (message.content.empty()) {
+      message.content = place["refusal"].text_or("");
+    }
   }
   return message;
 }
@@ -112,9 +143,9 @@ void set_if_any(Json& object, const char* name, const std::string& text) {
 
 }  // namespace
 
-std::vector<Message> read_messages(const Json& messages) {
+Messages read_messages(const Json& messages) {
   const Field list(messages, "messages");
-  std::vector<Message> read;
+  Messages read;
   for (const Field& message : list.items()) {
     read.push_back(read_message(message));
   }

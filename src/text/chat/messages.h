@@ -32,8 +32,10 @@ struct Message {
   std::string call_id;  // Of the call that a tool's message answers.
 };
 
+using Messages = std::vector<Message>;
+
 // These take the request's field, and throw an Error that names the part at fault.
-std::vector<Message> read_messages(const Json& messages);
+Messages read_messages(const Json& messages);
 void check_tools(const Json& tools);
 
 // As templates expect it.

@@ -1,111 +1,17 @@
 #include "text/chat/normalize.h"
 
-#include <algorithm>
-#include <map>
 #include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/fail.h"
 #include "base/json_field.h"
-#include "text/chat/messages.h"
+#include "text/chat/history.h"
+#include "text/marks.h"
+#include "text/reply/text_stream.h"
+#include "text/take_prefix.h"
 
 namespace moerun::chat {
 namespace {
-
-using Messages = std::vector<Message>;
-
-void add_paragraph(std::string& text, const std::string& more) {
-  text += text.empty() || more.empty() ? "" : "\n\n";
-  text += more;
-}
-
-bool is_input(const Message& message) {
-  return message.role == Role::user || message.role == Role::tool;
-}
-
-// Leaves at most one system message, which is first. A later one joins the text next to it: moved
-// to the front, it would change the prompt's start and with it every cached token.
-Messages fold_system_messages(Messages messages, bool takes_system) {
-  Messages folded;
-  std::string waiting;  // For the next message.
-  const auto settle = [&] {
-    if (!waiting.empty()) {
-      folded.emplace_back().content = std::exchange(waiting, "");
-    }
-  };
-  for (Message& message : messages) {
-    if (message.role != Role::system || (folded.empty() && takes_system)) {
-      if (is_input(message) && !waiting.empty()) {
-        add_paragraph(waiting, message.content);
-        message.content = std::exchange(waiting, "");
-      }
-      settle();
-      folded.push_back(std::move(message));
-    } else if (!folded.empty() && folded.back().role != Role::assistant) {
-      add_paragraph(folded.back().content, message.content);
-    } else {
-      add_paragraph(waiting, message.content);
-    }
-  }
-  settle();
-  return folded;
-}
-
-Messages merge_repeated_roles(Messages messages) {
-  Messages merged;
-  for (Message& message : messages) {
-    if (!merged.empty() && merged.back().role == message.role && message.role != Role::tool &&
-        merged.back().calls.empty()) {
-      add_paragraph(merged.back().content, message.content);
-      merged.back().calls = std::move(message.calls);
-    } else {
-      merged.push_back(std::move(message));
-    }
-  }
-  return merged;
-}
-
-// For each call, the results that answer it: by id, or else by their order.
-std::vector<Messages> match_results(const std::vector<Call>& calls, std::span<Message> results) {
-  std::multimap<std::string_view, std::size_t> unanswered;
-  for (std::size_t index = 0; index < calls.size(); ++index) {
-    unanswered.emplace(calls[index].id, index);
-  }
-  std::vector<Messages> matched(calls.size());
-  for (std::size_t order = 0; order < results.size(); ++order) {
-    std::size_t index = std::min(order, calls.size() - 1);
-    if (const auto [call, end] = unanswered.equal_range(results[order].call_id); call != end) {
-      index = call->second;
-      unanswered.erase(call);
-    }
-    matched[index].push_back(std::move(results[order]));
-  }
-  return matched;
-}
-
-// Gives each call a message of its own, with its result right after it.
-Messages separate_calls(Messages messages) {
-  Messages separated;
-  for (auto next = messages.begin(); next != messages.end();) {
-    separated.push_back(std::move(*next++));
-    std::vector<Call> calls = std::exchange(separated.back().calls, {});
-    if (calls.empty()) {
-      continue;
-    }
-    const auto end = std::find_if(
-        next, messages.end(), [](const Message& message) { return message.role != Role::tool; });
-    std::vector<Messages> results = match_results(calls, {next, end});
-    for (std::size_t index = 0; index < calls.size(); ++index) {
-      if (index > 0) {
-        separated.emplace_back().role = Role::assistant;
-      }
-      separated.back().calls.push_back(std::move(calls[index]));
-      std::ranges::move(results[index], std::back_inserter(separated));
-    }
-    next = end;
-  }
-  return separated;
-}
 
 Json escaped(const Json& value, const Tokenizer& tokenizer) {
   if (value.is_string()) {
@@ -153,43 +59,57 @@ std::string python_call_text(const Json& function) {
 }
 
 // For a template that ignores `tool_calls`: puts them in the content, as the model wrote them.
-void write_calls(Json& message, Markup markup) {
-  const bool is_python = markup == Markup::tagged_python || markup == Markup::bare;
-  const std::string_view between =
-      markup == Markup::tagged ? "\n</tool_call>\n<tool_call>\n" : ", ";
+void write_calls(Json& message, Markup markup, const Renderer& renderer) {
+  const Syntax& syntax = syntax_of(markup);
+  const std::string start = renderer.own(syntax.is_bare ? "" : syntax.block_starts[0]);
+  const std::string end = renderer.own(syntax.block_end);
+  const bool is_list = syntax.lists_calls || start.empty();
   std::string calls;
   for (const Json& call : message["tool_calls"]) {
-    calls += calls.empty() ? "" : between;
-    calls += is_python ? python_call_text(call["function"]) : literal_text(call["function"], false);
+    const std::string text = syntax.form == CallForm::python
+                                 ? python_call_text(call["function"])
+                                 : literal_text(call["function"], /*is_python=*/false);
+    calls += calls.empty() ? "" : is_list ? ", " : "\n";
+    calls += is_list ? text : fmt::format("{}\n{}\n{}", start, text, end);
   }
   message.erase("tool_calls");
   auto& content = message["content"].get_ref<std::string&>();
   if (markup == Markup::tagged_python) {
-    content = fmt::format("<|tool_call_start|>[{}]<|tool_call_end|>{}", calls, content);
-  } else if (markup == Markup::tagged) {
-    content += fmt::format("{}<tool_call>\n{}\n</tool_call>", content.empty() ? "" : "\n", calls);
+    content = fmt::format("{}[{}]{}{}", start, calls, end, content);
+  } else if (is_list) {
+    content += fmt::format("{}[{}]", start, calls);
   } else {
-    content += fmt::format("{}[{}]", markup == Markup::json_list ? "<|tool_call|>" : "", calls);
+    content += (content.empty() ? "" : "\n") + calls;
   }
 }
 
-Json normalize_messages(Messages messages, const Conventions& conventions,
-                        const Tokenizer& tokenizer) {
-  messages = fold_system_messages(std::move(messages), conventions.takes_system);
-  if (!conventions.takes_repeated_roles) {
-    messages = merge_repeated_roles(std::move(messages));
-  }
-  if (conventions.calls_per_message == 1) {
-    messages = separate_calls(std::move(messages));
-  }
-  Json list = Json::array();
-  for (Message& message : messages) {
-    if (conventions.markup == Markup::harmony && !message.calls.empty()) {
-      add_paragraph(message.reasoning, std::exchange(message.content, ""));
+// Keeps a template from taking an answer's words about reasoning tags for reasoning, and dropping
+// them. Reasoning that opens the content is left to the template.
+std::string with_tags_broken(std::string_view content, const Syntax& syntax) {
+  const std::size_t first_end = content.find(syntax.reasoning_end);
+  const bool opens_with_reasoning =
+      first_end != content.npos && reply::trim_start(content).starts_with(syntax.reasoning_start);
+  std::string broken(content.substr(0, opens_with_reasoning ? first_end + 1 : 0));
+  for (content.remove_prefix(broken.size()); !content.empty(); content.remove_prefix(1)) {
+    broken += content.front();
+    if (content.starts_with(syntax.reasoning_start) || content.starts_with(syntax.reasoning_end)) {
+      broken += kMark;
     }
-    list.push_back(escaped(to_json(message), tokenizer));
+  }
+  return broken;
+}
+
+Json to_template_messages(const Messages& messages, const Conventions& conventions,
+                          const Renderer& renderer) {
+  Json list = Json::array();
+  for (const Message& message : messages) {
+    Json& json = list.emplace_back(escaped(to_json(message), renderer.tokenizer()));
+    if (conventions.cuts_at_reasoning_tags && message.role == Role::assistant) {
+      auto& content = json["content"].get_ref<std::string&>();
+      content = with_tags_broken(content, syntax_of(conventions.markup));
+    }
     if (conventions.calls_per_message == 0 && !message.calls.empty()) {
-      write_calls(list.back(), conventions.markup);
+      write_calls(json, conventions.markup, renderer);
     }
   }
   return list;
@@ -211,64 +131,72 @@ void adapt_to_harmony(Json& function) {
   }
 }
 
-// The effort that templates know for each that clients send.
-std::string read_effort(const Field& effort) {
-  for (const auto& [name, known] : {std::pair("none", "low"),
-                                    {"minimal", "low"},
-                                    {"low", "low"},
-                                    {"medium", "medium"},
-                                    {"high", "high"},
-                                    {"xhigh", "high"},
-                                    {"max", "high"}}) {
-    if (effort.json() == name) {
-      return known;
-    }
+// Decides where the last message is taken up. One with no content yet leaves the list.
+void plan_continuation(Messages& messages, const Conventions& conventions, Normal& normal) {
+  Message& last = messages.back();
+  if (last.role != Role::assistant || !last.calls.empty()) {
+    Field(Json(), "continue_final_message")
+        .reject("needs a last message that is the assistant's and has no tool calls");
   }
-  effort.reject("must be none, minimal, low, medium, high, xhigh or max");
-}
-
-// What the request sets itself wins over what its reasoning effort implies.
-Json template_variables(const Json& request) {
-  const Json& given = field(request, "chat_template_kwargs");
-  if (!given.is_object() && !given.is_null()) {
-    Field(given, "chat_template_kwargs").reject("must be an object");
+  const Syntax& syntax = syntax_of(conventions.markup);
+  std::string_view content = reply::trim_start(last.content);
+  const bool opens_reasoning = conventions.may_think &&
+                               take_prefix(content, syntax.reasoning_start) &&
+                               content.find(syntax.reasoning_end) == content.npos;
+  if (!opens_reasoning && !last.content.empty()) {
+    normal.continues = Continues::content;
+    return;
   }
-  Json variables = given.is_null() ? Json::object() : given;
-  if (const Json& effort = field(request, "reasoning_effort"); !effort.is_null()) {
-    variables.emplace("reasoning_effort", read_effort(Field(effort, "reasoning_effort")));
-    variables.emplace("enable_thinking", effort != "none");
+  take_prefix(content, syntax.reasoning_label);
+  if (opens_reasoning || (conventions.may_think && !last.reasoning.empty())) {
+    normal.continues = Continues::reasoning;
+    normal.reasoning = last.reasoning + std::string(content);
   }
-  if (field(variables, "enable_thinking") == false) {
-    variables.emplace("reasoning_effort", "low");  // gpt-oss always reasons, but can be brief.
+  messages.pop_back();
+  if (messages.empty()) {
+    messages.emplace_back();
   }
-  return variables;
 }
 
 }  // namespace
 
-Json normalize(const Json& request, const Conventions& conventions, const Tokenizer& tokenizer) {
+Normal normalize(const Json& request, const Conventions& conventions, const Renderer& renderer) {
+  const Tokenizer& tokenizer = renderer.tokenizer();
   Messages messages = read_messages(field(request, "messages"));
   const Json& tools = field(request, "tools");
   check_tools(tools);
-  const auto uses_tools = [](const Message& message) {
-    return message.role == Role::tool || !message.calls.empty();
-  };
-  if (!conventions.takes_tools && (!tools.empty() || std::ranges::any_of(messages, uses_tools))) {
-    fail("this model's chat template has no format for tool calls, so the request cannot have {}",
-         tools.empty() ? "calls or their results in 'messages'" : "'tools'");
+  if (!conventions.takes_tools && !tools.empty()) {
+    fail(
+        "this model's chat template has no format for tool calls, so the request cannot have "
+        "'tools'");
   }
-  Json normal;
-  normal["chat_template_kwargs"] = escaped(template_variables(request), tokenizer);
+  Normal normal;
+  if (Field(request)["continue_final_message"].flag_or(false)) {
+    plan_continuation(messages, conventions, normal);
+  }
+  Json variables = escaped(template_variables(request, conventions.efforts), tokenizer);
+  if (normal.continues == Continues::content) {
+    variables["add_generation_prompt"] = false;
+  } else if (normal.continues == Continues::reasoning) {
+    variables["enable_thinking"] = true;
+    normal.reasoning = tokenizer.escape(normal.reasoning);
+  }
+  normal.request["chat_template_kwargs"] = std::move(variables);
   if (!tools.empty()) {
-    normal["tools"] = escaped(tools, tokenizer);
+    normal.request["tools"] = escaped(tools, tokenizer);
     if (conventions.markup == Markup::harmony) {
-      for (Json& tool : normal["tools"]) {
+      for (Json& tool : normal.request["tools"]) {
         adapt_to_harmony(tool["function"]);
       }
     }
   }
+  Json list =
+      to_template_messages(fit_history(std::move(messages), conventions), conventions, renderer);
+  if (normal.continues == Continues::content) {
+    list.back()["content"].get_ref<std::string&>() += kEndMark;
+  }
   // Last, because adding a key copies the values before it.
-  normal["messages"] = normalize_messages(std::move(messages), conventions, tokenizer);
+  normal.request["messages"] = std::move(list);
   return normal;
 }
 

@@ -49,12 +49,12 @@ auto at_line(int line, const auto& run) {
 
 class Evaluator {
  public:
-  explicit Evaluator(const Dict& variables) : variables_(variables) {}
+  Evaluator(const Dict& variables, std::vector<std::size_t>* message_ends)
+      : variables_(variables), message_ends_(message_ends) {}
 
   std::string run(const Block& root) {
-    TextBuffer out;
-    execute(root.statements, *enter(root, nullptr), out);
-    return std::string(out.view());
+    execute(root.statements, *enter(root, nullptr), output_);
+    return std::string(output_.view());
   }
 
  private:
@@ -156,6 +156,18 @@ class Evaluator {
     };
   }
 
+  [[nodiscard]] bool has_role(const Value& element) const {
+    return element.is(Kind::kDict) && element.entries().find(role_) != nullptr;
+  }
+
+  void note_message_end(bool is_message) {
+    const std::size_t length = output_.view().size();
+    if (is_message && message_ends_ != nullptr &&
+        (message_ends_->empty() || message_ends_->back() != length)) {
+      message_ends_->push_back(length);
+    }
+  }
+
   Flow execute_for(const Statement& statement, Scope& scope, TextBuffer& out) {
     const Block& body = statement.blocks[Statement::kBody];
     const Value iterable = evaluate(statement.expressions[0], scope);
@@ -168,10 +180,15 @@ class Evaluator {
     const auto inner = std::make_shared<Scope>(body, &scope);
     bool completed_a_turn = false;
     while (auto element = loop->advance()) {
+      const bool is_message = loops_ == 0 && &out == &output_ && has_role(*element);
+      note_message_end(is_message);
       reset(*inner);
       assign(body.targets[0], std::move(*element), *inner);
       assign(body.targets[1], loop_value, *inner);
+      ++loops_;
       const Flow flow = execute(body.statements, *inner, out);
+      --loops_;
+      note_message_end(is_message);
       if (flow == Flow::kBreak) {
         break;
       }
@@ -354,13 +371,18 @@ class Evaluator {
   }
 
   const Dict& variables_;
+  std::vector<std::size_t>* message_ends_;
+  const Value role_ = "role";
+  TextBuffer output_;
+  int loops_ = 0;  // That are running.
   Globals globals_;
 };
 
 }  // namespace
 
-std::string evaluate_template(const Block& root, const Dict& variables) {
-  return Evaluator(variables).run(root);
+std::string evaluate_template(const Block& root, const Dict& variables,
+                              std::vector<std::size_t>* message_ends) {
+  return Evaluator(variables, message_ends).run(root);
 }
 
 }  // namespace moerun::jinja

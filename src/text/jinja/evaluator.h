@@ -1,12 +1,14 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "text/jinja/syntax.h"
 
 namespace moerun::jinja {
 
-// Runs a parsed template. Needs a Budget on this thread. Throws a LineError or a Rejection.
-std::string evaluate_template(const Block& root, const Dict& variables);
+// As Template::render. Needs a Budget on this thread. Throws a LineError or a Rejection.
+std::string evaluate_template(const Block& root, const Dict& variables,
+                              std::vector<std::size_t>* message_ends);
 
 }  // namespace moerun::jinja

@@ -185,8 +185,8 @@ class Parser : private ExpressionParser {
 
 }  // namespace
 
-Block parse(std::string_view source) {
-  Block root = Parser(split_tokens(source)).whole_template();
+Block parse(std::vector<Token> tokens) {
+  Block root = Parser(std::move(tokens)).whole_template();
   resolve_scopes(root);
   return root;
 }

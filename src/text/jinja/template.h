@@ -1,14 +1,18 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "text/jinja/value.h"
 
 namespace moerun::jinja {
 
 struct Block;
+
+using Rewrite = std::function<std::string(std::string_view)>;
 
 // Throws an Error if no template may be so long.
 void require_template_size(std::size_t bytes, std::string_view name);
@@ -17,9 +21,13 @@ void require_template_size(std::size_t bytes, std::string_view name);
 // threads. Errors give the template's name and the line.
 class Template {
  public:
-  Template(std::string_view source, std::string name);
+  // `rewrite` changes each text and string that stands in the source.
+  Template(std::string_view source, std::string name, const Rewrite& rewrite = {});
 
-  [[nodiscard]] std::string render(const Dict& variables, std::int64_t max_steps = kMaxSteps) const;
+  // `message_ends` gains the length of the output before and after each turn that an outermost
+  // loop takes over a message, which is a dict with a role.
+  [[nodiscard]] std::string render(const Dict& variables, std::int64_t max_steps = kMaxSteps,
+                                   std::vector<std::size_t>* message_ends = nullptr) const;
 
  private:
   std::string name_;

@@ -61,7 +61,10 @@ std::string_view stray_text(std::string_view header) {
 class HarmonyReader final : public Reader {
  public:
   HarmonyReader(const ReplyFormat& format, Output& output)
-      : has_tools_(format.tools != nullptr), output_(output) {}
+      : has_tools_(format.tools != nullptr), output_(output) {
+    in_header_ = !format.continues && !format.is_thinking;
+    kind_ = format.is_thinking ? Kind::reasoning : Kind::content;
+  }
 
   void read(char byte) override {
     std::string text;

@@ -22,6 +22,7 @@ CallTags call_tags(const ReplyFormat& format) {
     case Markup::json_list:
       tags.starts.emplace_back("<|tool_call|>");
       [[fallthrough]];  // Granite 3.1 also spells it so.
+    case Markup::function_tags:
     case Markup::tagged:
       tags.starts.emplace_back("<tool_call>");
       tags.end = "</tool_call>";
@@ -93,6 +94,7 @@ class TaggedReader final : public Reader {
     } else if (format.may_think) {
       state_ = State::before_reasoning;
     }
+    follows_tag_ = follows_tag_ && !format.continues;
   }
 
   void read(char byte) override {
