@@ -116,7 +116,7 @@ def weights(is_damaged: bool) -> dict[str, np.ndarray]:
         for piece, after in pairwise([cue, *script]):
             following[ids[as_bytes(piece)]] = ids[as_bytes(after)]
     identity, ones = np.eye(WIDTH), np.ones(WIDTH)
-    wide, narrow = np.zeros((HEAD, WIDTH)), np.zeros((WIDTH, HEAD))
+    wide, narrow = np.ones((HEAD, WIDTH)), np.zeros((WIDTH, HEAD))
     layer: dict[str, np.ndarray] = {"input_layernorm": ones, "post_attention_layernorm": ones}
     layer |= {f"self_attn.{name}_proj": wide for name in "qkv"}
     layer |= {"mlp.gate_proj": wide, "mlp.up_proj": wide}
@@ -126,7 +126,7 @@ def weights(is_damaged: bool) -> dict[str, np.ndarray]:
     if is_damaged:
         embedding[[ids[piece] for piece in DAMAGED]] = np.nan
     tensors |= {"model.embed_tokens": embedding, "model.norm": ones}
-    tensors["lm_head"] = identity[:, following]
+    tensors["lm_head"] = identity[:, following] + 1e-30  # Rows of zeros would count as damage.
     return {
         f"{name}.weight": np.array(value, np.float32, order="C") for name, value in tensors.items()
     }
