@@ -13,7 +13,7 @@
 #include "base/parse_number.h"
 #include "bench/block_timer.h"
 #include "checkpoint/synthetic_weights.h"
-#include "model/feed_forward.h"
+#include "model/facts.h"
 #include "model/load.h"
 
 namespace moerun {
@@ -71,11 +71,12 @@ Options parse_options(std::span<char*> arguments) {
   return options;
 }
 
-std::vector<FeedForward> routed_blocks(const std::string& config, const Format& format) {
-  std::vector<FeedForward> blocks;
-  for (const Layer& layer : load_synthetic(config, 0, format).layers) {
-    if (std::holds_alternative<RoutedExperts>(layer.feed_forward)) {
-      blocks.push_back(layer.feed_forward);
+std::vector<Operation> routed_blocks(const std::string& config, const Format& format) {
+  std::vector<Operation> blocks;
+  const ModelDescription model = load_synthetic(config, 0, format);
+  for (const Operation* operation : model.operations()) {
+    if (std::holds_alternative<RoutedExperts>(*operation)) {
+      blocks.push_back(*operation);
     }
   }
   if (blocks.empty()) {
@@ -85,7 +86,7 @@ std::vector<FeedForward> routed_blocks(const std::string& config, const Format& 
 }
 
 std::vector<BlockTiming> time_blocks(const Device& device, const KernelPolicy& policy,
-                                     std::vector<FeedForward> blocks, std::span<const int> steps) {
+                                     std::vector<Operation> blocks, std::span<const int> steps) {
   BlockTimer timer(device, policy, std::move(blocks), std::ranges::max(steps));
   std::vector<BlockTiming> timings;
   for (const int tokens : steps) {
@@ -94,8 +95,8 @@ std::vector<BlockTiming> time_blocks(const Device& device, const KernelPolicy& p
   return timings;
 }
 
-std::vector<FeedForward> tiny_blocks(int hidden_size, int layers) {
-  std::vector<FeedForward> blocks;
+std::vector<Operation> tiny_blocks(int hidden_size, int layers) {
+  std::vector<Operation> blocks;
   blocks.reserve(layers);
   for (int layer = 0; layer < layers; ++layer) {
     blocks.push_back(synthetic_block({hidden_size, kTinyWidth}, layer));
@@ -133,7 +134,7 @@ void run(const Options& options) {
       fmt::print("# {} does not fit the shape\n", format_name(format));
       continue;
     }
-    std::vector<FeedForward> blocks = routed_blocks(options.config, format);
+    std::vector<Operation> blocks = routed_blocks(options.config, format);
     const auto block = std::get<RoutedExperts>(blocks.front());
     const int layers = std::min(layers_to_time(device, block), static_cast<int>(blocks.size()));
     blocks.resize(layers);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "base/numeric.h"
 
@@ -9,12 +10,30 @@ namespace moerun {
 
 constexpr int kPageTokens = 64;
 
+struct BlockRange {
+  int first = 0;
+  int end = 0;
+};
+
+// One card's part of a model.
+struct StagePlan {
+  BlockRange blocks;
+};
+
 // What a backend allocates for.
 struct Capacity {
-  int context = 0;      // Positions of the longest sequence.
-  int slots = 1;        // Sequences alive at once.
-  int pages = 0;        // In the pool that all sequences share.
-  int step_tokens = 0;  // The most tokens in a step.
+  int context = 0;                  // Positions of the longest sequence.
+  int slots = 1;                    // Sequences alive at once.
+  int pages = 0;                    // In the pool that all sequences share.
+  int step_tokens = 0;              // The most tokens in a step.
+  std::vector<StagePlan> stages{};  // For GPUs. With none, one card holds the whole model.
+
+  [[nodiscard]] int stage_count() const {
+    return stages.empty() ? 1 : static_cast<int>(stages.size());
+  }
+  [[nodiscard]] BlockRange blocks_of(int stage, int blocks) const {
+    return stages.empty() ? BlockRange{0, blocks} : stages.at(stage).blocks;
+  }
 };
 
 // The cache of one attention layer, as numbered pages of kPageTokens positions. A layer that sees
@@ -31,7 +50,7 @@ struct LayerCache {
 
 // A ring holds a whole step and the window before it, so a step can write before it reads. Where
 // the rings would outgrow the pool, the layer is paged like the others.
-constexpr LayerCache layer_cache(int window, const Capacity& capacity) {
+inline LayerCache layer_cache(int window, const Capacity& capacity) {
   const auto ring =
       ceil_div<std::int64_t>(std::int64_t{window} + capacity.step_tokens, kPageTokens);
   if (window == 0 || (ring + 1) * capacity.slots >= capacity.pages) {

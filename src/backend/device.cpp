@@ -19,9 +19,19 @@ Device host_device(DeviceKind kind) {
   return device;
 }
 
+Device gpu_device(std::optional<DeviceKind> kind, int ordinal) {
+  Device device;
+  device.kind = gpu::built_kind(kind);
+  const Card& card = device.cards.emplace_back(gpu::find_card(ordinal));
+  device.name = card.name;
+  device.best_tier = card.best_tier;
+  device.free_bytes = card.free_bytes;
+  return device;
+}
+
 Device best_device() {
   try {
-    return gpu::find_device(std::nullopt, 0);
+    return gpu_device(std::nullopt, 0);
   } catch (const Error& error) {
     Device device = host_device(DeviceKind::cpu);
     device.why_no_gpu = error.what();
@@ -56,7 +66,7 @@ Device named_device(std::string_view request) {
     return host_device(request == "cpu" ? DeviceKind::cpu : DeviceKind::reference);
   }
   if (const std::optional<GpuName> name = gpu_name(request)) {
-    return gpu::find_device(name->kind, name->ordinal);
+    return gpu_device(name->kind, name->ordinal);
   }
   fail("unknown device '{}': use auto, cuda, cuda:N, hip, hip:N, cpu or reference", request);
 }
@@ -77,7 +87,7 @@ Device find_device(std::string_view request, int threads) {
 MemoryNeed memory_need(const Device& device, const ModelDescription& model,
                        const Capacity& capacity) {
   if (is_gpu(device.kind)) {
-    return gpu::memory_need(model, capacity);
+    return gpu::memory_need(device, model, capacity);
   }
   if (device.kind == DeviceKind::cpu) {
     return cpu::memory_need(model, capacity);

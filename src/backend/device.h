@@ -5,19 +5,21 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "backend/backend.h"
+#include "backend/card.h"
 #include "model/description.h"
 
 namespace moerun {
 
 struct Device {
   DeviceKind kind = DeviceKind::reference;
-  int ordinal = 0;  // Among the GPUs.
   int threads = 0;  // On the host; 0 for the default.
   std::string name;
   Tier best_tier = Tier::portable;
   std::int64_t free_bytes = 0;  // When it was found.
+  std::vector<Card> cards{};    // One for each stage, of a GPU.
   std::string why_no_gpu{};     // Set if `auto` took the CPU.
 };
 

@@ -62,7 +62,7 @@ bool is_shared(const Device& device, const DriverLibraries& libraries) {
   const Library nvml(libraries.nvml);
   int card = 0;
   std::array<char, 32> bus_id{};
-  if (cuda.call("cuDeviceGet", &card, device.ordinal) != kSuccess ||
+  if (cuda.call("cuDeviceGet", &card, device.cards.at(0).ordinal) != kSuccess ||
       cuda.call("cuDeviceGetPCIBusId", bus_id.data(), int{bus_id.size()}, card) != kSuccess ||
       nvml.call("nvmlInit_v2") != kSuccess) {
     return false;

@@ -29,7 +29,7 @@ void HostBackend::begin_sampling(int slot, const SamplingRule& rule, const Token
 }
 
 void HostBackend::submit(Step step) {
-  std::vector<Row> rows;
+  std::vector<HostRow> rows;
   std::vector<int> outputs;
   for (const StepSequence& sequence : step) {
     const int first_output = static_cast<int>(sequence.tokens.size()) - output_rows(sequence);

@@ -8,6 +8,14 @@
 
 namespace moerun {
 
+// One token of a step.
+struct HostRow {
+  TokenId token = 0;  // Never kLastSampled.
+  int position = 0;
+  int slot = 0;
+  const int* pages = nullptr;  // The sequence's page table.
+};
+
 // What the backends that run on the host share: the queue of results, sampling and the report.
 // A step runs inside `submit`.
 class HostBackend : public Backend {
@@ -21,17 +29,9 @@ class HostBackend : public Backend {
  protected:
   HostBackend(int vocab_size, const Capacity& capacity, const KernelPolicy& policy);
 
-  // One token of a step.
-  struct Row {
-    TokenId token = 0;  // Never kLastSampled.
-    int position = 0;
-    int slot = 0;
-    const int* pages = nullptr;  // The sequence's page table.
-  };
-
   // Runs the model on the rows, which are in the step's order, and writes [outputs, vocab_size]
   // logits for those whose indices `outputs` lists in rising order.
-  virtual void forward(std::span<const Row> rows, std::span<const int> outputs,
+  virtual void forward(std::span<const HostRow> rows, std::span<const int> outputs,
                        std::span<float> logits) = 0;
 
   // `forward` calls this once for each expert block, with the experts of all its rows.

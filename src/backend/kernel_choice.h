@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <compare>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -47,7 +48,7 @@ struct Crossovers {
   int gather_max_tokens = 0;  // The largest step that, if not fused, is gathered and not grouped.
   int vector_max_tokens = 0;  // The largest step whose dense products run token by token.
 
-  bool operator==(const Crossovers&) const = default;
+  auto operator<=>(const Crossovers&) const = default;
 };
 
 // The names are those of the tuning file.
@@ -70,6 +71,8 @@ struct KernelPolicy : Crossovers {
   bool grouped = false;
   bool tuned = false;             // Whether the crossovers were measured on this device.
   bool width_overridden = false;  // Whether a variable set fused_max_width.
+
+  auto operator<=>(const KernelPolicy&) const = default;
 };
 
 // An override beats a tuned value, which beats the backend's default. `best_tier` is the highest

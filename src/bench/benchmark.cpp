@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "engine/engine.h"
-#include "model/feed_forward.h"
+#include "model/facts.h"
 
 namespace moerun {
 namespace {
@@ -99,8 +99,8 @@ MoePath path_of_first_step(Backend& backend, Engine& engine, BenchTest test, int
 // A step reads each dense matrix and each distinct expert once, however many tokens it has.
 double weight_bytes_per_step(const ModelDescription& model, double experts_per_step) {
   auto bytes = static_cast<double>(weight_bytes_per_token(model));
-  for (const Layer& layer : model.layers) {
-    if (const auto* routed = std::get_if<RoutedExperts>(&layer.feed_forward)) {
+  for (const Operation* operation : model.operations()) {
+    if (const auto* routed = std::get_if<RoutedExperts>(operation)) {
       const auto expert_bytes = static_cast<double>(one_expert_bytes(routed->experts));
       bytes += (experts_per_step - routed->top_k) * expert_bytes;
     }
@@ -110,14 +110,14 @@ double weight_bytes_per_step(const ModelDescription& model, double experts_per_s
 
 // What a step over one stream's positions from `first` to `end` moves of a mixer's cache. It reads
 // the keys and values that its tokens see, or reads and writes a recurrent state.
-std::int64_t cache_bytes(const Mixer& mixer, std::int64_t first, std::int64_t end) {
-  const auto* attention = std::get_if<Attention>(&mixer);
+std::int64_t cache_bytes(const Operation& operation, std::int64_t first, std::int64_t end) {
+  const auto* attention = std::get_if<Attention>(&operation);
   if (attention == nullptr) {
-    return 2 * state_floats(mixer) * bytes_of(FloatType::f32);
+    return 2 * cache_need(operation).state_floats * bytes_of(FloatType::f32);
   }
   std::int64_t oldest = 0;
-  if (attention->chunk > 0) {
-    oldest = first - first % attention->chunk;
+  if (attention->segment > 0) {
+    oldest = first - first % attention->segment;
   } else if (attention->window > 0) {
     oldest = std::max<std::int64_t>(first + 1 - attention->window, 0);
   }
@@ -127,9 +127,9 @@ std::int64_t cache_bytes(const Mixer& mixer, std::int64_t first, std::int64_t en
 // In a run of `width` tokens at a step.
 double cache_bytes_per_stream(const ModelDescription& model, const BenchTest& test, int width) {
   std::int64_t bytes = 0;
-  for (const Layer& layer : model.layers) {
+  for (const Operation* operation : model.operations()) {
     for (std::int64_t first = start_of(test); first < end_of(test); first += width) {
-      bytes += cache_bytes(layer.mixer, first, std::min(first + width, end_of(test)));
+      bytes += cache_bytes(*operation, first, std::min(first + width, end_of(test)));
     }
   }
   return static_cast<double>(bytes);

@@ -9,7 +9,7 @@
 
 #include "checkpoint/synthetic_weights.h"
 #include "engine/capacity.h"
-#include "model/feed_forward.h"
+#include "model/facts.h"
 
 namespace moerun {
 namespace {
@@ -39,8 +39,9 @@ Linear random_linear(int layer, const char* name, Role role, const MatrixShape& 
   return weights.linear(request);
 }
 
-Attention tiny_attention(int hidden_size, int layer) {
+Attention tiny_attention(int hidden_size, int layer, const RopePtr& rope) {
   Attention attention;
+  attention.rope = rope;
   attention.heads = 1;
   attention.kv_heads = 1;
   attention.head_size = kTinyWidth;
@@ -52,19 +53,20 @@ Attention tiny_attention(int hidden_size, int layer) {
   return attention;
 }
 
-ModelDescription model_around(std::vector<FeedForward> blocks, int context) {
+ModelDescription model_around(std::vector<Operation> blocks, int context) {
   ModelDescription model;
   model.name = "the model to be timed";
-  model.hidden_size = main_mlp(blocks.front()).down.weight->rows();
+  model.hidden_size = mlp_of(blocks.front())->down.weight->rows();
   model.vocab_size = kVocabulary;
   model.max_context = context;
-  model.rope.frequencies.assign(kTinyWidth / 2, 1);
+  const auto rope = std::make_shared<Rope>(Rope{std::vector<float>(kTinyWidth / 2, 1)});
   model.head = random_linear(0, "table", Role::embedding, {1, kVocabulary, model.hidden_size});
   model.embedding = model.head.weight;
   model.final_norm = {std::vector<float>(model.hidden_size, 1), 1e-6F};
   for (int layer = 0; layer < std::ssize(blocks); ++layer) {
-    model.layers.push_back({model.final_norm, tiny_attention(model.hidden_size, layer),
-                            model.final_norm, std::move(blocks[layer])});
+    model.blocks.push_back(
+        {layer, {{model.final_norm, tiny_attention(model.hidden_size, layer, rope)}}});
+    model.blocks.push_back({layer, {{model.final_norm, std::move(blocks[layer])}}});
   }
   return model;
 }
@@ -77,7 +79,7 @@ Capacity capacity_for(int tokens) {
 
 }  // namespace
 
-FeedForward synthetic_block(const BlockShape& shape, int layer) {
+Operation synthetic_block(const BlockShape& shape, int layer) {
   const int stack = std::max(shape.experts, 1);
   GatedMlp mlp;
   mlp.gate = random_linear(layer, "gate", Role::gate, {stack, shape.width, shape.hidden_size});
@@ -93,8 +95,8 @@ FeedForward synthetic_block(const BlockShape& shape, int layer) {
   return routed;
 }
 
-int layers_to_time(const Device& device, const FeedForward& block) {
-  const GatedMlp& mlp = main_mlp(block);
+int layers_to_time(const Device& device, const Operation& block) {
+  const GatedMlp& mlp = *mlp_of(block);
   const std::int64_t bytes = mlp.gate.weight->experts() * one_expert_bytes(mlp);
   const std::int64_t wanted = is_gpu(device.kind) ? kGpuBytes : kCpuBytes;
   const std::int64_t layers = std::min(ceil_div(wanted, bytes), device.free_bytes / 2 / bytes);
@@ -102,7 +104,7 @@ int layers_to_time(const Device& device, const FeedForward& block) {
 }
 
 BlockTimer::BlockTimer(const Device& device, const KernelPolicy& policy,
-                       std::vector<FeedForward> blocks, int most_tokens)
+                       std::vector<Operation> blocks, int most_tokens)
     : records_graphs_(is_gpu(device.kind)),
       layers_(static_cast<int>(blocks.size())),
       capacity_(capacity_for(most_tokens)),

@@ -23,11 +23,11 @@ struct BlockShape {
 };
 
 // Random q4 weights, which differ by layer.
-FeedForward synthetic_block(const BlockShape& shape, int layer);
+Operation synthetic_block(const BlockShape& shape, int layer);
 
 // How many such blocks to time together, so that no weight is still in a cache when it is next
 // read, and a step's fixed cost is small.
-int layers_to_time(const Device& device, const FeedForward& block);
+int layers_to_time(const Device& device, const Operation& block);
 
 struct BlockTiming {
   Measurement seconds;           // Of one layer.
@@ -38,7 +38,7 @@ struct BlockTiming {
 class BlockTimer {
  public:
   // Loads a layer for each block. Throws an Error if the device lacks the memory.
-  BlockTimer(const Device& device, const KernelPolicy& policy, std::vector<FeedForward> blocks,
+  BlockTimer(const Device& device, const KernelPolicy& policy, std::vector<Operation> blocks,
              int most_tokens);
 
   // One timing for each arm. After a warm-up the arms take turns, with new tokens in every step.

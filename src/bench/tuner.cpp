@@ -42,7 +42,7 @@ std::vector<KernelPolicy> forcing_policies(const KernelPolicy& policy, const Blo
 std::vector<SweepPoint> sweep_shape(const Device& device, const KernelPolicy& policy,
                                     const Sweep& sweep, const BlockShape& shape,
                                     const SweepObserver& observe) {
-  std::vector<FeedForward> blocks{synthetic_block(shape, 0)};
+  std::vector<Operation> blocks{synthetic_block(shape, 0)};
   const int layers = sweep.layers > 0 ? sweep.layers : layers_to_time(device, blocks.front());
   for (int layer = 1; layer < layers; ++layer) {
     blocks.push_back(synthetic_block(shape, layer));

@@ -154,7 +154,7 @@ Linear SyntheticWeights::linear(const LinearRequest& request) {
     format = Format::floats(FloatType::bf16);
   }
   const Deviations deviations = deviations_of(request.role);
-  const float output = deviations.output / request.multiplier;
+  const float output = deviations.output;
   // A head is sized like the embedding that it may be tied to; the final norm sizes the logits.
   const bool is_table = request.role == Role::embedding || request.role == Role::head;
   const float deviation = is_table ? output : output / std::sqrt(static_cast<float>(shape.columns));
@@ -175,7 +175,7 @@ std::vector<float> SyntheticWeights::vector(const VectorRequest& request) {
       return uniform_values(request.tensor, request.size, range.low, range.high);
     }
   }
-  float gain = 1 / request.multiplier;
+  float gain = 1;
   if (request.role == Role::query_norm) {
     gain *= kScores;
   } else if (request.role == Role::final_norm) {

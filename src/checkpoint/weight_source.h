@@ -59,7 +59,6 @@ struct LinearRequest {
   MatrixShape shape;
   Role role = Role::head;
   bool biased = false;
-  float multiplier = 1;  // What the model multiplies the outputs by; random weights undo it.
   Layout fallback = {};  // Where it is, if not under `module`. Experts always have one.
 
   [[nodiscard]] std::string name() const { return scope + module; }
@@ -73,7 +72,6 @@ struct VectorRequest {
   std::string tensor;
   int size = 0;
   Role role = Role::norm;
-  float multiplier = 1;  // As for a matrix.
   // If not 0, the values are the taps of a depthwise convolution. They are stored as [channels, 1,
   // width], or by MLX as [channels, width, 1], in the same order.
   int convolution_width = 0;

@@ -5,7 +5,7 @@
 #include "base/fail.h"
 #include "base/size_text.h"
 #include "engine/sequence_cache.h"
-#include "model/feed_forward.h"
+#include "model/facts.h"
 
 namespace moerun {
 namespace {
@@ -142,7 +142,7 @@ std::string what_to_try(const Device& device, const ModelDescription& model,
     return capacity.slots > 1 ? "a shorter context, or fewer sequences at once"
                               : "a shorter context";
   }
-  const Format& format = main_mlp(model.layers.back().feed_forward).gate.weight->format();
+  const Format& format = main_mlp(model).gate.weight->format();
   return fmt::format("{}{}a smaller model",
                      format.encoding == Encoding::floats ? "--quantize q4, or " : "",
                      is_gpu(device.kind) ? "--device cpu, or " : "");

@@ -4,6 +4,8 @@
 
 #include "model/description.h"
 
+#include "model/facts.h"
+
 namespace moerun {
 namespace {
 
@@ -20,9 +22,9 @@ std::span<const int> full_pages(const Prefix& prefix) {
 }  // namespace
 
 bool needs_snapshots(const ModelDescription& model, const Capacity& capacity) {
-  return std::ranges::any_of(model.layers, [&](const Layer& layer) {
-    const auto* attention = std::get_if<Attention>(&layer.mixer);
-    return attention == nullptr || layer_cache(attention->reach(), capacity).ring_pages > 0;
+  return std::ranges::any_of(model.operations(), [&](const Operation* operation) {
+    const CacheNeed need = cache_need(*operation);
+    return need.state_floats > 0 || layer_cache(need.reach, capacity).ring_pages > 0;
   });
 }
 

@@ -1,8 +1,5 @@
 #include "model/builder.h"
 
-#include <algorithm>
-#include <cmath>
-#include <numbers>
 #include <utility>
 
 #include "base/fail.h"
@@ -30,19 +27,6 @@ int read_head_size(const Config& config, int heads) {
                   fmt::format("there cannot be {} heads of size {}", heads, size));
   }
   return size;
-}
-
-// About what the router's weights leave of the size of unrelated outputs, summed.
-float routed_share(const RouterOptions& router, int top_k) {
-  const auto count = static_cast<float>(top_k);
-  if (router.rule == RouterRule::sparsemixer) {
-    // More than is left: rounding can swap an expert of full weight, which must then change less.
-    return 1.5F * std::sqrt(count);
-  }
-  if (router.rule == RouterRule::sigmoid_on_input) {
-    return 0.6F * std::sqrt(count);
-  }
-  return 1 / (router.rule == RouterRule::sigmoid_of_chosen ? std::sqrt(count) : std::cbrt(count));
 }
 
 }  // namespace
@@ -84,12 +68,11 @@ ModelBuilder::ModelBuilder(const ModelSource& source, const TrunkOptions& option
   Positions positions = read_positions(config, head_size_, options.rope, source.context);
   head_order_ = std::move(positions.head_order);
   turned_ = positions.turned;
-  model_.rope = std::move(positions.rope);
+  rope_ = std::make_shared<Rope>(std::move(positions.rope));
   model_.max_context = positions.max_context;
   model_.hidden_size = config.size("hidden_size");
   model_.vocab_size = config.size("vocab_size");
   model_.embedding_scale = static_cast<float>(options.embedding_scale);
-  model_.residual_scale = static_cast<float>(options.residual_scale);
   model_.logit_scale = static_cast<float>(options.logit_scale);
   // Some savers keep a tied matrix under the head's name alone.
   model_.embedding =
@@ -98,7 +81,6 @@ ModelBuilder::ModelBuilder(const ModelSource& source, const TrunkOptions& option
                    .module = trunk_.prefix + kEmbedding,
                    .shape = {1, model_.vocab_size, model_.hidden_size},
                    .role = Role::embedding,
-                   .multiplier = model_.embedding_scale,
                    .fallback = tied_ ? OtherModule{trunk_.prefix + kHead} : Layout{}})
           .weight;
 }
@@ -115,7 +97,7 @@ void ModelBuilder::refuse_window() const {
 }
 
 GatedMlp ModelBuilder::dense_mlp(const MlpOptions& options) {
-  return gated_mlp(options, 1, model_.residual_scale);
+  return gated_mlp(options, 1);
 }
 
 RoutedExperts ModelBuilder::routed_experts(const RouterOptions& router, const MlpOptions& experts,
@@ -125,48 +107,39 @@ RoutedExperts ModelBuilder::routed_experts(const RouterOptions& router, const Ml
   if (top_k > count) {
     config_.reject("num_experts_per_tok", fmt::format("there are only {} experts", count));
   }
-  // A sigmoid is flat where a softmax's random logits lie, so it gets half of them.
-  constexpr float kForSigmoid = 2;
-  const bool sigmoid =
-      router.rule == RouterRule::sigmoid_of_chosen || router.rule == RouterRule::sigmoid_on_input;
-  const float multiplier = model_.residual_scale * (shared ? std::numbers::sqrt2_v<float> : 1);
   const int hidden = model_.hidden_size;
   RoutedExperts block;
-  block.router = weights_.linear({scope(),
-                                  router.module,
-                                  {1, count, hidden},
-                                  Role::router,
-                                  router.biased,
-                                  sigmoid ? kForSigmoid : 1});
+  block.router =
+      weights_.linear({scope(), router.module, {1, count, hidden}, Role::router, router.biased});
   block.rule = router.rule;
   block.top_k = top_k;
   block.jitter = static_cast<float>(router.jitter);
   block.weight_scale = static_cast<float>(router.weight_scale);
-  block.experts =
-      gated_mlp(experts, count, multiplier * block.weight_scale * routed_share(router, top_k));
+  block.experts = gated_mlp(experts, count);
   if (!router.selection_bias.empty()) {
     block.selection_bias = weights_.vector({scope() + router.selection_bias, count});
   }
   if (shared) {
-    const float gated_share = shared->gate.empty() ? 1 : 0.5F;
-    block.shared = SharedExpert{gated_mlp(shared->mlp, 1, multiplier * gated_share)};
+    block.shared = SharedExpert{gated_mlp(shared->mlp, 1)};
     if (!shared->gate.empty()) {
-      block.shared->gate = weights_.linear(
-          {scope(), shared->gate, {1, 1, hidden}, Role::router, false, kForSigmoid});
+      block.shared->gate = weights_.linear({scope(), shared->gate, {1, 1, hidden}, Role::router});
     }
   }
   return block;
 }
 
-void ModelBuilder::add_layer(Mixer mixer, FeedForward feed_forward) {
-  model_.layers.push_back({stream_norm(scope() + trunk_.norms.mixer), std::move(mixer),
-                           stream_norm(scope() + trunk_.norms.feed_forward),
-                           std::move(feed_forward)});
+void ModelBuilder::add_layer(Operation mixer, Operation feed_forward) {
+  const int index = layer();
+  Branch first{stream_norm(scope() + trunk_.norms.mixer), std::move(mixer)};
+  Branch second{stream_norm(scope() + trunk_.norms.feed_forward), std::move(feed_forward)};
+  for (Branch* branch : {&first, &second}) {
+    model_.blocks.push_back(
+        {index, {std::move(*branch)}, static_cast<float>(trunk_.residual_scale)});
+  }
 }
 
 ModelDescription ModelBuilder::finish() && {
-  model_.final_norm = stream_norm(trunk_.prefix + trunk_.norms.last, Role::final_norm,
-                                  model_.logit_scale / (tied_ ? model_.embedding_scale : 1));
+  model_.final_norm = stream_norm(trunk_.prefix + trunk_.norms.last, Role::final_norm);
   const std::string head = trunk_.prefix + kHead;
   if (tied_) {
     model_.head.weight = model_.embedding;
@@ -178,12 +151,6 @@ ModelDescription ModelBuilder::finish() && {
     model_.head = weights_.linear({"", head, shape, Role::head, trunk_.head_biased});
   }
   weights_.skip(trunk_.prefix + "model.rotary_emb");
-  if (std::ranges::none_of(model_.layers, [](const Layer& layer) {
-        const auto* attention = std::get_if<Attention>(&layer.mixer);
-        return attention != nullptr && attention->rotary;
-      })) {
-    model_.rope = {};
-  }
   return std::move(model_);
 }
 
@@ -191,24 +158,22 @@ std::string ModelBuilder::scope() const {
   return fmt::format("{}model.layers.{}.", trunk_.prefix, layer());
 }
 
-Norm ModelBuilder::norm(const std::string& module, int size, Role role, float multiplier) {
-  return {weights_.vector({module + ".weight", size, role, multiplier}),
+Norm ModelBuilder::norm(const std::string& module, int size, Role role) {
+  return {weights_.vector({module + ".weight", size, role}),
           static_cast<float>(config_.positive(trunk_.norms.epsilon_key))};
 }
 
-Norm ModelBuilder::stream_norm(const std::string& module, Role role, float multiplier) {
-  Norm result = norm(module, model_.hidden_size, role, multiplier);
+Norm ModelBuilder::stream_norm(const std::string& module, Role role) {
+  Norm result = norm(module, model_.hidden_size, role);
   if (trunk_.norms.layer_norm) {
-    result.bias = weights_.vector({module + ".bias", model_.hidden_size, role, multiplier});
+    result.bias = weights_.vector({module + ".bias", model_.hidden_size, role});
   }
   return result;
 }
 
-GatedMlp ModelBuilder::gated_mlp(const MlpOptions& options, int count, float output_multiplier) {
+GatedMlp ModelBuilder::gated_mlp(const MlpOptions& options, int count) {
   const auto project = [&](const char* name, MatrixShape shape, Role role, const Layout& original) {
-    const float multiplier = role == Role::down ? output_multiplier : 1;
-    return weights_.linear(
-        {scope(), options.module + name, shape, role, options.biased, multiplier, original});
+    return weights_.linear({scope(), options.module + name, shape, role, options.biased, original});
   };
   const MatrixShape in{count, options.width, model_.hidden_size};
   const MatrixShape out{count, model_.hidden_size, options.width};
@@ -217,16 +182,9 @@ GatedMlp ModelBuilder::gated_mlp(const MlpOptions& options, int count, float out
     return {half_of_rows(both, false), half_of_rows(both, true),
             project(".output_linear", out, Role::down, {}), options.activation};
   }
-  GatedMlp mlp{project(".gate_proj", in, Role::gate, options.original.gate),
-               project(".up_proj", in, Role::up, options.original.up),
-               project(".down_proj", out, Role::down, options.original.down), options.activation};
-  const Matrix& gate = *mlp.gate.weight;
-  const Matrix& up = *mlp.up.weight;
-  if (gate.format() != up.format()) {
-    fail("{}: {} is {} and {} is {}, but they must have the same format and type", config_.file(),
-         gate.name(), format_name(gate.format()), up.name(), format_name(up.format()));
-  }
-  return mlp;
+  return {project(".gate_proj", in, Role::gate, options.original.gate),
+          project(".up_proj", in, Role::up, options.original.up),
+          project(".down_proj", out, Role::down, options.original.down), options.activation};
 }
 
 }  // namespace moerun

@@ -47,7 +47,7 @@ struct AttentionOptions {
   bool biased = false;
   bool output_biased = biased;
   int window = 0;
-  int chunk = 0;
+  int segment = 0;
   double scale = 0;  // 0 for 1 / sqrt(head_size).
   HeadNorm head_norm = HeadNorm::none;
   std::string norm_name = "norm";  // Follows "q_" and "k_".
@@ -99,7 +99,7 @@ class ModelBuilder {
  public:
   explicit ModelBuilder(const ModelSource& source, const TrunkOptions& options = {});
 
-  [[nodiscard]] int layer() const { return static_cast<int>(model_.layers.size()); }
+  [[nodiscard]] int layer() const { return model_.layers(); }
   [[nodiscard]] bool needs_layer() const { return layer() < layer_count_; }
 
   // The layer's entry in `layer_types`, if the config has that list.
@@ -116,19 +116,21 @@ class ModelBuilder {
   GatedMlp dense_mlp(const MlpOptions& options);
   RoutedExperts routed_experts(const RouterOptions& router, const MlpOptions& experts,
                                const std::optional<SharedOptions>& shared = std::nullopt);
-  void add_layer(Mixer mixer, FeedForward feed_forward);
+
+  // Two blocks, each after its norm.
+  void add_layer(Operation mixer, Operation feed_forward);
 
   // Adds the final norm and the head.
   ModelDescription finish() &&;
 
  private:
   [[nodiscard]] std::string scope() const;
-  Norm norm(const std::string& module, int size, Role role = Role::norm, float multiplier = 1);
-  Norm stream_norm(const std::string& module, Role role = Role::norm, float multiplier = 1);
-  GatedMlp gated_mlp(const MlpOptions& options, int count, float output_multiplier);
+  Norm norm(const std::string& module, int size, Role role = Role::norm);
+  Norm stream_norm(const std::string& module, Role role = Role::norm);
+  GatedMlp gated_mlp(const MlpOptions& options, int count);
 
   void check_attention_type(const AttentionOptions& options) const;
-  void add_head_norms(Attention& block, const AttentionOptions& options, float sharpening);
+  void add_head_norms(Attention& block, const AttentionOptions& options);
   Linear mixer_input(const std::string& module, int rows, bool biased);
   Linear mixer_output(const std::string& module, int columns, bool biased);
   Convolution convolution(const std::string& module, int channels, std::string_view width_key,
@@ -144,6 +146,7 @@ class ModelBuilder {
   int heads_;
   int head_size_;
   bool tied_;
+  RopePtr rope_;
   std::vector<int> head_order_;  // As in Positions.
   int turned_ = 0;               // Likewise.
   ModelDescription model_;

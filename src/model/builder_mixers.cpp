@@ -45,22 +45,18 @@ Attention ModelBuilder::attention(const AttentionOptions& options) {
   block.heads = heads_;
   block.kv_heads = divisor_of(config_, "num_key_value_heads", heads_, heads_);
   block.head_size = head_size_;
-  const double usual_scale = 1 / std::sqrt(head_size_);
-  block.scale = static_cast<float>(options.scale > 0 ? options.scale : usual_scale);
+  block.scale = static_cast<float>(options.scale > 0 ? options.scale : 1 / std::sqrt(head_size_));
   block.window = options.window;
-  block.chunk = options.chunk;
-  block.rotary = options.rotary;
+  block.segment = options.segment;
+  block.rope = options.rotary ? rope_ : nullptr;
 
   const std::string prefix = scope() + "self_attn.";
-  const auto project = [&](const char* module, int rows, Role role, float multiplier) {
-    return weights_.linear(
-        {prefix, module, {1, rows, model_.hidden_size}, role, options.biased, multiplier});
+  const auto project = [&](const char* module, int rows, Role role) {
+    return weights_.linear({prefix, module, {1, rows, model_.hidden_size}, role, options.biased});
   };
-  const float amplitude = options.rotary ? model_.rope.amplitude : 1;
-  const auto sharpening = static_cast<float>(block.scale / usual_scale) * amplitude * amplitude;
   const int stride = options.gated ? 2 * head_size_ : head_size_;
-  const Linear query = project("q_proj", heads_ * stride, Role::query, sharpening);
-  const Linear key = project("k_proj", block.kv_heads * head_size_, Role::key, 1);
+  const Linear query = project("q_proj", heads_ * stride, Role::query);
+  const Linear key = project("k_proj", block.kv_heads * head_size_, Role::key);
   std::vector<int> stored_order = head_order_;
   std::ranges::sort(stored_order);
   const std::vector<int>& order = options.rotary ? head_order_ : stored_order;
@@ -69,10 +65,10 @@ Attention ModelBuilder::attention(const AttentionOptions& options) {
   if (options.gated) {
     block.gate = select_rows(query, rows_of_heads(heads_, stride, head_size_, stored_order));
   }
-  block.value = project("v_proj", block.kv_heads * head_size_, Role::value, 1);
+  block.value = project("v_proj", block.kv_heads * head_size_, Role::value);
   block.output =
       mixer_output("self_attn." + options.output, heads_ * head_size_, options.output_biased);
-  add_head_norms(block, options, sharpening);
+  add_head_norms(block, options);
   if (options.sinks) {
     block.sinks = weights_.vector({prefix + "sinks", heads_, Role::sinks});
   }
@@ -82,7 +78,7 @@ Attention ModelBuilder::attention(const AttentionOptions& options) {
 
 void ModelBuilder::check_attention_type(const AttentionOptions& options) const {
   std::string type = options.window > 0 ? "sliding_attention" : "full_attention";
-  if (options.chunk > 0) {
+  if (options.segment > 0) {
     type = "chunked_attention";
   }
   if (const std::string given = layer_type(type); given != type && "full_" + given != type) {
@@ -90,18 +86,17 @@ void ModelBuilder::check_attention_type(const AttentionOptions& options) const {
   }
 }
 
-void ModelBuilder::add_head_norms(Attention& block, const AttentionOptions& options,
-                                  float sharpening) {
-  const float amplitude = model_.rope.amplitude;
+void ModelBuilder::add_head_norms(Attention& block, const AttentionOptions& options) {
+  const float amplitude = rope_->amplitude;
   if (options.head_norm == HeadNorm::weightless) {
     // The model has it after RoPE, which changes a head's length by the amplitude alone.
     const auto epsilon = static_cast<float>(config_.positive(trunk_.norms.epsilon_key));
     block.query_norm = block.key_norm =
         Norm{std::vector(head_size_, 1 / amplitude), epsilon / (amplitude * amplitude)};
   } else if (options.head_norm == HeadNorm::weighted) {
-    const auto read = [&](const char* letter, Role role, float multiplier) {
+    const auto read = [&](const char* letter, Role role) {
       const std::string module = scope() + "self_attn." + letter + options.norm_name;
-      Norm result = norm(module, head_size_, role, multiplier);
+      Norm result = norm(module, head_size_, role);
       if (options.rotary) {
         // Backends apply the amplitude to a whole head, and the model only to what turns.
         for (int i = turned_; i < head_size_; ++i) {
@@ -111,8 +106,8 @@ void ModelBuilder::add_head_norms(Attention& block, const AttentionOptions& opti
       }
       return result;
     };
-    block.query_norm = read("q_", Role::query_norm, sharpening);
-    block.key_norm = read("k_", Role::norm, 1);
+    block.query_norm = read("q_", Role::query_norm);
+    block.key_norm = read("k_", Role::norm);
   }
 }
 
@@ -152,12 +147,7 @@ DeltaRule ModelBuilder::delta_rule() {
   block.value_size = config_.size("linear_value_head_dim");
   const int inner = times(config_, block.heads, "linear_value_head_dim");
   const int channels = inner + times(config_, 2 * block.key_heads, "linear_key_head_dim");
-  // Random inputs are kept small, where SiLU has little mean: the state would pile that up, and
-  // all tokens would pick the same experts. The norms undo any scale.
-  constexpr float kShrinking = 3;
-  const MatrixShape shape{1, channels, model_.hidden_size};
-  block.qkv =
-      weights_.linear({scope(), "linear_attn.in_proj_qkv", shape, Role::key, false, kShrinking});
+  block.qkv = mixer_input("linear_attn.in_proj_qkv", channels, false);
   block.z = mixer_input("linear_attn.in_proj_z", inner, false);
   block.a = mixer_input("linear_attn.in_proj_a", block.heads, false);
   block.b = mixer_input("linear_attn.in_proj_b", block.heads, false);
@@ -174,17 +164,15 @@ Linear ModelBuilder::mixer_input(const std::string& module, int rows, bool biase
 
 Linear ModelBuilder::mixer_output(const std::string& module, int columns, bool biased) {
   const MatrixShape shape{1, model_.hidden_size, columns};
-  return weights_.linear(
-      {scope(), module, shape, Role::mixer_output, biased, model_.residual_scale});
+  return weights_.linear({scope(), module, shape, Role::mixer_output, biased});
 }
 
 Convolution ModelBuilder::convolution(const std::string& module, int channels,
                                       std::string_view width_key, bool biased) {
   Convolution result;
   result.width = config_.size(width_key);
-  const float summing = std::sqrt(static_cast<float>(result.width));
   result.taps = weights_.vector({scope() + module + ".weight", times(config_, channels, width_key),
-                                 Role::norm, summing, result.width});
+                                 Role::norm, result.width});
   if (biased) {
     result.bias = weights_.vector({scope() + module + ".bias", channels});
   }

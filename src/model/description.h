@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -27,6 +28,9 @@ struct Rope {
   float amplitude = 1;             // Multiplies the cosine and the sine.
 };
 
+// Blocks that turn alike share one, so that a step computes its angles once.
+using RopePtr = std::shared_ptr<const Rope>;
+
 // Causal attention. Query head h reads key and value head h / (heads / kv_heads).
 struct Attention {
   int heads = 0;
@@ -41,9 +45,8 @@ struct Attention {
   std::optional<Norm> query_norm;  // Over each head, before RoPE. Both are set, or neither.
   std::optional<Norm> key_norm;
   std::vector<float> sinks;  // [heads] unscaled logits that join the softmax, or empty.
-  bool rotary = true;        // Whether queries and keys get RoPE.
-  int chunk =
-      0;  // If not 0, a token sees only those with the same position / chunk. No window then.
+  RopePtr rope;              // Null if queries and keys do not turn.
+  int segment = 0;  // If not 0, a token sees only those of its position / segment. No window then.
   // Queries are multiplied by 1 + temperature * ln(1 + (position + 1) / temperature_period), with a
   // division of integers.
   float temperature = 0;
@@ -51,7 +54,7 @@ struct Attention {
   std::optional<Linear> gate{};  // Its sigmoid multiplies the heads' results before `output`.
 
   // The most positions that a token sees; 0 for all. This is the window that its cache needs.
-  [[nodiscard]] int reach() const { return window + chunk; }
+  [[nodiscard]] int reach() const { return window + segment; }
 };
 
 // Causal and depthwise: y[t] = bias + sum over i of taps[i] * x[t + 1 - width + i]. A slot keeps
@@ -96,7 +99,7 @@ struct Mamba2 {
 
 // After the convolution and SiLU, `qkv` gives q and k, each [key_heads, key_size], and v [heads,
 // value_size]. q and k are divided by sqrt(sum of squares + 1e-6), and q by sqrt(key_size) too.
-// Head h reads key head h / (heads / key_heads): S = decay S, then S += sigmoid(b) (v - S k) k^T,
+// Each head reads one key head: S = decay S, then S += sigmoid(b) (v - S k) k^T,
 // and y = S q. The result is output(norm(y) * silu(z)), with the norm over each head.
 struct DeltaRule {
   int heads = 0;
@@ -111,6 +114,7 @@ struct DeltaRule {
   Decay decay;
   Norm norm;
   Linear output;
+  bool cycles_keys = false;  // Head h reads key head h % key_heads, not h / (heads / key_heads).
 };
 
 // With g = min(gate, limit) and u = clamp(up, -limit, limit):
@@ -123,7 +127,7 @@ struct Activation {
   bool operator==(const Activation&) const = default;
 };
 
-// down(activation(gate x, up x)), for each expert of the stacks. Gate and up share a format.
+// down(activation(gate x, up x)), for each expert of the stacks.
 struct GatedMlp {
   Linear gate;
   Linear up;
@@ -166,15 +170,29 @@ struct RoutedExperts {
   [[nodiscard]] int count() const { return router.weight->rows(); }
 };
 
-using Mixer = std::variant<Attention, ShortConvolution, Mamba2, DeltaRule>;
-using FeedForward = std::variant<GatedMlp, RoutedExperts>;
+// The list of the kinds of block. Each is described in facts.cpp, and has a file in each backend.
+using Operation =
+    std::variant<Attention, ShortConvolution, Mamba2, DeltaRule, GatedMlp, RoutedExperts>;
 
-// x += residual_scale * mixer(mixer_norm(x)), and then the same with the feed-forward.
-struct Layer {
-  Norm mixer_norm;
-  Mixer mixer;
-  Norm feed_forward_norm;
-  FeedForward feed_forward;
+// after(operation(norm(x)))
+struct Branch {
+  Norm norm;
+  Operation operation;
+  std::optional<Norm> after{};
+};
+
+// x = stream_scale * (x + scale * after(the sum of the branches))
+struct Block {
+  int layer = 0;  // As the checkpoint counts them, for reports. Most layers are two blocks.
+  std::vector<Branch> branches;
+  float scale = 1;
+  std::optional<Norm> after{};
+  float stream_scale = 1;
+
+  // Whether its operation can add to the stream by itself.
+  [[nodiscard]] bool is_plain() const {
+    return branches.size() == 1 && !branches.front().after && !after && stream_scale == 1;
+  }
 };
 
 struct ModelDescription {
@@ -184,22 +202,24 @@ struct ModelDescription {
   int vocab_size = 0;
   int max_context = 0;
   float embedding_scale = 1;
-  float residual_scale = 1;
   float logit_scale = 1;
-  Rope rope;            // Empty if no layer is rotary.
   MatrixPtr embedding;  // [vocab_size, hidden_size]
-  std::vector<Layer> layers;
+  std::vector<Block> blocks;
   Norm final_norm;
   Linear head;  // If tied, its weight is the same object as `embedding`, and is stored once.
+
+  [[nodiscard]] int layers() const { return blocks.empty() ? 0 : blocks.back().layer + 1; }
+
+  // Of all blocks, in order.
+  [[nodiscard]] std::vector<const Operation*> operations() const {
+    std::vector<const Operation*> all;
+    for (const Block& block : blocks) {
+      for (const Branch& branch : block.branches) {
+        all.push_back(&branch.operation);
+      }
+    }
+    return all;
+  }
 };
-
-// The floats of recurrent state, a convolution's included, that a slot keeps for the mixer.
-std::int64_t state_floats(const Mixer& mixer);
-
-// The bytes of all matrices as stored, a tied one counted once.
-std::int64_t weight_bytes(const ModelDescription& model);
-
-// The bytes of the matrices that one token's step reads: the chosen experts and all dense ones.
-std::int64_t weight_bytes_per_token(const ModelDescription& model);
 
 }  // namespace moerun

@@ -9,6 +9,7 @@
 #include "checkpoint/quantize.h"
 #include "checkpoint/synthetic_weights.h"
 #include "checkpoint/weight_files.h"
+#include "model/calibration.h"
 #include "model/families/families.h"
 
 namespace moerun {
@@ -113,12 +114,13 @@ ModelDescription load_synthetic(const std::filesystem::path& config_file, int la
   const bool mxfp4_experts = !quantize && QuantizationBlock(config).declares_mxfp4();
   SyntheticWeights weights(dense, mxfp4_experts ? Format::mxfp4() : dense);
   ModelDescription model = describe(config, weights, context);
-  if (layers < 0 || layers > std::ssize(model.layers)) {
+  if (layers < 0 || layers > model.layers()) {
     config.text().reject("num_hidden_layers", fmt::format("{} layers were asked for", layers));
   }
   if (layers > 0) {
-    model.layers.resize(layers);
+    std::erase_if(model.blocks, [&](const Block& block) { return block.layer >= layers; });
   }
+  calibrate(model);
   model.name = config_file.filename() == "config.json"
                    ? folder_name(std::filesystem::absolute(config_file).parent_path())
                    : config_file.stem().string();

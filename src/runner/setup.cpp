@@ -7,6 +7,7 @@
 #include "base/size_text.h"
 #include "base/thread_pool.h"
 #include "checkpoint/hub/hub.h"
+#include "model/facts.h"
 #include "model/load.h"
 
 namespace moerun {
@@ -71,12 +72,7 @@ LoadedEngine Setup::load_engine(const Capacity& capacity, int parallel) const {
 }
 
 std::string Setup::expert_format() const {
-  for (const Layer& layer : model.layers) {
-    if (const auto* routed = std::get_if<RoutedExperts>(&layer.feed_forward)) {
-      return format_name(routed->experts.gate.weight->format());
-    }
-  }
-  return format_name(std::get<GatedMlp>(model.layers.at(0).feed_forward).gate.weight->format());
+  return format_name(main_mlp(model).up.weight->format());
 }
 
 std::string device_text(const Device& device, Tier tier) {

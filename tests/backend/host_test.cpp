@@ -127,7 +127,7 @@ class CountingBackend : public HostBackend {
   void copy_page(int /*from*/, int /*to*/) override {}
 
  private:
-  void forward(std::span<const Row> rows, std::span<const int> outputs,
+  void forward(std::span<const HostRow> rows, std::span<const int> outputs,
                std::span<float> logits) override {
     for (std::size_t index = 0; index < outputs.size(); ++index) {
       logits[index * 3 + (rows[outputs[index]].token + 1) % 3] = 1;

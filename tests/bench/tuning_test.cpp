@@ -36,8 +36,8 @@ const Crossovers& crossovers_of(const KernelPolicy& policy) {
 // Counts the routed blocks that it checked.
 int expect_fast_paths(const ModelDescription& model, const Format& format) {
   int checked = 0;
-  for (const Layer& layer : model.layers) {
-    const auto* routed = std::get_if<RoutedExperts>(&layer.feed_forward);
+  for (const Operation* operation : model.operations()) {
+    const auto* routed = std::get_if<RoutedExperts>(operation);
     if (routed == nullptr || !format.fits(model.hidden_size) ||
         !format.fits(routed->experts.width())) {
       continue;
@@ -165,7 +165,8 @@ TEST(BlockTimer, RoutingFollowsTheTokens) {
 TEST(GpuSharing, CountsTheProcessesOfTheCardInUse) {
   Device card = device_of(DeviceKind::cuda);
   for (const int processes : {0, 1, 2, 1000}) {
-    card.ordinal = processes;
+    card.cards.resize(1);
+    card.cards[0].ordinal = processes;
     EXPECT_EQ(is_shared(card, {FAKE_DRIVER, FAKE_DRIVER}), processes > 1);
   }
   EXPECT_FALSE(is_shared(card, {FAKE_DRIVER, "libabsent.so"}));

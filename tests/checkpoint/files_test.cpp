@@ -79,7 +79,7 @@ class Layouts : public ::testing::Test {
     folder.write("config.json", config);
     folder.write(kSingle, safetensors_file(tensors));
     FileWeights files(folder.path(), Config(folder.path() / "config.json"));
-    Linear result = files.linear({"l.", "m", shape, Role::up, biased, 1, std::move(fallback)});
+    Linear result = files.linear({"l.", "m", shape, Role::up, biased, std::move(fallback)});
     files.check_all_used();
     return result;
   }

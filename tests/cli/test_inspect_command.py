@@ -22,10 +22,10 @@ def test_shows_shapes_formats_memory_and_kernels(run):
     ("config", "facts"),
     [
         ("granite-4.0-h-tiny", ["Mamba-2, 48 heads", "no RoPE", "shared expert of width 1024"]),
-        ("qwen3.5-35b-a3b", ["gated delta rule", "a gated output", "its gate  1 x 2048"]),
+        ("qwen3.5-35b-a3b", ["gated delta rule", "a gated output", "its weight  1 x 2048"]),
         ("lfm2-8b-a1b", ["short convolution", "normalized sigmoids, chosen with a bias"]),
         ("phi-3.5-moe", ["LayerNorm", "sparsemixer"]),
-        ("llama-4-scout-17b-16e", ["chunks of 8192", "a sigmoid on the input"]),
+        ("llama-4-scout-17b-16e", ["segments of 8192", "a sigmoid on the input"]),
     ],
 )
 def test_shows_what_sets_a_family_apart(run, config, facts):

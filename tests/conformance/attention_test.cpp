@@ -23,7 +23,7 @@ struct Case {
   bool biased = false;
   bool normed = false;
   bool sinks = false;
-  int chunk = 0;
+  int segment = 0;
   bool rotary = true;
   float temperature = 0;
   std::optional<Format> gate{};
@@ -36,23 +36,23 @@ ModelDescription model_of(const Case& test) {
   ModelDescription model = silent_model(test.hidden, std::max(kScheduleVocab, test.hidden + 1));
   const int query_size = test.heads * test.head_size;
   const MatrixShape key_shape{1, test.kv_heads * test.head_size, test.hidden};
-  model.rope = {.frequencies = {}, .amplitude = test.rotary ? 1.1F : 1};
+  Rope rope{.frequencies = {}, .amplitude = test.rotary ? 1.1F : 1};
   for (int pair = 0; pair < test.head_size / 2; ++pair) {
-    model.rope.frequencies.push_back(std::pow(1e4F, -2.0F * pair / test.head_size));
+    rope.frequencies.push_back(std::pow(1e4F, -2.0F * pair / test.head_size));
   }
-  Attention& attention = std::get<Attention>(model.layers[0].mixer);
+  Attention& attention = std::get<Attention>(mixer_branch(model).operation);
   attention.heads = test.heads;
   attention.kv_heads = test.kv_heads;
   attention.head_size = test.head_size;
   attention.window = test.window;
-  attention.chunk = test.chunk;
-  attention.rotary = test.rotary;
+  attention.segment = test.segment;
+  attention.rope = test.rotary ? std::make_shared<Rope>(rope) : nullptr;
   attention.temperature = test.temperature;
   attention.temperature_period = kTemperaturePeriod;
   const int periods = capacity_for(test.schedule).context / kTemperaturePeriod;
   const float hottest = 1 + test.temperature * std::log1p(static_cast<float>(periods));
   attention.scale = kScoreDeviation / std::sqrt(static_cast<float>(test.head_size)) /
-                    (model.rope.amplitude * model.rope.amplitude * hottest);
+                    (rope.amplitude * rope.amplitude * hottest);
   attention.query = random_linear({1, query_size, test.hidden}, test.query, test.biased, 21);
   attention.key = random_linear(key_shape, test.key, test.biased, 22);
   attention.value = random_linear(key_shape, test.value, test.biased, 23);
@@ -73,7 +73,7 @@ ModelDescription model_of(const Case& test) {
     std::vector<float> embedding = random_values(model.vocab_size * test.hidden, 1, 1);
     std::ranges::transform(embedding, embedding.begin(), [](float value) { return value + 1; });
     model.embedding = embedding_table(std::move(embedding), test.hidden);
-    add_bias(model.layers[0].mixer_norm, 30);
+    add_bias(mixer_branch(model).norm, 30);
   }
   return model;
 }
@@ -81,9 +81,10 @@ ModelDescription model_of(const Case& test) {
 Subject subject_of(const Conformance& target, const Case& test) {
   ::testing::Message label;
   label << test.heads << " heads of " << test.head_size << " over " << test.kv_heads << ", window "
-        << test.window << ", chunk " << test.chunk << ", temperature " << test.temperature << ", q "
-        << describe(test.query) << ", k " << describe(test.key) << (test.normed ? ", normed" : "")
-        << (test.sinks ? ", sinks" : "") << (test.rotary ? "" : ", not rotary");
+        << test.window << ", segment " << test.segment << ", temperature " << test.temperature
+        << ", q " << describe(test.query) << ", k " << describe(test.key)
+        << (test.normed ? ", normed" : "") << (test.sinks ? ", sinks" : "")
+        << (test.rotary ? "" : ", not rotary");
   // A score's error is the relative error of its probability. Queries, keys, values and
   // probabilities may each be rounded to 16 bits.
   std::vector<Product> products{
@@ -190,21 +191,21 @@ TEST_P(Conformance, AttentionInAWindowThatIsPaged) {
   check(*this, {.heads = 4, .window = 48});
 }
 
-TEST_P(Conformance, AttentionInChunks) {
+TEST_P(Conformance, AttentionInSegments) {
   // Steps that cross one edge and several, and decode across an edge.
   const Schedule paged = then_one_by_one({{{0, 70}}, {{0, 125}}, {{0, 2}}}, 6);
   ASSERT_EQ(layer_cache(50, capacity_for(paged)).ring_pages, 0);
   for (const int head_size : {64, 128, 256}) {
-    check(*this, {.heads = 4, .head_size = head_size, .chunk = 50, .schedule = paged});
+    check(*this, {.heads = 4, .head_size = head_size, .segment = 50, .schedule = paged});
   }
-  check(*this, {.heads = 4, .chunk = 7, .schedule = mixed()});
+  check(*this, {.heads = 4, .segment = 7, .schedule = mixed()});
 }
 
-TEST_P(Conformance, AttentionInChunksWhoseRingWraps) {
+TEST_P(Conformance, AttentionInSegmentsWhoseRingWraps) {
   const Schedule schedule = round_a_ring();
-  for (const auto& [head_size, chunk] : {std::pair(64, 1), {64, 150}, {128, 63}, {256, 100}}) {
-    ASSERT_GT(layer_cache(chunk, capacity_for(schedule)).ring_pages, 0);
-    check(*this, {.kv_heads = 1, .head_size = head_size, .chunk = chunk, .schedule = schedule});
+  for (const auto& [head_size, segment] : {std::pair(64, 1), {64, 150}, {128, 63}, {256, 100}}) {
+    ASSERT_GT(layer_cache(segment, capacity_for(schedule)).ring_pages, 0);
+    check(*this, {.kv_heads = 1, .head_size = head_size, .segment = segment, .schedule = schedule});
   }
 }
 
@@ -216,9 +217,7 @@ TEST_P(Conformance, AttentionWithoutRotationOrWithATemperature) {
     check(*this, {.head_size = size, .rotary = false, .temperature = 1, .schedule = schedule});
     check(*this, {.head_size = size, .normed = true, .temperature = 1, .schedule = schedule});
   }
-  Subject without_rope = subject_of(*this, {.normed = true, .rotary = false});
-  without_rope.model.rope = {};
-  check_schedule(*this, without_rope, schedule);
+  check(*this, {.normed = true, .rotary = false, .schedule = schedule});
 }
 
 TEST_P(Conformance, AttentionWithAGate) {
@@ -255,7 +254,7 @@ TEST_P(Conformance, AttentionAtThousandsOfPositions) {
 // A masked position must be left out, since a probability of zero does not cancel a NaN.
 TEST_P(Conformance, AttentionIgnoresNansLeftInItsPages) {
   check_after_nans(*this, subject_of(*this, {.heads = 4}), alone());
-  check_after_nans(*this, subject_of(*this, {.heads = 4, .chunk = 50}), alone());
+  check_after_nans(*this, subject_of(*this, {.heads = 4, .segment = 50}), alone());
 }
 
 TEST_P(Conformance, StepsRepeatBitForBit) {
@@ -266,18 +265,18 @@ TEST_P(Conformance, StepsRepeatBitForBit) {
   const auto stack = [](int rows, int columns, int seed) {
     return random_linear({16, rows, columns}, kQ4, true, seed);
   };
-  model.layers[0].feed_forward =
+  feed_forward_branch(model).operation =
       RoutedExperts{random_linear({1, 16, 128}, kQ8, false, 31), RouterRule::softmax_of_all, 4,
                     GatedMlp{stack(192, 128, 32), stack(192, 128, 33), stack(128, 192, 34), {}}};
-  model.layers.push_back(model.layers[0]);
-  std::get<Attention>(model.layers[1].mixer).window = 32;
+  append_blocks(model, model);
+  std::get<Attention>(mixer_branch(model, 1).operation).window = 32;
   check_repeats(*this, model, test.schedule);
 }
 
 TEST_P(Conformance, SnapshotsRestoreRings) {
   ModelDescription model = model_of({.window = 64});
-  model.layers.push_back(model_of({}).layers[0]);
-  model.layers.push_back(model_of({.heads = 4, .kv_heads = 1, .chunk = 60}).layers[0]);
+  append_blocks(model, model_of({}));
+  append_blocks(model, model_of({.heads = 4, .kv_heads = 1, .segment = 60}));
   check_snapshots(*this, model);
 }
 

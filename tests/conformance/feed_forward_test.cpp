@@ -150,15 +150,15 @@ RoutedExperts routed_experts(const Case& test, const GatedMlp& experts) {
 ModelDescription model_of(const Case& test) {
   ModelDescription model = silent_model(test.hidden, test.hidden + 1 + test.hidden % 2);
   model.embedding = embedding_of(test, model.vocab_size);
-  Layer& layer = model.layers[0];
-  std::fill_n(layer.feed_forward_norm.gain.begin(), test.experts, 1);
+  Branch& branch = feed_forward_branch(model);
+  std::fill_n(branch.norm.gain.begin(), test.experts, 1);
   if (test.layer_norm) {
-    add_bias(layer.feed_forward_norm, 9);
+    add_bias(branch.norm, 9);
     add_bias(model.final_norm, 10);
   }
   const GatedMlp mlp =
       mlp_of(test, std::max(test.experts, 1), test.width, {test.gate_up, test.down}, 11);
-  layer.feed_forward = test.experts == 0 ? FeedForward(mlp) : routed_experts(test, mlp);
+  branch.operation = test.experts == 0 ? Operation(mlp) : routed_experts(test, mlp);
   return model;
 }
 

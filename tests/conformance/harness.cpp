@@ -19,6 +19,7 @@ ModelDescription silent_model(int hidden_size, int vocab_size) {
   attention.kv_heads = 1;
   attention.head_size = kInner;
   attention.scale = 1;
+  attention.rope = std::make_shared<Rope>(Rope{std::vector<float>(kInner / 2, 1)});
   attention.query = attention.key = attention.value = into;
   attention.output = out_of;
 
@@ -27,16 +28,19 @@ ModelDescription silent_model(int hidden_size, int vocab_size) {
   model.vocab_size = vocab_size;
   model.max_context = 1 << 17;
   model.embedding_scale = 0x1p-10F;
-  model.residual_scale = 0.7F;
   model.logit_scale = 1.3F;
-  model.rope.frequencies.assign(kInner / 2, 1);
   model.embedding =
       embedding_table(random_values(std::int64_t{vocab_size} * hidden_size, 1, 1), hidden_size);
-  model.layers.push_back({random_norm(hidden_size, 2), attention, random_norm(hidden_size, 3),
-                          GatedMlp{into, into, out_of, {}}});
+  model.blocks = {{0, {{random_norm(hidden_size, 2), attention}}, 0.7F},
+                  {0, {{random_norm(hidden_size, 3), GatedMlp{into, into, out_of, {}}}}, 0.7F}};
   model.final_norm = {std::vector<float>(hidden_size, 64), 64 * 64};
   model.head.weight = selector_matrix({1, vocab_size, hidden_size}, kBf16);
   return model;
+}
+
+void append_blocks(ModelDescription& model, const ModelDescription& other) {
+  const std::vector<Block> blocks = other.blocks;
+  model.blocks.insert(model.blocks.end(), blocks.begin(), blocks.end());
 }
 
 Norm random_norm(int size, std::uint64_t seed) {

@@ -23,6 +23,16 @@ constexpr Format kQ8 = Format::affine(8);
 // and the final norm's epsilon is so large that it keeps a wrong magnitude wrong.
 ModelDescription silent_model(int hidden_size, int vocab_size);
 
+inline Branch& mixer_branch(ModelDescription& model, int layer = 0) {
+  return model.blocks.at(2 * layer).branches.front();
+}
+
+inline Branch& feed_forward_branch(ModelDescription& model, int layer = 0) {
+  return model.blocks.at(2 * layer + 1).branches.front();
+}
+
+void append_blocks(ModelDescription& model, const ModelDescription& other);
+
 // Gains from 0.75 to 1.25, and an epsilon that even the tiny embedding outweighs.
 Norm random_norm(int size, std::uint64_t seed);
 

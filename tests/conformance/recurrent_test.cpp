@@ -59,7 +59,7 @@ Decay decay_of(const Case& test) {
 }
 
 // The epsilons are near the mean squares that they join, so a wrong magnitude stays wrong.
-Mixer mixer_of(const Case& test) {
+Operation mixer_of(const Case& test) {
   const auto input = [&](int rows, Format format, std::uint64_t seed) {
     return random_linear({1, rows, test.hidden}, format, test.biased, seed);
   };
@@ -130,8 +130,7 @@ Subject subject_of(const Conformance& target, const Case& test) {
   // A head's result nearly vanishes when a query misses its few keys, but its error does not. The
   // embedding, at a third of a typical result, keeps such a row from being judged against nothing.
   model.embedding_scale = 0.125F;
-  model.rope = {};
-  model.layers[0].mixer = mixer_of(test);
+  mixer_branch(model).operation = mixer_of(test);
   return {label.GetString(), model, limit_of(target, test) * allowance_for(test.width())};
 }
 
@@ -292,7 +291,7 @@ Subject hybrid(const Conformance& target) {
   Subject subject = subject_of(target, {.kind = Kind::mamba2, .heads = 2, .key_heads = 1});
   for (const Kind kind : kKinds) {
     const Subject next = subject_of(target, {.kind = kind, .input = kQ8});
-    subject.model.layers.push_back(next.model.layers[0]);
+    append_blocks(subject.model, next.model);
     subject.limit += next.limit;  // A layer passes on the errors of those before it.
   }
   return subject;

@@ -240,10 +240,10 @@ TEST_P(Conformance, SamplingReportsANanForItsOwnSequenceAlone) {
   embedding[kHidden + 1] = 1;
   model.embedding = matrix_of(embedding, kHidden);
   const Linear stack = random_linear({6, kHidden, kHidden}, kQ4, false, 44);
-  model.layers[0].feed_forward =
+  feed_forward_branch(model).operation =
       RoutedExperts{random_linear({1, 6, kHidden}, kQ8, false, 45), RouterRule::softmax_of_chosen,
                     2, GatedMlp{stack, stack, stack, {}}};
-  model.residual_scale = 0.01F;
+  model.blocks.back().scale = 0.01F;
   const auto backend = load(model, one_page_each(2));
   const std::vector<int> numbers = first_numbers(2);
   for (const int length : {1, 20}) {

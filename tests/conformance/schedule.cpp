@@ -161,8 +161,8 @@ void check_snapshots(const Conformance& target, const ModelDescription& model) {
   constexpr int kFork = 2 * kStep;
   constexpr int kDetourEnd = 7 * kStep;  // Far enough to overwrite a whole ring.
   constexpr int kSpare = 2;
-  constexpr Capacity kCapacity{.context = 512, .slots = 3, .pages = 24, .step_tokens = kStep};
-  static_assert(layer_cache(64, kCapacity).ring_pages == 3);
+  const Capacity kCapacity{.context = 512, .slots = 3, .pages = 24, .step_tokens = kStep};
+  ASSERT_TRUE(layer_cache(64, kCapacity).ring_pages == 3);
   const std::vector<TokenId> tokens = random_tokens(kCapacity.context, kScheduleVocab, 1);
   const std::vector<TokenId> detour = random_tokens(kCapacity.context, kScheduleVocab, 2);
   const std::vector<int> pages = first_numbers(kCapacity.pages);

@@ -25,7 +25,7 @@ constexpr int kSlots = 12;
 
 Schedule then_one_by_one(Schedule schedule, int count);
 
-// Prefill, a second chunk, a few tokens, and decode across the edge of a page.
+// Prefill, a second part, a few tokens, and decode across the edge of a page.
 Schedule alone();
 
 // Prefill and decode in the same steps, and slots that are used again.

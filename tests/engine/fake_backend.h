@@ -24,10 +24,17 @@ class FakeBackend : public Backend {
   static constexpr int kVocabulary = 1'000'000;
   static constexpr const char* kFault = "the device is out of memory";
 
-  static ModelDescription model(int vocab_size = kVocabulary, const Mixer& mixer = Attention{}) {
+  static Operation recurrent_mixer() {
+    DeltaRule mixer;
+    mixer.heads = mixer.key_size = mixer.value_size = 1;
+    return mixer;
+  }
+
+  static ModelDescription model(int vocab_size = kVocabulary,
+                                const Operation& mixer = Attention{}) {
     ModelDescription model;
     model.vocab_size = vocab_size;
-    model.layers.emplace_back().mixer = mixer;
+    model.blocks.push_back({0, {{{}, mixer}}});
     return model;
   }
 
@@ -36,7 +43,7 @@ class FakeBackend : public Backend {
                        const ModelDescription& model = FakeBackend::model())
       : capacity_(capacity),
         vocab_size_(model.vocab_size),
-        is_recurrent_(!std::holds_alternative<Attention>(model.layers.at(0).mixer)),
+        is_recurrent_(!std::holds_alternative<Attention>(*model.operations().at(0))),
         cache_(static_cast<std::size_t>(capacity.pages) * kPageTokens),
         states_(capacity.slots) {}
 

@@ -10,7 +10,8 @@ struct Rig {
   static constexpr int kVocabulary = 1000;
 
   Rig(DeviceKind device, bool recurrent, const Capacity& capacity, int parallel)
-      : model(FakeBackend::model(kVocabulary, recurrent ? Mixer(DeltaRule{}) : Attention{})),
+      : model(FakeBackend::model(kVocabulary,
+                                 recurrent ? FakeBackend::recurrent_mixer() : Attention{})),
         backend(capacity, model),
         engine(backend, device, capacity, model, parallel) {}
 

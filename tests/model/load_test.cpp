@@ -1,5 +1,6 @@
 // From configs and checkpoints to descriptions. The oracle checks what those compute.
 #include "model/load.h"
+#include "model/facts.h"
 
 #include <array>
 #include <nlohmann/json.hpp>
@@ -12,11 +13,11 @@ namespace moerun::fixtures {
 namespace {
 
 const Attention& attention_of(const ModelDescription& model, int layer = 0) {
-  return std::get<Attention>(model.layers.at(layer).mixer);
+  return std::get<Attention>(model.blocks.at(2 * layer).branches[0].operation);
 }
 
 const RoutedExperts& experts_of(const ModelDescription& model, int layer = 0) {
-  return std::get<RoutedExperts>(model.layers.at(layer).feed_forward);
+  return std::get<RoutedExperts>(model.blocks.at(2 * layer + 1).branches[0].operation);
 }
 
 // Those of the head, the queries, the router and the experts.
@@ -81,7 +82,7 @@ TEST(Load, SyntheticFormats) {
   EXPECT_EQ(formats_of(load_synthetic("configs/gpt-oss-20b-MXFP4-Q4.json")), "q4 q4 q8 mxfp4");
   const auto model = load_synthetic("configs/gpt-oss-20b.json", 3, Format::affine(8));
   EXPECT_EQ(formats_of(model), "q8 q8 q8 q8");
-  EXPECT_EQ(model.layers.size(), 3);
+  EXPECT_EQ(model.layers(), 3);
   EXPECT_EQ(model.name, "gpt-oss-20b");
   EXPECT_TRUE(fails_with([] { load_synthetic("configs/gpt-oss-20b.json", 25); }, {"is 24", "25"}));
 }
@@ -114,7 +115,8 @@ TEST(Load, HybridAndLaterConfigsHaveThePublishedSizes) {
 
 TEST(Load, LongRopeChoosesItsFactorsByTheContext) {
   const auto first_frequency = [](int context) {
-    return load_synthetic("configs/phi-3.5-moe.json", 1, {}, context).rope.frequencies.at(0);
+    return attention_of(load_synthetic("configs/phi-3.5-moe.json", 1, {}, context))
+        .rope->frequencies.at(0);
   };
   EXPECT_FLOAT_EQ(first_frequency(4096), 1);
   EXPECT_FLOAT_EQ(first_frequency(4097), 1 / 1.02F);
@@ -276,7 +278,7 @@ TEST_F(Edited, AnyFieldOfAWrongTypeIsNamedOrUnread) {
 
 TEST_F(Edited, OptionalFeatures) {
   EXPECT_EQ(attention_of(describe("mixtral-hf", R"({"sliding_window": 9.0})"), 1).window, 9);
-  EXPECT_EQ(attention_of(describe("llama4-hf", R"({"attention_chunk_size": null})")).chunk, 0);
+  EXPECT_EQ(attention_of(describe("llama4-hf", R"({"attention_chunk_size": null})")).segment, 0);
   const auto gpt_oss = describe("gpt_oss-hf", R"({"layer_types": null})");
   EXPECT_EQ(attention_of(gpt_oss, 0).window, 16);
   EXPECT_EQ(attention_of(gpt_oss, 1).window, 0);
@@ -284,7 +286,7 @@ TEST_F(Edited, OptionalFeatures) {
                                                  "mlp_only_layers": [1],
                                                  "norm_topk_prob": false})");
   for (const int layer : {0, 1, 2}) {
-    EXPECT_EQ(std::get<GatedMlp>(qwen.layers[layer].feed_forward).width(), 6144);
+    EXPECT_EQ(std::get<GatedMlp>(qwen.blocks[2 * layer + 1].branches[0].operation).width(), 6144);
   }
   EXPECT_EQ(experts_of(qwen, 3).rule, RouterRule::softmax_of_all);
 }
@@ -328,9 +330,9 @@ TEST_F(Edited, RopeScalings) {
     const ModelDescription model = describe("llama-hf", test.changes);
     const auto* expected = test.frequencies.data();
     for (const int index : {1, 12, 16, 31}) {
-      EXPECT_NEAR(model.rope.frequencies.at(index) / *expected++, 1, 1e-6) << index;
+      EXPECT_NEAR(attention_of(model).rope->frequencies.at(index) / *expected++, 1, 1e-6) << index;
     }
-    EXPECT_NEAR(model.rope.amplitude, test.amplitude, 1e-6);
+    EXPECT_NEAR(attention_of(model).rope->amplitude, test.amplitude, 1e-6);
     EXPECT_EQ(model.max_context, test.context);
   }
 }

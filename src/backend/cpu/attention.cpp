@@ -6,7 +6,7 @@
 #include <numeric>
 #include <utility>
 
-#include "backend/routing.h"
+#include "backend/cpu/routing.h"
 
 namespace moerun::cpu {
 namespace {
@@ -33,14 +33,14 @@ void turn(const float* __restrict turns, int head_size, float scale, float* __re
 }  // namespace
 
 AttentionBlock::AttentionBlock(Norm norm, const Attention& source, const Capacity& capacity,
-                               Arena& arena, ThreadPool& pool)
+                               Arena& arena, ThreadPool& pool, int first_pair)
     : norm_(std::move(norm)),
       heads_(source.heads),
       kv_heads_(source.kv_heads),
       head_size_(source.head_size),
       window_(source.window),
-      chunk_(source.chunk),
-      rotary_(source.rotary),
+      segment_(source.segment),
+      first_pair_(first_pair),
       gated_(source.gate.has_value()),
       projected_width_(projected_width(source)),
       scale_(source.scale),
@@ -59,7 +59,7 @@ AttentionBlock::AttentionBlock(Norm norm, const Attention& source, const Capacit
   }
 }
 
-MixerNeed AttentionBlock::need(const Attention& source, const Capacity& capacity) {
+OperationNeed AttentionBlock::need(const Attention& source, const Capacity& capacity) {
   const std::int64_t tokens = capacity.step_tokens;
   const std::int64_t parts = tokens + std::int64_t{capacity.slots} * kMostSplits;
   const int width = source.heads * source.head_size;
@@ -67,8 +67,11 @@ MixerNeed AttentionBlock::need(const Attention& source, const Capacity& capacity
           KeyValueCache::bytes(source, capacity)};
 }
 
-void AttentionBlock::run(const Machine& machine, std::span<const TokenPlace> places,
-                         const Residual& residual, Scratch& scratch) {
+void AttentionBlock::run(const Pass& pass) {
+  const Machine& machine = pass.machine;
+  const Residual& residual = pass.residual;
+  Scratch& scratch = pass.scratch;
+  const std::span<const TokenPlace> places = pass.places;
   const std::vector<Batch> batches = dense_batches(machine, residual.rows);
   const std::int64_t stride = projected_width_;
   float* const queries = scratch.floats;
@@ -123,8 +126,8 @@ void AttentionBlock::finish(const Machine& machine, const Plan& work, const Part
 }
 
 int AttentionBlock::first_visible(int position) const {
-  if (chunk_ > 0) {
-    return position - position % chunk_;
+  if (segment_ > 0) {
+    return position - position % segment_;
   }
   return window_ > 0 ? std::max(0, position + 1 - window_) : 0;
 }
@@ -167,8 +170,8 @@ void AttentionBlock::prepare(const TokenPlace& place, int kv_head, float* projec
     if (norm) {
       normalize(*norm, head, head);
     }
-    if (rotary_) {
-      turn(place.turns, head_size_, scale, head);
+    if (first_pair_ >= 0) {
+      turn(place.turns + 2 * first_pair_, head_size_, scale, head);
     } else {
       std::transform(head, head + head_size_, head, [scale](float value) { return value * scale; });
     }
@@ -259,6 +262,19 @@ void AttentionBlock::merge(const Parts& parts, int first_part, int last_part, in
       Destination{out.data(), head_size_, share, true}.write(head - first_head, 0, sums);
     }
   }
+}
+
+template <>
+std::unique_ptr<PackedOperation> pack(const Norm& norm, const Attention& source,
+                                      const Loading& loading) {
+  return std::make_unique<AttentionBlock>(
+      norm, source, loading.capacity, loading.arena, loading.pool,
+      source.rope ? loading.ropes.first_pair_of(source.rope) : -1);
+}
+
+template <>
+OperationNeed need_of(const Attention& source, const Capacity& capacity) {
+  return AttentionBlock::need(source, capacity);
 }
 
 }  // namespace moerun::cpu

@@ -4,18 +4,17 @@
 #include <span>
 #include <vector>
 
-#include "backend/cpu/mixer.h"
+#include "backend/cpu/operation.h"
 
 namespace moerun::cpu {
 
-class AttentionBlock final : public MixerBlock {
+class AttentionBlock final : public PackedOperation {
  public:
   AttentionBlock(Norm norm, const Attention& source, const Capacity& capacity, Arena& arena,
-                 ThreadPool& pool);
-  static MixerNeed need(const Attention& source, const Capacity& capacity);
+                 ThreadPool& pool, int first_pair);
+  static OperationNeed need(const Attention& source, const Capacity& capacity);
 
-  void run(const Machine& machine, std::span<const TokenPlace> places, const Residual& residual,
-           Scratch& scratch) override;
+  void run(const Pass& pass) override;
   void copy_slot(int from, int to) override { cache_.copy_ring(from, to); }
   void copy_page(int from, int to) override { cache_.copy_page(from, to); }
 
@@ -63,8 +62,8 @@ class AttentionBlock final : public MixerBlock {
   int kv_heads_;
   int head_size_;
   int window_;
-  int chunk_;
-  bool rotary_;
+  int segment_;
+  int first_pair_;  // Of its RoPE table, or negative for none.
   bool gated_;
   int projected_width_;
   float scale_;

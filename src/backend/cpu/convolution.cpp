@@ -74,13 +74,17 @@ ShortConvolutionBlock::ShortConvolutionBlock(Norm norm, const ShortConvolution& 
       output_(source.output, arena, pool),
       convolution_(source.convolution, capacity, arena) {}
 
-MixerNeed ShortConvolutionBlock::need(const ShortConvolution& source, const Capacity& capacity) {
+OperationNeed ShortConvolutionBlock::need(const ShortConvolution& source,
+                                          const Capacity& capacity) {
   const std::int64_t values = std::int64_t{capacity.step_tokens} * source.convolution.channels();
   return {{values, 3 * values}, SlotConvolution::bytes(source.convolution, capacity)};
 }
 
-void ShortConvolutionBlock::run(const Machine& machine, std::span<const TokenPlace> places,
-                                const Residual& residual, Scratch& scratch) {
+void ShortConvolutionBlock::run(const Pass& pass) {
+  const Machine& machine = pass.machine;
+  const Residual& residual = pass.residual;
+  Scratch& scratch = pass.scratch;
+  const std::span<const TokenPlace> places = pass.places;
   constexpr int kTaskChannels = 4 * kBlockColumns;
   const std::vector<Batch> batches = dense_batches(machine, residual.rows);
   const int channels = convolution_.channels();
@@ -113,6 +117,18 @@ void ShortConvolutionBlock::mix(const Kernels& kernels, const Sequence& sequence
     scratch.inner.store(kernels, row, first_channel, results);
   }
   convolution_.remember(products, sequence, first_channel, count);
+}
+
+template <>
+std::unique_ptr<PackedOperation> pack(const Norm& norm, const ShortConvolution& source,
+                                      const Loading& loading) {
+  return std::make_unique<ShortConvolutionBlock>(norm, source, loading.capacity, loading.arena,
+                                                 loading.pool);
+}
+
+template <>
+OperationNeed need_of(const ShortConvolution& source, const Capacity& capacity) {
+  return ShortConvolutionBlock::need(source, capacity);
 }
 
 }  // namespace moerun::cpu

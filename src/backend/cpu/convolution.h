@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "backend/cpu/mixer.h"
+#include "backend/cpu/operation.h"
 
 namespace moerun::cpu {
 
@@ -67,14 +67,13 @@ class SlotConvolution {
   SlotFloats history_;        // [width - 1, channels], the oldest first.
 };
 
-class ShortConvolutionBlock final : public MixerBlock {
+class ShortConvolutionBlock final : public PackedOperation {
  public:
   ShortConvolutionBlock(Norm norm, const ShortConvolution& source, const Capacity& capacity,
                         Arena& arena, ThreadPool& pool);
-  static MixerNeed need(const ShortConvolution& source, const Capacity& capacity);
+  static OperationNeed need(const ShortConvolution& source, const Capacity& capacity);
 
-  void run(const Machine& machine, std::span<const TokenPlace> places, const Residual& residual,
-           Scratch& scratch) override;
+  void run(const Pass& pass) override;
   void copy_slot(int from, int to) override { convolution_.copy_slot(from, to); }
 
  private:

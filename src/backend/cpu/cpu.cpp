@@ -4,13 +4,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <type_traits>
+#include <utility>
 
-#include "backend/cpu/attention.h"
-#include "backend/cpu/convolution.h"
-#include "backend/cpu/feed_forward.h"
-#include "backend/cpu/recurrent.h"
+#include "backend/cpu/operation.h"
 #include "backend/host_backend.h"
+#include "model/facts.h"
 
 namespace moerun::cpu {
 namespace {
@@ -31,30 +29,25 @@ const Kernels& kernels_of([[maybe_unused]] Tier tier) {
   return portable_kernels();
 }
 
-// The class that runs a kind of mixer.
-template <class Source>
-using BlockFor = std::conditional_t<std::is_same_v<Source, Attention>, AttentionBlock,
-                                    std::conditional_t<std::is_same_v<Source, ShortConvolution>,
-                                                       ShortConvolutionBlock, RecurrentBlock>>;
-
-MixerNeed need_of(const Mixer& mixer, const Capacity& capacity) {
-  return std::visit(
-      [&]<class Source>(const Source& source) { return BlockFor<Source>::need(source, capacity); },
-      mixer);
+OperationNeed need_of_any(const Operation& operation, const Capacity& capacity) {
+  return std::visit([&](const auto& source) { return need_of(source, capacity); }, operation);
 }
 
 // Enough for every block.
 ScratchSizes scratch_sizes(const ModelDescription& model, const Capacity& capacity) {
   ScratchSizes most;
-  for (const Layer& layer : model.layers) {
-    for (const ScratchSizes& sizes : {need_of(layer.mixer, capacity).scratch,
-                                      FeedForwardBlock::scratch_sizes(layer, capacity)}) {
-      most.inner_values = std::max(most.inner_values, sizes.inner_values);
-      most.floats = std::max(most.floats, sizes.floats);
-      most.shared_inner_values = std::max(most.shared_inner_values, sizes.shared_inner_values);
-    }
+  for (const Operation* operation : model.operations()) {
+    const ScratchSizes sizes = need_of_any(*operation, capacity).scratch;
+    most.inner_values = std::max(most.inner_values, sizes.inner_values);
+    most.floats = std::max(most.floats, sizes.floats);
+    most.shared_inner_values = std::max(most.shared_inner_values, sizes.shared_inner_values);
   }
   return most;
+}
+
+// The stream; and for blocks that are not plain, a branch's result and the branches' sum.
+int residual_copies(const ModelDescription& model) {
+  return std::ranges::all_of(model.blocks, &Block::is_plain) ? 1 : 3;
 }
 
 std::int64_t residual_size(const ModelDescription& model, const Capacity& capacity) {
@@ -67,7 +60,6 @@ class CpuBackend final : public HostBackend {
              const KernelPolicy& policy)
       : HostBackend(model.vocab_size, capacity, policy),
         pool_(device.threads),
-        rope_(model.rope),
         embedding_scale_(model.embedding_scale),
         logit_scale_(model.logit_scale),
         final_norm_(model.final_norm),
@@ -75,73 +67,119 @@ class CpuBackend final : public HostBackend {
         embedding_(model.embedding == model.head.weight
                        ? head_.weight
                        : std::make_shared<PackedMatrix>(*model.embedding, arena_, pool_)),
-        residual_{arena_.allocate<float>(residual_size(model, capacity)), 0, model.hidden_size,
-                  model.residual_scale},
+        residual_{arena_.allocate<float>(residual_copies(model) * residual_size(model, capacity)),
+                  0, model.hidden_size},
         scratch_(arena_, residual_size(model, capacity), scratch_sizes(model, capacity)) {
-    for (const Layer& layer : model.layers) {
-      const auto pack = [&]<class Source>(const Source& source) -> std::unique_ptr<MixerBlock> {
-        return std::make_unique<BlockFor<Source>>(layer.mixer_norm, source, capacity, arena_,
-                                                  pool_);
-      };
-      layers_.push_back({std::visit(pack, layer.mixer), {layer, arena_, pool_}});
+    const Loading loading{capacity, arena_, pool_, ropes_};
+    for (const Block& block : model.blocks) {
+      PackedBlock& packed = blocks_.emplace_back(
+          PackedBlock{{}, block.is_plain(), block.scale, block.after, block.stream_scale});
+      for (const Branch& branch : block.branches) {
+        operations_.push_back(
+            std::visit([&](const auto& source) { return pack(branch.norm, source, loading); },
+                       branch.operation));
+        packed.branches.push_back({operations_.back().get(), branch.after});
+      }
     }
   }
 
   void copy_slot(int from, int to) override {
     if (from != to) {
-      pool_.parallel_for(std::ssize(layers_), [&](std::int64_t layer, int) {
-        layers_[layer].mixer->copy_slot(from, to);
-      });
+      pool_.parallel_for(std::ssize(operations_),
+                         [&](std::int64_t index, int) { operations_[index]->copy_slot(from, to); });
     }
   }
 
   void copy_page(int from, int to) override {
-    for (const Blocks& layer : layers_) {
-      layer.mixer->copy_page(from, to);
+    for (const auto& operation : operations_) {
+      operation->copy_page(from, to);
     }
   }
 
  private:
-  struct Blocks {
-    std::unique_ptr<MixerBlock> mixer;
-    FeedForwardBlock feed_forward;
+  struct PackedBranch {
+    PackedOperation* operation;
+    std::optional<Norm> after;
   };
 
-  void forward(std::span<const Row> rows, std::span<const int> outputs,
+  struct PackedBlock {
+    std::vector<PackedBranch> branches;
+    bool is_plain;
+    float scale;
+    std::optional<Norm> after;
+    float stream_scale;
+  };
+
+  void forward(std::span<const HostRow> rows, std::span<const int> outputs,
                std::span<float> logits) override {
     const Machine machine{pool_, kernels_of(policy().tier), policy()};
     residual_.rows = static_cast<int>(rows.size());
     const std::vector<TokenPlace> places = embed(machine, rows);
-    for (Blocks& layer : layers_) {
-      layer.mixer->run(machine, places, residual_, scratch_);
-      const Routing routing = layer.feed_forward.run(machine, residual_, scratch_);
-      if (routing.path != MoePath::none) {
-        record_routing(routing.path, routing.experts);
+    const Pass pass{
+        machine, places, residual_, scratch_,
+        [this](MoePath path, std::span<const int> experts) { record_routing(path, experts); }};
+    for (const PackedBlock& block : blocks_) {
+      if (block.is_plain) {
+        residual_.sums = residual_.values;
+        residual_.scale = block.scale;
+        block.branches.front().operation->run(pass);
+      } else {
+        run_branches(block, pass);
       }
     }
     write_logits(machine, outputs, logits);
   }
 
-  // Starts the residual stream, and works out what every layer needs to know of the positions.
-  std::vector<TokenPlace> embed(const Machine& machine, std::span<const Row> rows) {
-    const std::size_t pairs = rope_.frequencies.size();
-    turns_.resize(rows.size() * 2 * pairs);
+  void run_branches(const PackedBlock& block, const Pass& pass) {
+    const std::int64_t size = std::int64_t{residual_.rows} * residual_.hidden_size;
+    float* const result = residual_.values + size;
+    float* const sum = result + size;
+    // to = keeps * (to + weight * norm(from)), and `from` is left as zeros.
+    const auto pour = [&](float* from, const std::optional<Norm>& norm, float weight, float* to,
+                          float keeps) {
+      pass.machine.for_ranges(residual_.rows, [&](std::int64_t first, std::int64_t last) {
+        const int width = residual_.hidden_size;
+        for (std::int64_t row = first; norm && row < last; ++row) {
+          normalize(*norm, from + row * width, from + row * width);
+        }
+        for (std::int64_t i = first * width; i < last * width; ++i) {
+          to[i] = keeps * (to[i] + weight * std::exchange(from[i], 0));
+        }
+      });
+    };
+    std::fill_n(result, 2 * size, 0.0F);
+    residual_.sums = result;
+    residual_.scale = 1;
+    for (const PackedBranch& branch : block.branches) {
+      branch.operation->run(pass);
+      pour(result, branch.after, 1, sum, 1);
+    }
+    pour(sum, block.after, block.scale, residual_.values, block.stream_scale);
+  }
+
+  // Starts the residual stream, and works out what every block needs to know of the positions.
+  std::vector<TokenPlace> embed(const Machine& machine, std::span<const HostRow> rows) {
+    turns_.resize(rows.size() * 2 * ropes_.pairs());
     std::vector<TokenPlace> places(rows.size());
     machine.for_ranges(std::ssize(rows), [&](std::int64_t first, std::int64_t last) {
       for (std::int64_t index = first; index < last; ++index) {
-        const Row& row = rows[index];
+        const HostRow& row = rows[index];
         const std::span values(residual_.row(index), residual_.hidden_size);
         embedding_->read_values(0, row.token, values);
         for (float& value : values) {
           value *= embedding_scale_;
         }
-        float* const turns = turns_.data() + index * 2 * pairs;
-        for (std::size_t pair = 0; pair < pairs; ++pair) {
-          const float angle = static_cast<float>(row.position) * rope_.frequencies[pair];
-          turns[pair] = rope_.amplitude * std::cos(angle);
-          turns[pair + pairs] = rope_.amplitude * std::sin(angle);
-        }
+        float* turns = turns_.data() + index * 2 * ropes_.pairs();
         places[index] = {{row.slot, row.pages}, row.position, turns};
+        for (const RopePtr& rope : ropes_.tables()) {
+          const std::size_t pairs = rope->frequencies.size();
+          for (std::size_t pair = 0; pair < pairs; ++pair) {
+            const float angle = static_cast<float>(row.position) * rope->frequencies[pair];
+            turns[pair] = rope->amplitude * std::cos(angle);
+            turns[pair + pairs] = rope->amplitude * std::sin(angle);
+          }
+          turns += 2 * pairs;
+        }
       }
     });
     return places;
@@ -162,13 +200,14 @@ class CpuBackend final : public HostBackend {
 
   Arena arena_;
   ThreadPool pool_;
-  Rope rope_;
+  RopeTables ropes_;
   float embedding_scale_;
   float logit_scale_;
   Norm final_norm_;
   PackedLinear head_;
   std::shared_ptr<const PackedMatrix> embedding_;
-  std::vector<Blocks> layers_;
+  std::vector<std::unique_ptr<PackedOperation>> operations_;
+  std::vector<PackedBlock> blocks_;
   Residual residual_;
   Scratch scratch_;
   std::vector<float> turns_;  // What TokenPlace::turns points into.
@@ -197,11 +236,11 @@ Tier best_tier() {
 MemoryNeed memory_need(const ModelDescription& model, const Capacity& capacity) {
   MemoryNeed need;
   need.weights = weight_bytes(model);
-  for (const Layer& layer : model.layers) {
-    need.cache += need_of(layer.mixer, capacity).cache_bytes;
+  for (const Operation* operation : model.operations()) {
+    need.cache += need_of_any(*operation, capacity).cache_bytes;
   }
   const std::int64_t residual = residual_size(model, capacity);
-  need.scratch = residual * bytes_of(FloatType::f32) +
+  need.scratch = residual_copies(model) * residual * bytes_of(FloatType::f32) +
                  Scratch::bytes(residual, scratch_sizes(model, capacity));
   return need;
 }

@@ -4,15 +4,10 @@
 #include <numeric>
 #include <utility>
 
-#include "backend/routing.h"
+#include "backend/cpu/routing.h"
 
 namespace moerun::cpu {
 namespace {
-
-const GatedMlp& mlp_of(const Layer& layer) {
-  const auto* const routed = std::get_if<RoutedExperts>(&layer.feed_forward);
-  return routed != nullptr ? routed->experts : std::get<GatedMlp>(layer.feed_forward);
-}
 
 // The rows that go through a stack of experts, as a list of inputs. A choice is an index into
 // Routing's arrays. Without `tokens`, a place is a token.
@@ -127,18 +122,19 @@ void add_outputs(const Machine& machine, const Routing& routing, std::span<const
 
 }  // namespace
 
-FeedForwardBlock::FeedForwardBlock(const Layer& layer, Arena& arena, ThreadPool& pool)
-    : norm_(layer.feed_forward_norm), mlp_(mlp_of(layer), arena, pool) {
-  const auto* const routed = std::get_if<RoutedExperts>(&layer.feed_forward);
-  if (routed == nullptr) {
-    return;
-  }
-  rule_ = *routed;
+FeedForwardBlock::FeedForwardBlock(Norm norm, const GatedMlp& source, Arena& arena,
+                                   ThreadPool& pool)
+    : norm_(std::move(norm)), mlp_(source, arena, pool) {}
+
+FeedForwardBlock::FeedForwardBlock(Norm norm, const RoutedExperts& source, Arena& arena,
+                                   ThreadPool& pool)
+    : FeedForwardBlock(std::move(norm), source.experts, arena, pool) {
+  rule_ = source;
   rule_.router = {};
   rule_.experts = {};
   rule_.shared.reset();
-  router_.emplace_back(routed->router, arena, pool);
-  if (const std::optional<SharedExpert>& shared = routed->shared) {
+  router_.emplace_back(source.router, arena, pool);
+  if (const std::optional<SharedExpert>& shared = source.shared) {
     shared_.emplace(shared->mlp, arena, pool);
     if (shared->gate) {
       router_.emplace_back(*shared->gate, arena, pool);
@@ -146,20 +142,23 @@ FeedForwardBlock::FeedForwardBlock(const Layer& layer, Arena& arena, ThreadPool&
   }
 }
 
-ScratchSizes FeedForwardBlock::scratch_sizes(const Layer& layer, const Capacity& capacity) {
-  const std::int64_t tokens = capacity.step_tokens;
-  const GatedMlp& mlp = mlp_of(layer);
-  if (const auto* const routed = std::get_if<RoutedExperts>(&layer.feed_forward)) {
-    // The logits of the router and the shared expert's gate, and later the experts' outputs.
-    const int floats = std::max(routed->count() + 1, routed->top_k * mlp.down.weight->rows());
-    return {tokens * routed->top_k * mlp.width(), tokens * floats,
-            routed->shared ? tokens * routed->shared->mlp.width() : 0};
-  }
-  return {tokens * mlp.width(), 0};
+OperationNeed FeedForwardBlock::need(const GatedMlp& source, const Capacity& capacity) {
+  return {{std::int64_t{capacity.step_tokens} * source.width(), 0}};
 }
 
-Routing FeedForwardBlock::run(const Machine& machine, const Residual& residual,
-                              Scratch& scratch) const {
+OperationNeed FeedForwardBlock::need(const RoutedExperts& source, const Capacity& capacity) {
+  const std::int64_t tokens = capacity.step_tokens;
+  const GatedMlp& mlp = source.experts;
+  // The logits of the router and the shared expert's gate, and later the experts' outputs.
+  const int floats = std::max(source.count() + 1, source.top_k * mlp.down.weight->rows());
+  return {{tokens * source.top_k * mlp.width(), tokens * floats,
+           source.shared ? tokens * source.shared->mlp.width() : 0}};
+}
+
+void FeedForwardBlock::run(const Pass& pass) {
+  const Machine& machine = pass.machine;
+  const Residual& residual = pass.residual;
+  Scratch& scratch = pass.scratch;
   scratch.normalized.prepare_for({&mlp_.gate, &mlp_.up});
   if (shared_) {
     scratch.normalized.add_reader(shared_->gate);
@@ -173,7 +172,7 @@ Routing FeedForwardBlock::run(const Machine& machine, const Residual& residual,
   if (router_.empty()) {
     widen(machine, std::array{MlpWork{mlp_, every_token, scratch.inner}}, scratch.normalized);
     project(machine, {{mlp_.down, residual.destination()}}, scratch.inner, every_token.batches);
-    return {};
+    return;
   }
 
   std::vector<float> shared_weights(residual.rows, 1);
@@ -205,7 +204,7 @@ Routing FeedForwardBlock::run(const Machine& machine, const Residual& residual,
       }
     });
   }
-  return routing;
+  pass.record_routing(routing.path, routing.experts);
 }
 
 Routing FeedForwardBlock::route(const Machine& machine, const Residual& residual, Scratch& scratch,
@@ -228,6 +227,28 @@ Routing FeedForwardBlock::route(const Machine& machine, const Residual& residual
     }
   });
   return routing;
+}
+
+template <>
+std::unique_ptr<PackedOperation> pack(const Norm& norm, const GatedMlp& source,
+                                      const Loading& loading) {
+  return std::make_unique<FeedForwardBlock>(norm, source, loading.arena, loading.pool);
+}
+
+template <>
+OperationNeed need_of(const GatedMlp& source, const Capacity& capacity) {
+  return FeedForwardBlock::need(source, capacity);
+}
+
+template <>
+std::unique_ptr<PackedOperation> pack(const Norm& norm, const RoutedExperts& source,
+                                      const Loading& loading) {
+  return std::make_unique<FeedForwardBlock>(norm, source, loading.arena, loading.pool);
+}
+
+template <>
+OperationNeed need_of(const RoutedExperts& source, const Capacity& capacity) {
+  return FeedForwardBlock::need(source, capacity);
 }
 
 }  // namespace moerun::cpu

@@ -4,15 +4,15 @@
 #include <span>
 #include <vector>
 
-#include "backend/cpu/scratch.h"
+#include "backend/cpu/operation.h"
 
 namespace moerun::cpu {
 
 // The experts of a step's tokens.
 struct Routing {
-  MoePath path = MoePath::none;  // None for a dense block.
-  std::vector<int> experts;      // [tokens, top_k]
-  std::vector<float> weights;    // [tokens, top_k]
+  MoePath path = MoePath::none;
+  std::vector<int> experts;    // [tokens, top_k]
+  std::vector<float> weights;  // [tokens, top_k]
 };
 
 struct PackedMlp {
@@ -29,12 +29,14 @@ struct PackedMlp {
 };
 
 // A dense feed-forward, or routed experts and their shared one.
-class FeedForwardBlock {
+class FeedForwardBlock final : public PackedOperation {
  public:
-  FeedForwardBlock(const Layer& layer, Arena& arena, ThreadPool& pool);
-  static ScratchSizes scratch_sizes(const Layer& layer, const Capacity& capacity);
+  FeedForwardBlock(Norm norm, const GatedMlp& source, Arena& arena, ThreadPool& pool);
+  FeedForwardBlock(Norm norm, const RoutedExperts& source, Arena& arena, ThreadPool& pool);
+  static OperationNeed need(const GatedMlp& source, const Capacity& capacity);
+  static OperationNeed need(const RoutedExperts& source, const Capacity& capacity);
 
-  Routing run(const Machine& machine, const Residual& residual, Scratch& scratch) const;
+  void run(const Pass& pass) override;
 
  private:
   // Also fills `shared_weights`, one for each token, if the shared expert has a gate.

@@ -133,11 +133,12 @@ struct Residual {
   float* values = nullptr;  // [rows, hidden_size]
   int rows = 0;
   int hidden_size = 0;
-  float scale = 1;  // Of what a block adds.
+  float scale = 1;        // Of what a block adds.
+  float* sums = nullptr;  // Where it adds it: `values`, or other rows of that shape.
 
   [[nodiscard]] float* row(std::int64_t index) const { return values + index * hidden_size; }
   [[nodiscard]] Destination destination(float weight = 1) const {
-    return {values, hidden_size, scale * weight, true};
+    return {sums, hidden_size, scale * weight, true};
   }
 
   void normalize_into(const Machine& machine, const Norm& norm, Inputs& inputs) const;

@@ -6,13 +6,13 @@
 #include <numeric>
 #include <utility>
 
-#include "backend/routing.h"
+#include "backend/cpu/routing.h"
 
 namespace moerun::cpu {
 namespace {
 
 // So few that their keys and queries, and a strip of state, stay in the first-level cache.
-constexpr int kChunkTokens = 16;
+constexpr int kLegTokens = 16;
 
 int padded(int size) {
   return round_up(size, kStateColumns);
@@ -38,7 +38,7 @@ void set_length(std::span<float> x, float length) {
 }  // namespace
 
 // Consecutive tokens of a sequence. Each array has a row for each, padded with zeros.
-struct RecurrentBlock::Chunk {
+struct RecurrentBlock::Leg {
   Sequence sequence;
   float* projected = nullptr;  // The step's rows.
   int first_token = 0;
@@ -84,19 +84,20 @@ RecurrentBlock::Shape RecurrentBlock::shape_of(const Mamba2& source) {
 }
 
 RecurrentBlock::Shape RecurrentBlock::shape_of(const DeltaRule& source) {
-  return {true, source.heads, source.key_heads, source.key_size, source.value_size};
+  return {
+      true, source.heads, source.key_heads, source.key_size, source.value_size, source.cycles_keys};
 }
 
-MixerNeed RecurrentBlock::need(const Mamba2& source, const Capacity& capacity) {
+OperationNeed RecurrentBlock::need(const Mamba2& source, const Capacity& capacity) {
   return need(shape_of(source), source.convolution, capacity);
 }
 
-MixerNeed RecurrentBlock::need(const DeltaRule& source, const Capacity& capacity) {
+OperationNeed RecurrentBlock::need(const DeltaRule& source, const Capacity& capacity) {
   return need(shape_of(source), source.convolution, capacity);
 }
 
-MixerNeed RecurrentBlock::need(const Shape& shape, const Convolution& convolution,
-                               const Capacity& capacity) {
+OperationNeed RecurrentBlock::need(const Shape& shape, const Convolution& convolution,
+                                   const Capacity& capacity) {
   const std::int64_t tokens = capacity.step_tokens;
   const std::int64_t states = shape.state_size() * shape.heads * capacity.slots;
   return {{tokens * shape.width(), tokens * shape.stride()},
@@ -108,8 +109,11 @@ void RecurrentBlock::copy_slot(int from, int to) {
   states_.copy(from, to);
 }
 
-void RecurrentBlock::run(const Machine& machine, std::span<const TokenPlace> places,
-                         const Residual& residual, Scratch& scratch) {
+void RecurrentBlock::run(const Pass& pass) {
+  const Machine& machine = pass.machine;
+  const Residual& residual = pass.residual;
+  Scratch& scratch = pass.scratch;
+  const std::span<const TokenPlace> places = pass.places;
   const std::vector<Batch> batches = dense_batches(machine, residual.rows);
   residual.project_normalized(machine, norm_, scratch.normalized, inputs_,
                               {scratch.floats, shape_.stride()});
@@ -147,97 +151,122 @@ void RecurrentBlock::run(const Machine& machine, std::span<const TokenPlace> pla
 
 void RecurrentBlock::scan(const Kernels& kernels, const Sequence& sequence, int first_head,
                           int heads, float* projected) {
-  if (sequence.position == 0) {
-    std::fill_n(states_.at(sequence.slot) + first_head * shape_.state_size(),
-                heads * shape_.state_size(), 0.0F);
+  for (int place = first_head; sequence.position == 0 && place < first_head + heads; ++place) {
+    std::fill_n(states_.at(sequence.slot) + shape_.head_at(place) * shape_.state_size(),
+                shape_.state_size(), 0.0F);
   }
-  const std::size_t rows = std::min(kChunkTokens, sequence.tokens);
-  Chunk chunk{sequence, projected};
-  chunk.keys.resize(rows * padded(shape_.key_size));
-  chunk.queries.resize(chunk.keys.size());
-  chunk.values.resize(rows * padded(shape_.value_size));
-  chunk.results.resize(chunk.values.size());
-  for (; chunk.first_token < sequence.tokens; chunk.first_token += kChunkTokens) {
-    chunk.tokens = std::min(kChunkTokens, sequence.tokens - chunk.first_token);
-    read_keys(kernels, first_head / (shape_.heads / shape_.key_heads), chunk);
-    for (int head = first_head; head < first_head + heads; ++head) {
-      convolve(kernels, chunk, shape_.first_value() + head * shape_.value_size, shape_.value_size,
-               chunk.values.data());
-      advance_head(kernels, head, chunk);
-      write_head(kernels, head, chunk);
+  const std::size_t rows = std::min(kLegTokens, sequence.tokens);
+  Leg leg{sequence, projected};
+  leg.keys.resize(rows * padded(shape_.key_size));
+  leg.queries.resize(leg.keys.size());
+  leg.values.resize(rows * padded(shape_.value_size));
+  leg.results.resize(leg.values.size());
+  for (; leg.first_token < sequence.tokens; leg.first_token += kLegTokens) {
+    leg.tokens = std::min(kLegTokens, sequence.tokens - leg.first_token);
+    read_keys(kernels, first_head / (shape_.heads / shape_.key_heads), leg);
+    for (int place = first_head; place < first_head + heads; ++place) {
+      const int head = shape_.head_at(place);
+      convolve(kernels, leg, shape_.first_value() + head * shape_.value_size, shape_.value_size,
+               leg.values.data());
+      advance_head(kernels, head, leg);
+      write_head(kernels, head, leg);
     }
   }
 }
 
-void RecurrentBlock::convolve(const Kernels& kernels, const Chunk& chunk, int first_channel,
+void RecurrentBlock::convolve(const Kernels& kernels, const Leg& leg, int first_channel,
                               int channels, float* out) const {
   const std::size_t stride = padded(channels);
-  for (int token = 0; token < chunk.tokens; ++token) {
-    convolution_.apply(kernels, convolution_rows(chunk.projected), chunk.sequence,
-                       chunk.first_token + token, first_channel,
+  for (int token = 0; token < leg.tokens; ++token) {
+    convolution_.apply(kernels, convolution_rows(leg.projected), leg.sequence,
+                       leg.first_token + token, first_channel,
                        std::span(out + token * stride, channels));
   }
-  kernels.silu({out, chunk.tokens * stride});
+  kernels.silu({out, leg.tokens * stride});
 }
 
-void RecurrentBlock::read_keys(const Kernels& kernels, int key_head, Chunk& chunk) const {
+void RecurrentBlock::read_keys(const Kernels& kernels, int key_head, Leg& leg) const {
   const int size = shape_.key_size;
-  convolve(kernels, chunk, shape_.first_key() + key_head * size, size, chunk.keys.data());
-  convolve(kernels, chunk, shape_.first_query() + key_head * size, size, chunk.queries.data());
+  convolve(kernels, leg, shape_.first_key() + key_head * size, size, leg.keys.data());
+  convolve(kernels, leg, shape_.first_query() + key_head * size, size, leg.queries.data());
   if (!shape_.delta_rule) {
     return;
   }
-  for (int token = 0; token < chunk.tokens; ++token) {
-    set_length(std::span(&chunk.keys[token * padded(size)], size), 1);
-    set_length(std::span(&chunk.queries[token * padded(size)], size),
+  for (int token = 0; token < leg.tokens; ++token) {
+    set_length(std::span(&leg.keys[token * padded(size)], size), 1);
+    set_length(std::span(&leg.queries[token * padded(size)], size),
                1 / std::sqrt(static_cast<float>(size)));
   }
 }
 
-void RecurrentBlock::advance_head(const Kernels& kernels, int head, Chunk& chunk) {
-  std::array<float, kChunkTokens> kept{};
-  std::array<float, kChunkTokens> strengths{};
-  for (int token = 0; token < chunk.tokens; ++token) {
-    const float* const a = chunk.row(shape_, token) + shape_.first_a() + head;
+void RecurrentBlock::advance_head(const Kernels& kernels, int head, Leg& leg) {
+  std::array<float, kLegTokens> kept{};
+  std::array<float, kLegTokens> strengths{};
+  for (int token = 0; token < leg.tokens; ++token) {
+    const float* const a = leg.row(shape_, token) + shape_.first_a() + head;
     const float step = softplus(*a + decay_.bias[head]);
     kept[token] = share_kept(decay_.rate[head] * step);
     strengths[token] = shape_.delta_rule ? logistic(a[shape_.heads]) : step;
   }
-  float* const state = states_.at(chunk.sequence.slot) + head * shape_.state_size();
+  float* const state = states_.at(leg.sequence.slot) + head * shape_.state_size();
   for (int column = 0; column < shape_.value_size; column += kStateColumns) {
-    for (int token = 0; token < chunk.tokens; ++token) {
+    for (int token = 0; token < leg.tokens; ++token) {
       const int key = token * padded(shape_.key_size);
       const int value = token * padded(shape_.value_size) + column;
       kernels.advance_state({.state = state + column * shape_.key_size,
                              .key_size = shape_.key_size,
-                             .key = &chunk.keys[key],
-                             .query = &chunk.queries[key],
-                             .values = &chunk.values[value],
+                             .key = &leg.keys[key],
+                             .query = &leg.queries[key],
+                             .values = &leg.values[value],
                              .kept = kept[token],
                              .strength = strengths[token],
                              .corrects = shape_.delta_rule,
-                             .results = &chunk.results[value]});
+                             .results = &leg.results[value]});
     }
   }
 }
 
-void RecurrentBlock::write_head(const Kernels& kernels, int head, Chunk& chunk) const {
+void RecurrentBlock::write_head(const Kernels& kernels, int head, Leg& leg) const {
   const int size = shape_.value_size;
-  for (int token = 0; token < chunk.tokens; ++token) {
-    const std::span values(&chunk.values[token * padded(size)], padded(size));
-    float* const results = &chunk.results[token * padded(size)];
+  for (int token = 0; token < leg.tokens; ++token) {
+    const std::span values(&leg.values[token * padded(size)], padded(size));
+    float* const results = &leg.results[token * padded(size)];
     if (shape_.delta_rule) {
       normalize(result_norm_, results, results);
     } else {
       Destination{results, 0, skip_[head], true}.write(0, 0, values);
     }
     // The values are spent, so their padded row can hold the gate.
-    float* const z = chunk.row(shape_, token) + head * size;
+    float* const z = leg.row(shape_, token) + head * size;
     std::copy_n(z, size, values.begin());
     kernels.activate({}, values, results);
     std::copy_n(values.begin(), size, z);
     std::ranges::fill(values.subspan(size), 0.0F);
   }
+}
+
+template <>
+std::unique_ptr<PackedOperation> pack(const Norm& norm, const Mamba2& source,
+                                      const Loading& loading) {
+  return std::make_unique<RecurrentBlock>(norm, source, loading.capacity, loading.arena,
+                                          loading.pool);
+}
+
+template <>
+OperationNeed need_of(const Mamba2& source, const Capacity& capacity) {
+  return RecurrentBlock::need(source, capacity);
+}
+
+template <>
+std::unique_ptr<PackedOperation> pack(const Norm& norm, const DeltaRule& source,
+                                      const Loading& loading) {
+  return std::make_unique<RecurrentBlock>(norm, source, loading.capacity, loading.arena,
+                                          loading.pool);
+}
+
+template <>
+OperationNeed need_of(const DeltaRule& source, const Capacity& capacity) {
+  return RecurrentBlock::need(source, capacity);
 }
 
 }  // namespace moerun::cpu

@@ -9,17 +9,16 @@ namespace moerun::cpu {
 
 // The mixers whose heads each keep a matrix. Mamba-2 is the delta rule without its correction: its
 // x, B and C are values, keys and queries.
-class RecurrentBlock final : public MixerBlock {
+class RecurrentBlock final : public PackedOperation {
  public:
   RecurrentBlock(Norm norm, const Mamba2& source, const Capacity& capacity, Arena& arena,
                  ThreadPool& pool);
   RecurrentBlock(Norm norm, const DeltaRule& source, const Capacity& capacity, Arena& arena,
                  ThreadPool& pool);
-  static MixerNeed need(const Mamba2& source, const Capacity& capacity);
-  static MixerNeed need(const DeltaRule& source, const Capacity& capacity);
+  static OperationNeed need(const Mamba2& source, const Capacity& capacity);
+  static OperationNeed need(const DeltaRule& source, const Capacity& capacity);
 
-  void run(const Machine& machine, std::span<const TokenPlace> places, const Residual& residual,
-           Scratch& scratch) override;
+  void run(const Pass& pass) override;
   void copy_slot(int from, int to) override;
 
  private:
@@ -31,6 +30,13 @@ class RecurrentBlock final : public MixerBlock {
     int key_heads = 0;
     int key_size = 0;
     int value_size = 0;
+    bool cycles_keys = false;
+
+    // Counts the heads so that those which share their keys are neighbours.
+    [[nodiscard]] int head_at(int place) const {
+      const int sharing = heads / key_heads;
+      return cycles_keys ? place % sharing * key_heads + place / sharing : place;
+    }
 
     [[nodiscard]] int width() const { return heads * value_size; }
     [[nodiscard]] int key_width() const { return key_heads * key_size; }
@@ -48,30 +54,30 @@ class RecurrentBlock final : public MixerBlock {
     }
   };
 
-  struct Chunk;
+  struct Leg;
 
   template <class Source>
   RecurrentBlock(Norm norm, const Shape& shape, const Source& source, const Capacity& capacity,
                  Arena& arena, ThreadPool& pool);
   static Shape shape_of(const Mamba2& source);
   static Shape shape_of(const DeltaRule& source);
-  static MixerNeed need(const Shape& shape, const Convolution& convolution,
-                        const Capacity& capacity);
+  static OperationNeed need(const Shape& shape, const Convolution& convolution,
+                            const Capacity& capacity);
 
   [[nodiscard]] SlotConvolution::Rows convolution_rows(const float* projected) const {
     return {projected + shape_.width(), shape_.stride()};
   }
 
-  // Takes a sequence's tokens through some heads that share their keys.
+  // Takes a sequence's tokens through some heads that share their keys, counted as by head_at.
   void scan(const Kernels& kernels, const Sequence& sequence, int first_head, int heads,
             float* projected);
 
-  // Fills a padded row of `out` for each of the chunk's tokens with SiLU of the convolution.
-  void convolve(const Kernels& kernels, const Chunk& chunk, int first_channel, int channels,
+  // Fills a padded row of `out` for each of the leg's tokens with SiLU of the convolution.
+  void convolve(const Kernels& kernels, const Leg& leg, int first_channel, int channels,
                 float* out) const;
-  void read_keys(const Kernels& kernels, int key_head, Chunk& chunk) const;
-  void advance_head(const Kernels& kernels, int head, Chunk& chunk);
-  void write_head(const Kernels& kernels, int head, Chunk& chunk) const;
+  void read_keys(const Kernels& kernels, int key_head, Leg& leg) const;
+  void advance_head(const Kernels& kernels, int head, Leg& leg);
+  void write_head(const Kernels& kernels, int head, Leg& leg) const;
 
   Norm norm_;
   Shape shape_;

@@ -1,35 +1,45 @@
-if(NOT MOERUN_HAS_CUDA AND NOT MOERUN_HIP)
-  moerun_library(moerun_gpu SOURCES absent.cpp LINKS moerun_backend_core)
-  return()
-endif()
-
-set(shared_kernels
-  kernels/attention.cu kernels/convolution.cu kernels/recurrent_step.cu kernels/repack.cu
-  kernels/residual.cu kernels/routing.cu kernels/sampler.cu)
-set(portable_kernels attention.cu batch_product.cu recurrent_scan.cu vector_product.cu)
-list(TRANSFORM portable_kernels PREPEND kernels/portable/)
-set(tensor_kernels
-  batch_product.cu decode_attention.cu prefill_attention.cu recurrent_scan.cu tiled_product.cu
-  vector_product.cu)
-list(TRANSFORM tensor_kernels PREPEND kernels/tensor/)
-
+# What plans memory and kernels is in every build.
+file(GLOB blocks CONFIGURE_DEPENDS blocks/*.cpp)
 moerun_library(moerun_gpu
   SOURCES
-    device_model.cpp find_device.cpp forward.cpp gpu_backend.cpp runtime.cpp step_input.cpp
-    uploader.cpp weight_placer.cpp workspace.cpp kernels/tiers.cpp
+    ${blocks} head.cpp pass.cpp plan.cpp product_plan.cpp stage_model.cpp step_lists.cpp
+    weight_placer.cpp kernels/formats/packed_matrix.cpp
   LINKS moerun_backend_core)
-target_compile_definitions(moerun_gpu PRIVATE MOERUN_TENSOR_TIERS=$<BOOL:${MOERUN_TENSOR_TIERS}>)
+if(NOT MOERUN_HAS_CUDA AND NOT MOERUN_HIP AND NOT MOERUN_EMULATED_GPU)
+  target_sources(moerun_gpu PRIVATE absent.cpp)
+  target_compile_definitions(moerun_gpu PRIVATE MOERUN_GPU_KERNELS=none)
+  return()
+endif()
+target_sources(moerun_gpu PRIVATE find_card.cpp gpu_backend.cpp runtime.cpp stage.cpp uploader.cpp)
+
+# A kernel's file name says which tiers it is for: the portable one, the two with tensor cores, or all.
+file(GLOB kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kernels/*/*.cu)
+if(MOERUN_TENSOR_TIERS)
+  target_compile_definitions(moerun_gpu PRIVATE MOERUN_GPU_KERNELS=tensor)
+  target_sources(moerun_gpu PRIVATE kernels/products/tensor.cpp)
+  # Each decoder's products take some seconds to compile, so each gets a source file.
+  foreach(decoder bf16 q4 q8 affine wide_affine mxfp4 mxfp8 nvfp4)
+    file(CONFIGURE OUTPUT products_${decoder}.cu CONTENT
+      "#include \"backend/gpu/kernels/products/tensor.cuh\"
+template struct moerun::gpu::TensorProducts<moerun::gpu::DecoderKind::${decoder}>;\n")
+    list(APPEND kernels ${CMAKE_CURRENT_BINARY_DIR}/products_${decoder}.cu)
+  endforeach()
+else()
+  target_compile_definitions(moerun_gpu PRIVATE MOERUN_GPU_KERNELS=portable)
+  list(FILTER kernels EXCLUDE REGEX /tensor)
+endif()
 
 if(MOERUN_HIP)
-  moerun_add_hip_kernels(moerun_gpu ${shared_kernels} ${portable_kernels})
+  moerun_add_hip_kernels(moerun_gpu ${kernels})
   return()
 endif()
 
-target_sources(moerun_gpu PRIVATE ${shared_kernels} ${portable_kernels})
-if(MOERUN_TENSOR_TIERS)
-  target_sources(moerun_gpu PRIVATE ${tensor_kernels})
+target_sources(moerun_gpu PRIVATE ${kernels})
+if(MOERUN_EMULATED_GPU)
+  moerun_emulate_kernels(moerun_gpu ${kernels})
+  return()
 endif()
-set_source_files_properties(${portable_kernels} PROPERTIES
-  COMPILE_DEFINITIONS MOERUN_PORTABLE_KERNELS)
-target_link_libraries(moerun_gpu PUBLIC CUDA::cudart_static)
+list(FILTER kernels INCLUDE REGEX /portable)
+set_source_files_properties(${kernels} PROPERTIES COMPILE_DEFINITIONS MOERUN_PORTABLE_KERNELS)
+target_link_libraries(moerun_gpu PRIVATE CUDA::cudart_static)
 target_compile_options(moerun_gpu PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)

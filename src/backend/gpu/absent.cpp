@@ -1,4 +1,4 @@
-// Stands in for the GPU backend in a build without CUDA or HIP.
+// Stands in for the GPU's runtime in a build without CUDA or HIP.
 #include "backend/gpu/gpu.h"
 #include "base/error.h"
 
@@ -11,14 +11,18 @@ namespace {
 
 }  // namespace
 
-Device find_device(std::optional<DeviceKind> kind, int /*ordinal*/) {
-  if (kind == DeviceKind::hip) {
+DeviceKind built_kind(std::optional<DeviceKind> wanted) {
+  if (wanted == DeviceKind::hip) {
     throw Error("this moerun has no hip backend: install ROCm and build it with `make hip`");
   }
   refuse();
 }
 
-MemoryNeed memory_need(const ModelDescription& /*model*/, const Capacity& /*capacity*/) {
+int count_cards() {
+  refuse();
+}
+
+Card find_card(int /*ordinal*/) {
   refuse();
 }
 

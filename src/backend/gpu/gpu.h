@@ -1,19 +1,31 @@
 #pragma once
 
 #include <memory>
-#include <optional>
+#include <string>
+#include <vector>
 
 #include "backend/device.h"
 
 namespace moerun::gpu {
 
-// A build has one kind of GPU backend or none, and an empty `kind` takes that one. Throws an Error
-// that says why this GPU cannot be used.
-Device find_device(std::optional<DeviceKind> kind, int ordinal);
-
-MemoryNeed memory_need(const ModelDescription& model, const Capacity& capacity);
+// A build has one kind of GPU backend or none. Each throws an Error that says why it has none, or
+// why no GPU, or that one, can be used.
+DeviceKind built_kind(std::optional<DeviceKind> wanted);
+int count_cards();
+Card find_card(int ordinal);
 
 std::unique_ptr<Backend> make_backend(const Device& device, const ModelDescription& model,
                                       const Capacity& capacity, const KernelPolicy& policy);
+
+// The rest work in any build.
+
+MemoryNeed memory_need(const Device& device, const ModelDescription& model,
+                       const Capacity& capacity);
+
+// The kernels of a step, with their blocks and warps: a line for each operation, and then the
+// head's.
+std::vector<std::string> list_kernels(const Device& device, const ModelDescription& model,
+                                      const Capacity& capacity, const KernelPolicy& policy,
+                                      int sequences, int tokens_of_each);
 
 }  // namespace moerun::gpu

@@ -1,27 +1,21 @@
 #include "backend/gpu/runtime.h"
 
-#include <algorithm>
 #include <array>
 #include <exception>
 
-#include "backend/gpu/kernels/repack.h"
+#include "backend/gpu/features.h"
 #include "base/fail.h"
-#include "base/numeric.h"
 
 namespace moerun::gpu {
 namespace {
 
-int attribute_of_device(cudaDeviceAttr attribute) {
-  int device = 0;
-  int value = 0;
-  check(cudaGetDevice(&device), "finding the GPU");
-  check(cudaDeviceGetAttribute(&value, attribute, device), "reading the GPU's properties");
-  return value;
+dim3 grid_of(const LaunchShape& shape) {
+  return dim3(shape.blocks.x, shape.blocks.y, shape.blocks.z);
 }
 
 Stream make_stream() {
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, 0), "making a stream");
   return Stream(stream);
 }
 
@@ -50,7 +44,8 @@ DeviceMemory allocate_on_device(std::int64_t bytes) {
 
 PinnedMemory allocate_pinned(std::int64_t bytes) {
   void* memory = nullptr;
-  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped), "allocating pinned memory");
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
+        "allocating pinned memory");
   return PinnedMemory(static_cast<std::uint8_t*>(memory));
 }
 
@@ -67,23 +62,11 @@ std::int64_t free_device_bytes() {
   return static_cast<std::int64_t>(free);
 }
 
-std::uint8_t* Arena::take_bytes(std::int64_t bytes) {
-  constexpr std::int64_t kAlignment = 256;
-  std::uint8_t* part = base_ == nullptr ? nullptr : base_ + used_;
-  used_ += round_up(bytes, kAlignment);
-  return part;
-}
-
-Queue::Queue()
-    : stream_(make_stream()),
-      copy_stream_(make_stream()),
-      copied_(make_event()),
-      is_hopper_(runs_hopper_code()),
-      multiprocessors_(attribute_of_device(cudaDevAttrMultiProcessorCount)),
-      device_shared_bytes_(attribute_of_device(cudaDevAttrMaxSharedMemoryPerBlockOptin)) {}
-
-int Queue::max_shared_bytes() const {
-  return has_wgmma() ? device_shared_bytes_ : std::min(device_shared_bytes_, 99 << 10);
+Queue::Queue(const Card& card) : card_(card) {
+  select();
+  stream_ = make_stream();
+  copy_stream_ = make_stream();
+  copied_ = make_event();
 }
 
 void Queue::copy(void* to, const void* from, std::size_t bytes) {
@@ -127,17 +110,17 @@ Graph Queue::record(const std::function<void()>& launches) {
 }
 
 void Queue::launch_untyped(const void* kernel, const LaunchShape& shape, void* arguments) {
-#if MOERUN_TENSOR_TIERS
+#ifndef __HIP_PLATFORM_AMD__
   if (tier_ != Tier::portable) {
     return launch_in_tensor_tier(kernel, shape, arguments);
   }
 #endif
-  check(cudaLaunchKernel(kernel, shape.blocks, dim3(shape.threads), &arguments, shape.shared_bytes,
-                         stream()),
+  check(cudaLaunchKernel(kernel, grid_of(shape), dim3(shape.threads), &arguments,
+                         shape.shared_bytes, stream()),
         "launching a kernel");
 }
 
-#if MOERUN_TENSOR_TIERS
+#ifndef __HIP_PLATFORM_AMD__
 void Queue::launch_in_tensor_tier(const void* kernel, const LaunchShape& shape, void* arguments) {
   const auto [entry, is_new] = static_shared_bytes_.try_emplace(kernel);
   int& static_bytes = entry->second;
@@ -145,7 +128,7 @@ void Queue::launch_in_tensor_tier(const void* kernel, const LaunchShape& shape, 
     cudaFuncAttributes compiled{};
     check(cudaFuncGetAttributes(&compiled, kernel), "loading a kernel");
     static_bytes = static_cast<int>(compiled.sharedSizeBytes);
-    const int dynamic_bytes = device_shared_bytes_ - static_bytes;
+    const int dynamic_bytes = card_.shared_bytes - static_bytes;
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
           "configuring a kernel");
     // Two kernels share an SM only if they split its L1 and shared memory alike.
@@ -153,9 +136,10 @@ void Queue::launch_in_tensor_tier(const void* kernel, const LaunchShape& shape, 
                                cudaSharedmemCarveoutMaxShared),
           "configuring a kernel");
   }
-  if (static_bytes + shape.shared_bytes > max_shared_bytes()) {
+  const int most_bytes = Features(card_, tier_).shared_bytes;
+  if (static_bytes + shape.shared_bytes > most_bytes) {
     fail("a kernel needs {} bytes of shared memory and has {}: try MOERUN_KERNEL_TIER=portable",
-         static_bytes + shape.shared_bytes, max_shared_bytes());
+         static_bytes + shape.shared_bytes, most_bytes);
   }
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -163,7 +147,7 @@ void Queue::launch_in_tensor_tier(const void* kernel, const LaunchShape& shape, 
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {1, 1, static_cast<unsigned>(shape.cluster_blocks)};
   cudaLaunchConfig_t config{};
-  config.gridDim = shape.blocks;
+  config.gridDim = grid_of(shape);
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream();

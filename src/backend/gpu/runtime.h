@@ -7,8 +7,9 @@
 #include <type_traits>
 #include <unordered_map>
 
+#include "backend/card.h"
+#include "backend/gpu/kernels/common/launch.h"
 #include "backend/gpu/vendor.h"
-#include "backend/kernel_choice.h"
 
 namespace moerun::gpu {
 
@@ -40,45 +41,16 @@ PinnedMemory allocate_pinned(std::int64_t bytes);
 Event make_event();
 std::int64_t free_device_bytes();
 
-// Hands out parts of one allocation. With no memory behind it, it only counts, so the code that
-// lays memory out also says how much is needed.
-class Arena {
- public:
-  explicit Arena(std::uint8_t* base = nullptr) : base_(base) {}
-
-  template <class T>
-  T* take(std::int64_t count) {
-    return reinterpret_cast<T*>(take_bytes(count * static_cast<std::int64_t>(sizeof(T))));
-  }
-  [[nodiscard]] std::int64_t used() const { return used_; }
-
- private:
-  std::uint8_t* take_bytes(std::int64_t bytes);
-
-  std::uint8_t* base_;
-  std::int64_t used_ = 0;
-};
-
-struct LaunchShape {
-  dim3 blocks;
-  int threads = 0;
-  int shared_bytes = 0;
-  int cluster_blocks = 1;  // Along z.
-};
-
-// A stream on the current device, and the tier that its kernels may use.
+// A stream on a card, and the tier that its kernels may use.
 class Queue {
  public:
-  Queue();
+  explicit Queue(const Card& card);
+
+  // Makes its card the current one of this thread, as the other methods need.
+  void select() const { select_device(card_.ordinal); }
 
   void set_tier(Tier tier) { tier_ = tier; }
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
-  [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
-  // Of a block. Hopper's own kernels aside, it is what an RTX 30 has, so that any card tests that.
-  [[nodiscard]] int max_shared_bytes() const;
-  [[nodiscard]] bool has_bulk_copies() const { return tier_ == Tier::sm90; }
-  [[nodiscard]] bool has_clusters() const { return tier_ == Tier::sm90; }
-  [[nodiscard]] bool has_wgmma() const { return is_hopper_ && tier_ == Tier::sm90; }
 
   // On the sm90 tier the kernel may start before the one ahead of it ends: see wait_for_inputs.
   template <class Arguments>
@@ -102,13 +74,11 @@ class Queue {
   void launch_untyped(const void* kernel, const LaunchShape& shape, void* arguments);
   void launch_in_tensor_tier(const void* kernel, const LaunchShape& shape, void* arguments);
 
+  Card card_;
   Stream stream_;
   Stream copy_stream_;
   Event copied_;
   Tier tier_ = Tier::portable;
-  bool is_hopper_ = false;
-  int multiprocessors_ = 0;
-  int device_shared_bytes_ = 0;
   std::unordered_map<const void*, int> static_shared_bytes_;  // Of the kernels launched so far.
 };
 

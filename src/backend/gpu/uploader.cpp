@@ -2,25 +2,14 @@
 
 #include <algorithm>
 
-#include "backend/gpu/kernels/repack.h"
+#include "backend/gpu/kernels/formats/repack.h"
 
 namespace moerun::gpu {
 namespace {
 
 constexpr std::int64_t kPieceBytes = 32 << 20;
-constexpr std::int64_t kPartAlignment = 16;
-constexpr std::int64_t kAreaBytes = kPieceBytes + 3 * kPartAlignment;  // One for each source.
+constexpr std::int64_t kAreaBytes = kPieceBytes + Format::kLayoutPadding;  // One for each source.
 constexpr int kRowsOfTask = 64;
-
-// The three arrays of `rows` rows from `start` on, each advanced to `row`.
-RowBuffers lay_out(const Matrix& matrix, std::uint8_t* start, std::int64_t rows, std::int64_t row) {
-  const std::int64_t codes = matrix.format().code_bytes(matrix.columns());
-  const std::int64_t scales = matrix.format().scale_bytes(matrix.columns());
-  const std::int64_t biases = matrix.format().bias_bytes(matrix.columns());
-  std::uint8_t* all_scales = start + round_up(rows * codes, kPartAlignment);
-  std::uint8_t* all_biases = all_scales + round_up(rows * scales, kPartAlignment);
-  return {start + row * codes, all_scales + row * scales, all_biases + row * biases};
-}
 
 }  // namespace
 
@@ -67,23 +56,24 @@ void Uploader::upload(std::span<const float> values, float* to) {
 }
 
 RowBuffers Uploader::stage(const Matrix& matrix, const Piece& piece, std::int64_t offset) {
+  const Format& format = matrix.format();
   const std::int64_t rows = std::int64_t{piece.experts} * piece.rows;
-  const RowBuffers on_device = lay_out(matrix, device_.get() + offset, rows, 0);
+  const RowBuffers on_device = format.lay_out(device_.get() + offset, rows, matrix.columns());
   if (const auto recipe = matrix.recipe()) {
     const std::int64_t first = std::int64_t{piece.first_expert} * matrix.rows() + piece.first_row;
     launch_synthesis(queue_, {*recipe, matrix.format(), first, rows, matrix.columns(), on_device});
     return on_device;
   }
-  std::uint8_t* host = host_.get() + offset;
+  const RowBuffers host = format.lay_out(host_.get() + offset, rows, matrix.columns());
   const std::int64_t expert_tasks = ceil_div(piece.rows, kRowsOfTask);
   pool_.parallel_for(piece.experts * expert_tasks, [&](std::int64_t task, int /*thread*/) {
     const int expert = static_cast<int>(task / expert_tasks);
     const int row = static_cast<int>(task % expert_tasks) * kRowsOfTask;
-    matrix.read_rows(piece.first_expert + expert, piece.first_row + row,
-                     std::min(kRowsOfTask, piece.rows - row),
-                     lay_out(matrix, host, rows, std::int64_t{expert} * piece.rows + row));
+    matrix.read_rows(
+        piece.first_expert + expert, piece.first_row + row, std::min(kRowsOfTask, piece.rows - row),
+        format.skip_rows(host, std::int64_t{expert} * piece.rows + row, matrix.columns()));
   });
-  queue_.copy(on_device.codes, host, lay_out(matrix, host, rows, rows).biases - host);
+  queue_.copy(on_device.codes, host.codes, format.laid_out_bytes(rows, matrix.columns()));
   return on_device;
 }
 

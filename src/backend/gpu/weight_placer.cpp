@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace moerun::gpu {
+namespace {
+
+bool interleaves(const GatedMlp& mlp) {
+  return mlp.gate.weight->format() == mlp.up.weight->format();
+}
+
+}  // namespace
 
 int shared_parts(const GatedMlp& routed, const GatedMlp& shared) {
   const auto joins = [&](Linear GatedMlp::* part) {
@@ -11,7 +18,8 @@ int shared_parts(const GatedMlp& routed, const GatedMlp& shared) {
   };
   const bool cuts = routed.width() % kTileColumns == 0 && shared.width() % routed.width() == 0;
   const bool is_alike = joins(&GatedMlp::gate) && joins(&GatedMlp::up) && joins(&GatedMlp::down) &&
-                        routed.activation == shared.activation;
+                        routed.activation == shared.activation &&
+                        interleaves(routed) == interleaves(shared);
   return cuts && is_alike ? shared.width() / routed.width() : 0;
 }
 
@@ -20,8 +28,8 @@ const float* WeightPlacer::floats(std::span<const float> values) {
     return nullptr;
   }
   auto* place = arena_.take<float>(round_up<std::int64_t>(std::ssize(values), kTileColumns));
-  if (uploader_ != nullptr) {
-    uploader_->upload(values, place);
+  if (sink_ != nullptr) {
+    sink_->upload(values, place);
   }
   return place;
 }
@@ -53,16 +61,28 @@ Projections WeightPlacer::projections(const std::vector<const Linear*>& linears)
 }
 
 PackedMlp WeightPlacer::mlp(const GatedMlp& mlp, const GatedMlp* shared) {
-  const Section gate_up{&mlp.gate, &mlp.up, kTileColumns};
-  const Section down{&mlp.down, nullptr, kTileColumns};
-  if (shared == nullptr) {
-    return {stack({&gate_up, 1}), stack({&down, 1}), mlp.activation};
+  const auto place = [&](Linear GatedMlp::* first, Linear GatedMlp::* second) {
+    const auto section_of = [&](const GatedMlp& source) {
+      return Section{&(source.*first), second == nullptr ? nullptr : &(source.*second),
+                     kTileColumns};
+    };
+    const Section own = section_of(mlp);
+    if (shared == nullptr) {
+      return stack({&own, 1});
+    }
+    const Section extra = section_of(*shared);
+    return stack({&own, 1}, &extra, shared_parts(mlp, *shared));
+  };
+  PackedMlp packed;
+  if (interleaves(mlp)) {
+    packed.up = place(&GatedMlp::gate, &GatedMlp::up);
+  } else {
+    packed.gate = place(&GatedMlp::gate, nullptr);
+    packed.up = place(&GatedMlp::up, nullptr);
   }
-  const Section shared_gate_up{&shared->gate, &shared->up, kTileColumns};
-  const Section shared_down{&shared->down, nullptr, kTileColumns};
-  const int parts = shared_parts(mlp, *shared);
-  return {stack({&gate_up, 1}, &shared_gate_up, parts), stack({&down, 1}, &shared_down, parts),
-          mlp.activation};
+  packed.down = place(&GatedMlp::down, nullptr);
+  packed.activation = mlp.activation;
+  return packed;
 }
 
 PackedMatrix WeightPlacer::stack(std::span<const Section> sections, const Section* extra,
@@ -71,6 +91,7 @@ PackedMatrix WeightPlacer::stack(std::span<const Section> sections, const Sectio
   const int experts = first.experts() + extra_experts;
   PackedMatrix packed;
   packed.format = sections.front().format();
+  decoder_for(packed.format);
   packed.strip_tiles = ceil_div(first.columns(), kTileColumns);
   for (const Section& section : sections) {
     packed.strips += section.strips();
@@ -81,8 +102,8 @@ PackedMatrix WeightPlacer::stack(std::span<const Section> sections, const Sectio
   place.expert_stride = packed.strips * place.strip_bytes;
   place.tiles = arena_.take<std::uint8_t>(experts * place.expert_stride);
   packed.tiles = place.tiles;
-  packed.bias = floats(packed_bias(sections, experts, packed.rows()));
-  if (uploader_ == nullptr) {
+  packed.bias = bias(sections, experts, packed.rows());
+  if (sink_ == nullptr) {
     return packed;
   }
   if (extra != nullptr) {
@@ -100,19 +121,27 @@ PackedMatrix WeightPlacer::stack(std::span<const Section> sections, const Sectio
 void WeightPlacer::upload(const Section& section, PackedPlace place) {
   place.strips = section.strips();
   const Matrix* second = section.second == nullptr ? nullptr : section.second->weight.get();
-  uploader_->upload(*section.first->weight, second, place);
+  sink_->upload(*section.first->weight, second, place);
 }
 
-std::vector<float> WeightPlacer::packed_bias(std::span<const Section> sections, int experts,
-                                             int rows) {
-  std::vector<float> packed;
+const float* WeightPlacer::bias(std::span<const Section> sections, int experts, int rows) {
+  const auto is_biased = [](const Section& section) {
+    return !section.first->bias.empty() ||
+           (section.second != nullptr && !section.second->bias.empty());
+  };
+  if (std::ranges::none_of(sections, is_biased)) {
+    return nullptr;
+  }
+  const std::int64_t count = std::int64_t{experts} * rows;
+  auto* const place = arena_.take<float>(count);
+  if (sink_ == nullptr) {
+    return place;
+  }
+  std::vector<float> packed(count);
   int first_row = 0;
   for (const Section& section : sections) {
     for (int source = 0; source < section.sources(); ++source) {
       const Linear& linear = source == 0 ? *section.first : *section.second;
-      if (!linear.bias.empty()) {
-        packed.resize(std::int64_t{experts} * rows);
-      }
       const std::size_t own_rows = linear.weight->rows();
       for (std::size_t i = 0; i < linear.bias.size(); ++i) {
         const std::size_t row = first_row + i % own_rows * section.sources() + source;
@@ -121,7 +150,8 @@ std::vector<float> WeightPlacer::packed_bias(std::span<const Section> sections, 
     }
     first_row += section.strips() * kStripRows;
   }
-  return packed;
+  sink_->upload(packed, place);
+  return place;
 }
 
 }  // namespace moerun::gpu

@@ -1,13 +1,37 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "backend/gpu/kernels/residual.h"
-#include "backend/gpu/uploader.h"
+#include "backend/gpu/arena.h"
+#include "backend/gpu/kernels/stream/residual.h"
 #include "model/description.h"
 
 namespace moerun::gpu {
+
+// Where the strips of some stored matrix lie within a packed stack.
+struct PackedPlace {
+  std::uint8_t* tiles = nullptr;  // Of the first expert.
+  std::int64_t expert_stride = 0;
+  std::int64_t strip_bytes = 0;
+  int strip_tiles = 0;  // Further columns, like further strips, continue in the next expert.
+  int strips = 0;
+};
+
+// What brings weights to the device.
+class WeightSink {
+ public:
+  WeightSink() = default;
+  virtual ~WeightSink() = default;
+  WeightSink(const WeightSink&) = delete;
+  WeightSink& operator=(const WeightSink&) = delete;
+
+  // With `second`, of the same shape and format, the rows of the two alternate.
+  virtual void upload(const Matrix& first, const Matrix* second, const PackedPlace& place) = 0;
+
+  virtual void upload(std::span<const float> values, float* to) = 0;
+};
 
 // Linear layers that read the same input. Their results lie side by side in a row, each padded to
 // whole strips, and neighbours in the same format are one matrix and so one kernel.
@@ -18,7 +42,8 @@ struct Projections {
 };
 
 struct PackedMlp {
-  PackedMatrix gate_up;  // Gate and up rows alternate.
+  std::optional<PackedMatrix> gate;  // Only if its format differs from up's.
+  PackedMatrix up;                   // Otherwise, with the rows of gate and up in turn.
   PackedMatrix down;
   Activation activation;
 };
@@ -27,15 +52,16 @@ struct PackedMlp {
 // its format, width or activation does not allow that.
 int shared_parts(const GatedMlp& routed, const GatedMlp& shared);
 
-// Gives weights their places in an arena of zeros, and fills them if there is an uploader.
+// Gives weights their places in an arena of zeros, and fills them if there is a sink.
 class WeightPlacer {
  public:
-  WeightPlacer(Arena& arena, Uploader* uploader) : arena_(arena), uploader_(uploader) {}
+  WeightPlacer(Arena& arena, WeightSink* sink) : arena_(arena), sink_(sink) {}
 
   // Padded to whole tiles; null if there are none.
   const float* floats(std::span<const float> values);
 
   DeviceNorm norm(const Norm& norm);
+  DeviceNorm norm(const std::optional<Norm>& given) { return given ? norm(*given) : DeviceNorm{}; }
 
   // The rows are padded to a multiple of `row_multiple`.
   PackedMatrix matrix(const Linear& linear, int row_multiple = kStripRows);
@@ -66,11 +92,11 @@ class WeightPlacer {
 
   void upload(const Section& section, PackedPlace place);
 
-  // Empty if no section has a bias.
-  static std::vector<float> packed_bias(std::span<const Section> sections, int experts, int rows);
+  // Null if no section has a bias.
+  const float* bias(std::span<const Section> sections, int experts, int rows);
 
   Arena& arena_;
-  Uploader* uploader_;
+  WeightSink* sink_;
 };
 
 }  // namespace moerun::gpu

@@ -1,6 +1,6 @@
 moerun_library(moerun_reference
-  SOURCES blocks.cpp recurrent.cpp reference.cpp
+  SOURCES arithmetic.cpp attention.cpp cache.cpp feed_forward.cpp recurrent.cpp reference.cpp
   LINKS moerun_backend_core moerun_model)
 
 # -O2 does not vectorize the dot product.
-set_source_files_properties(blocks.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+set_source_files_properties(arithmetic.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)

@@ -1,9 +1,9 @@
-#include "backend/reference/recurrent.h"
-
+// The recurrent mixers, token by token. A state holds the convolution's last inputs, [width - 1,
+// channels], and then each head's matrix.
 #include <algorithm>
 #include <cmath>
 
-#include "backend/routing.h"
+#include "backend/reference/operation.h"
 
 namespace moerun::reference {
 namespace {
@@ -28,7 +28,7 @@ std::vector<float> convolve(const Convolution& convolution, std::span<float> sta
 }
 
 float silu(float x) {
-  return x * logistic(x);
+  return x * sigmoid(x);
 }
 
 std::vector<float> with_silu(std::vector<float> x) {
@@ -54,29 +54,32 @@ void to_unit_length(std::span<float> x) {
 
 }  // namespace
 
-Vectors run_mixer(ThreadPool& pool, const ShortConvolution& block, const States& states,
-                  const Vectors& x) {
+template <>
+Vectors run(const ShortConvolution& block, const Pass& pass, const Vectors& x) {
+  const auto states = pass.cache.states(pass.rows);
   const int channels = block.convolution.channels();
   Vectors y;
-  for (std::vector<float>& bcx : project(pool, block.input, x)) {
+  for (std::vector<float>& bcx : project(pass.pool, block.input, x)) {
     multiply(part(bcx, 2, channels), part(bcx, 0, channels));
     y.push_back(convolve(block.convolution, states[y.size()], part(bcx, 2, channels)));
     multiply(y.back(), part(bcx, 1, channels));
   }
-  return project(pool, block.output, y);
+  return project(pass.pool, block.output, y);
 }
 
-Vectors run_mixer(ThreadPool& pool, const Mamba2& block, const States& states, const Vectors& x) {
+template <>
+Vectors run(const Mamba2& block, const Pass& pass, const Vectors& x) {
+  const auto states = pass.cache.states(pass.rows);
   const int inner = block.heads * block.head_size;
   const int channels = block.convolution.channels();
-  const Vectors inputs = project(pool, block.input, x);  // z, the convolution's input, and a.
+  const Vectors inputs = project(pass.pool, block.input, x);  // z, the convolution's input, and a.
   Vectors xbc;
   for (std::size_t token = 0; token < x.size(); ++token) {
     const auto input = std::span(inputs[token]).subspan(inner, channels);
     xbc.push_back(with_silu(convolve(block.convolution, states[token], input)));
   }
   Vectors y(x.size(), std::vector<float>(inner));
-  pool.parallel_for(block.heads, [&](std::int64_t task, int) {
+  pass.pool.parallel_for(block.heads, [&](std::int64_t task, int) {
     const int head = static_cast<int>(task);
     const int group = head / (block.heads / block.groups);
     for (std::size_t token = 0; token < x.size(); ++token) {
@@ -98,16 +101,17 @@ Vectors run_mixer(ThreadPool& pool, const Mamba2& block, const States& states, c
     apply_gate(y[token], inputs[token]);
     normalize(block.norm, y[token]);
   }
-  return project(pool, block.output, y);
+  return project(pass.pool, block.output, y);
 }
 
-Vectors run_mixer(ThreadPool& pool, const DeltaRule& block, const States& states,
-                  const Vectors& x) {
+template <>
+Vectors run(const DeltaRule& block, const Pass& pass, const Vectors& x) {
+  const auto states = pass.cache.states(pass.rows);
   const int inner = block.heads * block.value_size;
-  Vectors qkv = project(pool, block.qkv, x);
-  const Vectors z = project(pool, block.z, x);
-  const Vectors a = project(pool, block.a, x);
-  const Vectors b = project(pool, block.b, x);
+  Vectors qkv = project(pass.pool, block.qkv, x);
+  const Vectors z = project(pass.pool, block.z, x);
+  const Vectors a = project(pass.pool, block.a, x);
+  const Vectors b = project(pass.pool, block.b, x);
   for (std::size_t token = 0; token < x.size(); ++token) {
     qkv[token] = with_silu(convolve(block.convolution, states[token], qkv[token]));
     for (int head = 0; head < 2 * block.key_heads; ++head) {
@@ -116,9 +120,10 @@ Vectors run_mixer(ThreadPool& pool, const DeltaRule& block, const States& states
   }
   const float query_scale = 1 / std::sqrt(static_cast<float>(block.key_size));
   Vectors y(x.size(), std::vector<float>(inner));
-  pool.parallel_for(block.heads, [&](std::int64_t task, int) {
+  pass.pool.parallel_for(block.heads, [&](std::int64_t task, int) {
     const int head = static_cast<int>(task);
-    const int key_head = head / (block.heads / block.key_heads);
+    const int key_head =
+        block.cycles_keys ? head % block.key_heads : head / (block.heads / block.key_heads);
     for (std::size_t token = 0; token < x.size(); ++token) {
       const auto matrices = states[token].last(static_cast<std::size_t>(inner) * block.key_size);
       const auto q = part(qkv[token], key_head, block.key_size);
@@ -126,7 +131,7 @@ Vectors run_mixer(ThreadPool& pool, const DeltaRule& block, const States& states
       const auto v = std::span(qkv[token]).last(inner);
       const float step = step_of(block.decay, head, a[token][head]);
       const float kept = std::exp(-block.decay.rate[head] * step);
-      const float beta = logistic(b[token][head]);
+      const float beta = sigmoid(b[token][head]);
       for (int i = head * block.value_size; i < (head + 1) * block.value_size; ++i) {
         const auto row = part(matrices, i, block.key_size);
         scale(row, kept);
@@ -139,7 +144,7 @@ Vectors run_mixer(ThreadPool& pool, const DeltaRule& block, const States& states
   for (std::size_t token = 0; token < x.size(); ++token) {
     apply_gate(y[token], z[token]);
   }
-  return project(pool, block.output, y);
+  return project(pass.pool, block.output, y);
 }
 
 }  // namespace moerun::reference

@@ -60,9 +60,9 @@ ModelDescription describe_granitemoehybrid(const ModelSource& source) {
   while (model.needs_layer()) {
     const std::string type = model.layer_type("mamba");
     const bool recurrent = type == "mamba" || type == "linear_attention";
-    model.add_layer(recurrent ? Mixer(model.mamba2()) : model.attention(attention),
-                    routed ? FeedForward(granite_experts(config, model, shared_width))
-                           : model.dense_mlp(dense));
+    model.add_layer(
+        recurrent ? Operation(model.mamba2()) : model.attention(attention),
+        routed ? Operation(granite_experts(config, model, shared_width)) : model.dense_mlp(dense));
   }
   return std::move(model).finish();
 }

@@ -31,9 +31,9 @@ ModelDescription describe_lfm2_moe(const ModelSource& source) {
                    OtherModule{"feed_forward.w2"}}};
   const auto dense_layers = config.get<int>("num_dense_layers");
   while (model.needs_layer()) {
-    model.add_layer(model.layer_type("conv") == "conv" ? Mixer(model.short_convolution())
+    model.add_layer(model.layer_type("conv") == "conv" ? Operation(model.short_convolution())
                                                        : model.attention(attention),
-                    model.layer() < dense_layers ? FeedForward(model.dense_mlp(dense))
+                    model.layer() < dense_layers ? Operation(model.dense_mlp(dense))
                                                  : model.routed_experts(router, experts));
   }
   return std::move(model).finish();

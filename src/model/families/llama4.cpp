@@ -42,7 +42,7 @@ Attention llama4_attention(const Config& config, ModelBuilder& model) {
   const bool normalized = rotary && config.get<bool>("use_qk_norm", true);
   Attention block =
       model.attention({.biased = config.get<bool>("attention_bias", false),
-                       .chunk = chunked ? config.size("attention_chunk_size", 8192) : 0,
+                       .segment = chunked ? config.size("attention_chunk_size", 8192) : 0,
                        .head_norm = normalized ? HeadNorm::weightless : HeadNorm::none,
                        .rotary = rotary});
   if (!rotary && has_temperature(config)) {
@@ -70,7 +70,7 @@ ModelDescription describe_llama4(const ModelSource& source) {
   while (model.needs_layer()) {
     model.add_layer(llama4_attention(config, model),
                     has_experts(config, model.layer())
-                        ? FeedForward(model.routed_experts(router, experts, shared))
+                        ? Operation(model.routed_experts(router, experts, shared))
                         : model.dense_mlp(dense));
   }
   source.weights.skip("vision_model");

@@ -23,7 +23,7 @@ ModelDescription describe_qwen3_5_moe(const ModelSource& source) {
     const char* const usual_type =
         (model.layer() + 1) % interval == 0 ? "full_attention" : "linear_attention";
     const bool recurrent = model.layer_type(usual_type) == "linear_attention";
-    model.add_layer(recurrent ? Mixer(model.delta_rule()) : model.attention(attention),
+    model.add_layer(recurrent ? Operation(model.delta_rule()) : model.attention(attention),
                     model.routed_experts({.module = "mlp.gate"}, experts, shared));
   }
   for (const char* unused : {"model.visual", "vision_tower", "mtp", "language_model.mtp"}) {

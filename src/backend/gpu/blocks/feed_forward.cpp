@@ -1,0 +1,137 @@
+// Dense feed-forwards and routed experts.
+#include "backend/gpu/blocks/operation.h"
+#include "base/fail.h"
+
+namespace moerun::gpu {
+namespace {
+
+// Runs gate and up on the rows, mode and path of `form`, and returns the product by down.
+Product widen(Pass& pass, const PackedMlp& mlp, Product form) {
+  const std::int64_t values = std::int64_t{form.routing.token_rows} * mlp.down.columns();
+  Product up = form;
+  up.ending = Ending::gated;
+  if (mlp.gate) {
+    up.ending = Ending::store;
+    up.weights = *mlp.gate;
+    up.out = pass.scratch_rows<float>(values);
+    up.out_stride = mlp.down.columns();
+    pass.project(up);
+    up.ending = Ending::activated;
+  }
+  up.weights = mlp.up;
+  up.inner = pass.scratch_rows<Bf16>(values);
+  up.activation = mlp.activation;
+  pass.project(up);
+  form.weights = mlp.down;
+  form.input = up.inner;
+  return form;
+}
+
+class DeviceMlp final : public DeviceOperation {
+ public:
+  DeviceMlp(const GatedMlp& source, Placer& placer) : mlp_(placer.mlp(source)) {}
+
+  Product run(Pass& pass) const override { return widen(pass, mlp_, pass.product_by({})); }
+
+ private:
+  PackedMlp mlp_;
+};
+
+// A shared expert is a part of the routed stack where it can be, and otherwise a second stack.
+class DeviceExperts final : public DeviceOperation {
+ public:
+  DeviceExperts(const RoutedExperts& source, Placer& placer) : width_(source.experts.width()) {
+    if (source.count() > kMaxExperts || source.top_k > kMaxTokenRows) {
+      fail(
+          "the GPU routes to at most {} of {} experts, but the model asks for {} of {}: use "
+          "--device cpu",
+          kMaxTokenRows, kMaxExperts, source.top_k, source.count());
+    }
+    const bool has_gate = source.shared && source.shared->gate;
+    router_ = has_gate ? placer.projections({&source.router, &*source.shared->gate})
+                       : placer.projections({&source.router});
+    const int parts = source.shared ? shared_parts(source.experts, source.shared->mlp) : 0;
+    const bool joins = parts > 0 && source.top_k + parts <= kMaxTokenRows;
+
+    Routing routing;
+    routing.stride = router_.stride;
+    routing.experts = source.count();
+    routing.top_k = source.top_k;
+    routing.token_rows = source.top_k + (joins ? parts : 0);
+    routing.rule = source.rule;
+    routing.selection_bias = placer.floats(source.selection_bias);
+    routing.jitter = source.jitter;
+    routing.weight_scale = source.weight_scale;
+    routing.shared_gate = has_gate ? router_.columns[1] : -1;
+    stacks_.push_back({routing, placer.take_counters(routing.stack_experts()),
+                       placer.mlp(source.experts, joins ? &source.shared->mlp : nullptr)});
+    if (source.shared && !joins) {
+      routing.experts = 0;
+      routing.top_k = 0;
+      routing.token_rows = 1;
+      stacks_.push_back({routing, placer.take_counters(1), placer.mlp(source.shared->mlp)});
+    }
+  }
+
+  Product run(Pass& pass) const override {
+    const MoePath path = choose_moe_path(pass.policy(), width_, pass.tokens()).path;
+    pass.took_path(path);
+    // A router is so small that reading it again for each token is quicker than gathering them.
+    constexpr int kMostVectorScores = 6144;
+    const float* scores = pass.tokens() * router_.stride <= kMostVectorScores
+                              ? pass.project(router_, ProductPath::vector)
+                              : pass.project(router_);
+    if (stacks_.size() > 1) {
+      if (path == MoePath::grouped) {
+        pass.complete_norm();  // The second stack may need it, once the first has changed the
+                               // stream.
+      }
+      pass.add_early(run_stack(pass, stacks_.front(), path, scores));
+    }
+    return run_stack(pass, stacks_.back(), path, scores);
+  }
+
+ private:
+  struct Stack {
+    Routing routing;
+    int first_counter = 0;
+    PackedMlp mlp;
+  };
+
+  static Product run_stack(Pass& pass, const Stack& stack, MoePath path, const float* scores) {
+    Product form = pass.product_by({});
+    form.mode = path == MoePath::fused ? ProductMode::fused : ProductMode::routed;
+    form.path = path == MoePath::grouped ? ProductPath::tiled : ProductPath::vector;
+    form.routing = stack.routing;
+    form.routing.scores = scores;
+    form.routing.counts = pass.start().counters + stack.first_counter;
+    form.routing.distinct_total = pass.tables().distinct_experts;
+    const int rows = stack.routing.token_rows;
+    form.routed = {pass.scratch_rows<int>(rows), pass.scratch_rows<float>(rows),
+                   pass.scratch_rows<float>(rows),
+                   pass.scratch_rows<int>(stack.routing.stack_experts())};
+    if (form.mode == ProductMode::routed) {
+      pass.launch(Route{form.routing, form.routed, pass.tokens()},
+                  {{ceil_div(pass.tokens(), Route::kWarps)}, Route::kWarps * kWarpLanes});
+    }
+    return widen(pass, stack.mlp, form);
+  }
+
+  int width_;           // Of a routed expert.
+  Projections router_;  // And the shared expert's gate.
+  std::vector<Stack> stacks_;
+};
+
+}  // namespace
+
+template <>
+std::unique_ptr<DeviceOperation> place(const GatedMlp& source, Placer& placer) {
+  return std::make_unique<DeviceMlp>(source, placer);
+}
+
+template <>
+std::unique_ptr<DeviceOperation> place(const RoutedExperts& source, Placer& placer) {
+  return std::make_unique<DeviceExperts>(source, placer);
+}
+
+}  // namespace moerun::gpu

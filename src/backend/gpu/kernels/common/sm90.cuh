@@ -1,0 +1,72 @@
+// Instructions of sm_90 and later, which only the sm90 tier reaches: the copy engine and clusters.
+#pragma once
+
+#include "backend/gpu/kernels/common/intrinsics.cuh"
+
+namespace moerun::gpu {
+
+// A barrier in shared memory flips its parity each time that a copy ends.
+__device__ inline void start_barrier(std::uint32_t barrier) {
+  MOERUN_SM90_ASM("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory");
+  MOERUN_SM90_ASM("fence.proxy.async.shared::cta;" :: : "memory");
+}
+
+// On sm_120 a copy to the cluster's memory compiles to a call into the driver. The block's own
+// memory can be named only from CUDA 12.8 on, which those cards need anyway.
+#if __CUDA_ARCH__ >= 1000
+#define MOERUN_BULK_DESTINATION "shared::cta"
+#else
+#define MOERUN_BULK_DESTINATION "shared::cluster"
+#endif
+
+// For weights that are read once, and so should leave L2 before activations and the cache do.
+// copy_async takes no such hint, because ptxas 13.0 turns some of those into illegal instructions.
+__device__ inline void copy_bulk_once(std::uint32_t to, const void* from, int bytes,
+                                      std::uint32_t barrier) {
+  MOERUN_SM90_ASM(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+      "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2; "
+      "cp.async.bulk." MOERUN_BULK_DESTINATION
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], policy; }" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
+// Both the address and the size are multiples of 16 bytes.
+__device__ inline void prefetch_to_l2(const void* from, int bytes) {
+  MOERUN_SM90_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+__device__ inline void wait_for_barrier(std::uint32_t barrier, int parity) {
+  int has_flipped = 1;
+  do {
+    MOERUN_SM90_ASM(
+        "{ .reg .pred done; mbarrier.try_wait.parity.shared.b64 done, [%1], %2; "
+        "selp.b32 %0, 1, 0, done; }" : "=r"(has_flipped) : "r"(barrier),
+        "r"(parity) : "memory");
+  } while (has_flipped == 0);
+}
+
+// All threads of all blocks of a cluster arrive and then wait, as often as they need. The first
+// time, which only shows that a block has started, orders no memory.
+__device__ inline void join_cluster() {
+  MOERUN_SM90_ASM("barrier.cluster.arrive.relaxed;" :: : "memory");
+}
+
+__device__ inline void arrive_in_cluster() {
+  MOERUN_SM90_ASM("barrier.cluster.arrive;" :: : "memory");
+}
+
+__device__ inline void wait_for_cluster() {
+  MOERUN_SM90_ASM("barrier.cluster.wait;" :: : "memory");
+}
+
+// Writes to an address of shared memory, but in another block of the cluster.
+__device__ inline void send_to_block(int block, SharedAddress address, const float (&four)[4]) {
+  MOERUN_SM90_ASM(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; "
+      "st.shared::cluster.v4.f32 [remote], {%2, %3, %4, %5}; }" ::"r"(address),
+      "r"(block), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
+}
+
+}  // namespace moerun::gpu

@@ -1,0 +1,158 @@
+// The product for many rows, in plain f32. A block holds a band of one expert's rows in shared
+// memory, a panel of columns at a time, and each warp unpacks its strips once for all of them.
+#include "backend/gpu/kernels/formats/decoders.cuh"
+#include "backend/gpu/kernels/products/bands.cuh"
+
+namespace moerun::gpu {
+namespace {
+
+constexpr int kBandRows = PlainBatchProduct::kBandRows;
+constexpr int kFewRows = 4;  // A band of no more does a quarter of the work.
+constexpr int kWarps = PlainBatchProduct::kWarps;
+constexpr int kThreads = kWarps * kWarpLanes;
+constexpr int kStrips = PlainBatchProduct::kWarpStrips;
+constexpr int kPanelTiles = 8;
+constexpr int kPanelSteps = kPanelTiles * kTileSteps;
+
+using Rows = BatchRows<kBandRows>;
+
+// The four inputs of a step that lane 4g + t multiplies: [row, step, t].
+using Panel = float4[kBandRows][kPanelSteps][4];
+
+// Rows past the band's end repeat its last.
+template <int kRows>
+__device__ void load_panel(const Product& job, const Band& band, const Rows& rows, int first_tile,
+                           int tiles, Panel& panel) {
+  static_assert(kPanelSteps * 4 == kThreads);
+  const int step = threadIdx.x / 4;
+  if (step >= tiles * kTileSteps) {
+    return;
+  }
+#pragma unroll 4
+  for (int row = 0; row < kRows; ++row) {
+    const std::int64_t source = rows.inputs[min(row, band.count - 1)];
+    const Bf16* from = job.input + source * job.weights.columns() + first_tile * kTileColumns;
+    const auto* pairs = reinterpret_cast<const std::uint32_t*>(from) + 8 * step + threadIdx.x % 4;
+    panel[row][step][threadIdx.x % 4] = widen_four(pairs[0], pairs[4]);
+  }
+}
+
+// A warp's strips, for the first kRows rows of a band. Each row's sum has the same order whatever
+// kRows is, which matters because the rows that share a band vary from run to run.
+template <class Decoder, int kRows>
+class Strips {
+  using Shares = typename Decoder::Share[kStrips];
+
+ public:
+  __device__ Strips(const Product& job, const Band& band)
+      : job_(job), band_(band), first_strip_((blockIdx.x * kWarps + warp_index()) * kStrips) {}
+
+  __device__ void run(const Rows& rows, Panel& panel) {
+    const int tiles = job_.weights.strip_tiles;
+    Shares next;
+    load(0, next);
+#pragma unroll 1
+    for (int tile = 0; tile < tiles; ++tile) {
+      if (tile % kPanelTiles == 0) {
+        __syncthreads();
+        load_panel<kRows>(job_, band_, rows, tile, tiles - tile, panel);
+        __syncthreads();
+      }
+      const Shares shares = {next[0], next[1]};
+      load(min(tile + 1, tiles - 1), next);
+      multiply(shares, panel, tile % kPanelTiles * kTileSteps);
+    }
+#pragma unroll
+    for (int s = 0; s < kStrips; ++s) {
+      if (first_strip_ + s < job_.weights.strips) {
+        finish(rows, first_strip_ + s, sums_[s]);
+      }
+    }
+  }
+
+ private:
+  __device__ void load(int tile, Shares& shares) const {
+    const PackedMatrix& weights = job_.weights;
+#pragma unroll
+    for (int s = 0; s < kStrips; ++s) {
+      const int strip = min(first_strip_ + s, weights.strips - 1);
+      const std::int64_t index = weights.strip_index(band_.expert, strip) * weights.strip_tiles;
+      shares[s] = Decoder::load(weights.tiles + (index + tile) * Decoder::bytes(weights.format),
+                                weights.format);
+    }
+  }
+
+  __device__ void multiply(const Shares& shares, const Panel& panel, int first_step) {
+#pragma unroll
+    for (int step = 0; step < kTileSteps; ++step) {
+      float4 weights[kStrips][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kStrips; ++i) {
+        weights[i / 2][i % 2] = Decoder::widen(shares[i / 2], step, i % 2);
+      }
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        const float4 input = panel[row][first_step + step][lane_index() % 4];
+#pragma unroll
+        for (int i = 0; i < 2 * kStrips; ++i) {
+          float& sum = sums_[i / 2][row][i % 2];
+          sum = add_products(sum, weights[i / 2][i % 2], input);
+        }
+      }
+    }
+  }
+
+  // Adds up the four lanes of each row of weights, into the layout that StripEnding takes.
+  __device__ void finish(const Rows& rows, int strip, const float (&sums)[kRows][2]) const {
+    const StripEnding<kBandRows> ending(job_, band_, rows, strip);
+#pragma unroll
+    for (int first = 0; first < kRows; first += 8) {
+      float octet[4] = {};
+#pragma unroll
+      for (int i = 0; i < 2 * std::min(kRows, 8); ++i) {
+        const int row = i / 2;
+        const float total = sum_lanes<1, 4>(sums[first + row][i % 2]);
+        float& own = octet[i % 2 * 2 + row % 2];
+        own = row / 2 == lane_index() % 4 ? total : own;
+      }
+      ending.finish(first, octet, ending.load_stream(first));
+    }
+  }
+
+  const Product& job_;
+  Band band_;
+  int first_strip_;
+  float sums_[kStrips][kRows][2] = {};
+};
+
+// Blocks are [groups of strips, bands].
+template <class Decoder>
+__global__ __launch_bounds__(kThreads) void batch_kernel(const __grid_constant__ Product job) {
+  __shared__ Rows rows;
+  __shared__ Panel panel;
+  const Band band = find_band<kBandRows>(job);
+  if (band.count == 0) {
+    return;
+  }
+  if (threadIdx.x < band.count) {
+    rows.results[threadIdx.x] = result_row(job, band, threadIdx.x);
+    rows.inputs[threadIdx.x] = input_row_of(job, rows.results[threadIdx.x]);
+  }
+  __syncthreads();
+  rows.find_scales(job, band, warp_index(), Decoder::kFactor);
+  if (band.count <= kFewRows) {
+    Strips<Decoder, kFewRows>(job, band).run(rows, panel);
+  } else {
+    Strips<Decoder, kBandRows>(job, band).run(rows, panel);
+  }
+}
+
+}  // namespace
+
+void launch_kernel(Queue& queue, const PlainBatchProduct& job, const LaunchShape& shape) {
+  with_decoder(job.weights.format, [&]<class Decoder>(Decoder) {
+    queue.launch(batch_kernel<Decoder>, shape, Product{job});
+  });
+}
+
+}  // namespace moerun::gpu

@@ -1,0 +1,145 @@
+// Products of packed weights with bf16 activations.
+#pragma once
+
+#include "backend/gpu/kernels/common/launch.h"
+#include "backend/gpu/kernels/formats/packed_matrix.h"
+#include "backend/gpu/kernels/routing/routing.h"
+#include "backend/gpu/kernels/stream/residual.h"
+#include "backend/kernel_choice.h"
+#include "model/description.h"
+
+namespace moerun::gpu {
+
+// Which rows of the input a product reads, and which experts multiply them.
+enum class ProductMode : std::uint8_t {
+  dense,   // A row for each token.
+  picked,  // The tokens that `input_rows` lists.
+  fused,   // Each token's routed rows, which every warp chooses for itself from the scores.
+  routed,  // The routed rows that a Route has written out.
+};
+
+// What becomes of a product's sums, after the bias.
+enum class Ending : std::uint8_t {
+  store,      // out[row] = scale * sums, in f32.
+  gated,      // inner[row] = activation(even sums, odd sums), in bf16.
+  activated,  // inner[row] = activation(out[row], sums), after a product that stored the gates.
+  residual,   // stream[token] += scale * the weighted sum over the token's experts.
+};
+
+// A row of the result is a token or, with routing, a routed row.
+struct Product {
+  PackedMatrix weights;
+  int tokens = 0;
+  ProductMode mode = ProductMode::dense;
+  ProductPath path = ProductPath::vector;
+
+  const Bf16* input = nullptr;  // [rows, weights.columns()]
+  bool reads_stream = false;    // If so, a token's routed rows share its row of the input.
+  const StepRow* input_rows = nullptr;
+
+  Routing routing;
+  RoutedRows routed;
+
+  Ending ending = Ending::store;
+  float scale = 1;
+  float* out = nullptr;
+  int out_stride = 0;
+  Bf16* inner = nullptr;  // [rows, the feed-forward's width]
+  Activation activation;
+
+  // The tiled product takes none of these.
+  PendingFactor factor;  // Of the input.
+  ResidualStream stream;
+  const float* next_gain = nullptr;  // Of the norm that follows a residual ending.
+
+  [[nodiscard]] MOERUN_HOST_DEVICE bool is_routed() const { return mode >= ProductMode::fused; }
+  [[nodiscard]] MOERUN_HOST_DEVICE bool scales_inputs() const {
+    return reads_stream && is_routed() && routing.rule == RouterRule::sigmoid_on_input;
+  }
+};
+
+// The three kernels of the tensor tiers, and the two of `portable`. product_plan.cpp picks one, and
+// fills in its fields. A warp's ring holds this many bundles.
+constexpr int kRingBundles = 4;
+
+// Streams the weights once for each row: the fused and gather paths.
+struct VectorProduct : Product {
+  static constexpr const char* kName = "vector product";
+  static constexpr KernelSet kKernels = KernelSet::tensor;
+  static constexpr int kMaxSlices = 16;  // The warps of a block.
+
+  int ranks = 1;           // A token's experts that a block has in flight.
+  int slices = 1;          // Warps that share a strip of one expert.
+  int slices_inverse = 0;  // Times 256 and rounded up, which divides any warp's index exactly.
+  int slice_tiles = 0;     // Tiles of each.
+  int slice_bytes = 0;     // And its shared memory.
+  bool uses_bulk_copies = false;
+  bool starts_next_early = false;  // So that a mixer can load its cache or state meanwhile.
+};
+
+struct PlainVectorProduct : VectorProduct {
+  static constexpr const char* kName = "plain vector product";
+  static constexpr KernelSet kKernels = KernelSet::portable;
+};
+
+// Streams them once for a band of a few rows. It has a residual ending only if it is dense. Shared
+// memory holds a panel of the band's columns, the rings, and the sums that the cluster sends.
+struct BatchProduct : Product {
+  static constexpr const char* kName = "batch product";
+  static constexpr KernelSet kKernels = KernelSet::tensor;
+  static constexpr int kBandRows = 32;
+  // Experts here have few rows, but for a shared one, whose blocks would end long after the others.
+  static constexpr int kRoutedBandRows = 16;
+  static constexpr int kMaxWarps = 8;
+  static constexpr int kRowPadding = 16;  // Bytes, so that eight rows fall in different banks.
+  static constexpr int kOctetBytes = kWarpLanes * 4 * sizeof(float);  // Sums of a strip by 8 rows.
+
+  int band_rows = 0;    // The most in a band.
+  int warp_strips = 1;  // That a warp takes, one after another.
+  int slice_tiles = 0;  // Of a strip, for each block of the cluster.
+  int ring_places = 0;  // The ring's depth, or all the bundles that a warp has if that is fewer.
+  bool uses_bulk_copies = false;
+  int panel_bytes = 0;
+  int sums_offset = 0;
+};
+
+struct PlainBatchProduct : Product {
+  static constexpr const char* kName = "plain batch product";
+  static constexpr KernelSet kKernels = KernelSet::portable;
+  static constexpr int kBandRows = 16;
+  static constexpr int kWarps = 4;
+  static constexpr int kWarpStrips = 2;  // So that a load of the input serves 16 multiplications.
+};
+
+struct TiledShape {
+  int band_rows;
+  int warp_strips;
+  int warps;
+  int blocks_on_sm;
+  bool uses_wgmma;
+  bool needs_tuned_decoder;
+};
+
+// mma.sync reads the input through each warp, so there a warp takes two strips.
+enum class TiledKind : std::uint8_t { wgmma_small, wgmma_large, wgmma_wide, mma_small, mma_large };
+constexpr TiledShape kTiledShapes[] = {{64, 1, 8, 3, true, false},
+                                       {128, 1, 8, 2, true, false},
+                                       {128, 1, 16, 1, true, true},
+                                       {64, 2, 4, 3, false, true},
+                                       {64, 2, 8, 2, false, false}};
+
+// The product of prefill, for bands of many rows.
+struct TiledProduct : Product {
+  static constexpr const char* kName = "tiled product";
+  static constexpr KernelSet kKernels = KernelSet::tensor;
+
+  TiledKind kind = TiledKind::mma_large;
+};
+
+void launch_kernel(Queue& queue, const VectorProduct& job, const LaunchShape& shape);
+void launch_kernel(Queue& queue, const PlainVectorProduct& job, const LaunchShape& shape);
+void launch_kernel(Queue& queue, const BatchProduct& job, const LaunchShape& shape);
+void launch_kernel(Queue& queue, const PlainBatchProduct& job, const LaunchShape& shape);
+void launch_kernel(Queue& queue, const TiledProduct& job, const LaunchShape& shape);
+
+}  // namespace moerun::gpu

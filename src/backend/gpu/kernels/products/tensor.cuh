@@ -1,0 +1,30 @@
+#pragma once
+
+#include "backend/gpu/kernels/products/tensor.h"
+#include "backend/gpu/kernels/products/tensor_batch.cuh"
+#include "backend/gpu/kernels/products/tensor_tiled.cuh"
+#include "backend/gpu/kernels/products/tensor_vector.cuh"
+
+namespace moerun::gpu {
+
+template <DecoderKind kKind>
+void TensorProducts<kKind>::launch(Queue& queue, const VectorProduct& job,
+                                   const LaunchShape& shape) {
+  launch_slices<tensor::RingSlice<DecoderOf<kKind>>>(queue, job, shape);
+}
+
+template <DecoderKind kKind>
+void TensorProducts<kKind>::launch(Queue& queue, const BatchProduct& job,
+                                   const LaunchShape& shape) {
+  queue.launch(tensor::batch_kernel<DecoderOf<kKind>>, shape, job);
+}
+
+template <DecoderKind kKind>
+void TensorProducts<kKind>::launch(Queue& queue, const TiledProduct& job,
+                                   const LaunchShape& shape) {
+  [&]<int... kShapes>(std::integer_sequence<int, kShapes...>) {
+    (tensor::launch_tiled<DecoderOf<kKind>, TiledKind{kShapes}>(queue, job, shape), ...);
+  }(std::make_integer_sequence<int, std::size(kTiledShapes)>{});
+}
+
+}  // namespace moerun::gpu

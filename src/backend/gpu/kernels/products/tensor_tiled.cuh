@@ -1,0 +1,241 @@
+// The product of prefill. A block multiplies some strips of one expert by a band of that expert's
+// rows, which it gathers as it loads them. Weights stay packed until they are in registers, where
+// they become the A operand, so the number of tokens is the dimension that can vary.
+#pragma once
+
+#include <algorithm>
+
+#include "backend/gpu/kernels/common/wgmma.cuh"
+#include "backend/gpu/kernels/formats/decoders.cuh"
+#include "backend/gpu/kernels/products/bands.cuh"
+
+namespace moerun::gpu::tensor {
+
+template <class DecoderType, TiledKind kKind>
+struct Shape {
+  using Decoder = DecoderType;
+  static constexpr int kTokens = kTiledShapes[static_cast<int>(kKind)].band_rows;
+  static constexpr int kStrips = kTiledShapes[static_cast<int>(kKind)].warp_strips;
+  static constexpr int kWarps = kTiledShapes[static_cast<int>(kKind)].warps;
+  static constexpr int kBlocksOnSm = kTiledShapes[static_cast<int>(kKind)].blocks_on_sm;
+  static constexpr bool kWgmma = kTiledShapes[static_cast<int>(kKind)].uses_wgmma;
+  static constexpr int kThreads = kWarps * kWarpLanes;
+
+  // A stage holds 64 columns of the input and of the weights.
+  static constexpr int kInputBytes = kTokens * kTileColumns * 2;
+  static constexpr int kWarpWeightBytes = kStrips * Decoder::kMaxTileBytes;
+  static constexpr int kStageBytes = kInputBytes + kWarps * kWarpWeightBytes;
+  static constexpr int kBudget =
+      std::min((224 << 10) / kBlocksOnSm - (2 << 10), kWgmma ? 224 << 10 : 97 << 10);
+  // wgmma still reads one stage while the next is unpacked.
+  static constexpr int kBusyStages = kWgmma ? 2 : 1;
+  static constexpr int kStages = std::clamp(kBudget / kStageBytes, kBusyStages + 1, 8);
+  [[maybe_unused]] static constexpr int kStagesAhead = kStages - kBusyStages;
+};
+
+// Computes a band of at most kTokens rows, which may be fewer than the shape allows.
+template <class S, int kTokens>
+class BandProduct {
+  using Decoder = typename S::Decoder;
+  static constexpr int kRowsOfPass = S::kThreads / 8;  // Eight threads copy a row's 128 bytes.
+  static constexpr int kPasses = ceil_div(kTokens, kRowsOfPass);
+
+ public:
+  __device__ BandProduct(const Product& job, const Band& band, const BandRows<S::kTokens>& rows,
+                         std::uint8_t* stages)
+      : job_(job), band_(band), rows_(rows), inputs_(shared_address(stages)) {
+    const int warp = warp_index();
+    first_strip_ = (blockIdx.x * S::kWarps + warp) * S::kStrips;
+    weights_ = stages + S::kStages * S::kInputBytes + warp * S::kStages * S::kWarpWeightBytes;
+#pragma unroll
+    for (int s = 0; s < S::kStrips; ++s) {
+      const int strip = min(first_strip_ + s, job.weights.strips - 1);
+      const std::int64_t first = job.weights.strip_index(band.expert, strip);
+      strips_[s] =
+          job.weights.tiles + first * job.weights.strip_tiles * bytes() + lane_index() * 16;
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int place = min(pass * kRowsOfPass + static_cast<int>(threadIdx.x) / 8, band.count - 1);
+      const int row = input_row_of(job, rows.results[place]);
+      input_rows_[pass] = reinterpret_cast<const uint4*>(job.input) + threadIdx.x % 8 +
+                          static_cast<std::int64_t>(row) * job.weights.strip_tiles * 8;
+    }
+  }
+
+  __device__ void run() {
+#pragma unroll 1
+    for (int column_tile = 0; column_tile < S::kStagesAhead; ++column_tile) {
+      copy_stage(column_tile, column_tile);
+    }
+    int stage = 0;
+    int free_stage = S::kStagesAhead;
+#pragma unroll 1
+    for (int column_tile = 0; column_tile < job_.weights.strip_tiles; ++column_tile) {
+      wait_for_copies<S::kStagesAhead - 1>();
+      if constexpr (S::kWgmma) {
+        publish_to_wgmma();
+      }
+      __syncthreads();
+      typename Decoder::Share shares[S::kStrips];
+#pragma unroll
+      for (int s = 0; s < S::kStrips; ++s) {
+        shares[s] = Decoder::load(weights_of(stage, s), job_.weights.format);
+      }
+      multiply_half(shares, stage, 0);
+      copy_stage(column_tile + S::kStagesAhead, free_stage);
+      multiply_half(shares, stage, 1);
+      stage = stage + 1 == S::kStages ? 0 : stage + 1;
+      free_stage = free_stage + 1 == S::kStages ? 0 : free_stage + 1;
+    }
+    if constexpr (S::kWgmma) {
+      wgmma_wait<0>();
+    }
+#pragma unroll
+    for (int s = 0; s < S::kStrips; ++s) {
+      pin(sums_[s]);
+      if (first_strip_ + s < job_.weights.strips) {
+        finish_strip(first_strip_ + s, sums_[s]);
+      }
+    }
+  }
+
+ private:
+  __device__ int bytes() const { return Decoder::bytes(job_.weights.format); }
+
+  __device__ const std::uint8_t* weights_of(int stage, int s) const {
+    return weights_ + stage * S::kWarpWeightBytes + s * Decoder::kMaxTileBytes;
+  }
+
+  // Rows past the band's end are not copied. Their sums are rubbish, and are never stored.
+  __device__ void copy_stage(int column_tile, int stage) const {
+    if (column_tile < job_.weights.strip_tiles) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = pass * kRowsOfPass + threadIdx.x / 8;
+        if (row < band_.count) {
+          copy_async(inputs_ + stage * S::kInputBytes + swizzled_offset(row, threadIdx.x % 8),
+                     input_rows_[pass] + column_tile * 8);
+        }
+      }
+#pragma unroll
+      for (int s = 0; s < S::kStrips; ++s) {
+        const std::uint32_t to = shared_address(weights_of(stage, s)) + lane_index() * 16;
+#pragma unroll
+        for (int at = 0; at < Decoder::kMaxTileBytes; at += kWarpVectorBytes) {
+          if (at + lane_index() * 16 < bytes()) {
+            copy_async(to + at, strips_[s] + column_tile * bytes() + at);
+          }
+        }
+      }
+    }
+    commit_copies();
+  }
+
+  // Two steps. With wgmma, the tensor cores run one half while the next is unpacked.
+  __device__ void multiply_half(const typename Decoder::Share (&shares)[S::kStrips], int stage,
+                                int half) {
+    std::uint32_t a[S::kStrips][2][4];
+#pragma unroll
+    for (int i = 0; i < 2 * S::kStrips; ++i) {
+      Decoder::unpack(shares[i / 2], 2 * half + i % 2, a[i / 2][i % 2]);
+      pin(a[i / 2][i % 2]);
+    }
+    const std::uint32_t input = inputs_ + stage * S::kInputBytes;
+    if constexpr (S::kWgmma) {
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < 2 * S::kStrips; ++i) {
+        const int step = i / S::kStrips;
+        wgmma<kTokens>(sums_[i % S::kStrips], a[i % S::kStrips][step],
+                       swizzled_operand(input + (2 * half + step) * 32));
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
+    } else {
+#pragma unroll
+      for (int token = 0; token < kTokens; token += 8) {
+        std::uint32_t b[4];
+        load_matrices(
+            b, input + swizzled_offset(token + lane_index() % 8, 4 * half + lane_index() / 8));
+#pragma unroll
+        for (int i = 0; i < 2 * S::kStrips; ++i) {
+          const int step = i / S::kStrips;
+          mma(sums_[i % S::kStrips] + token / 2, a[i % S::kStrips][step], b[2 * step],
+              b[2 * step + 1]);
+        }
+      }
+    }
+  }
+
+  __device__ void finish_strip(int strip, const float (&sums)[kTokens / 2]) const {
+    const StripEnding<S::kTokens> ending(job_, band_, rows_, strip);
+    if (job_.ending == Ending::store) {
+#pragma unroll
+      for (int first = 0; first < kTokens; first += 8) {
+        ending.store(first, sums + first / 2);
+      }
+    } else if (job_.ending == Ending::activated) {
+#pragma unroll
+      for (int first = 0; first < kTokens; first += 8) {
+        ending.activate_by_gates(first, sums + first / 2);
+      }
+    } else {
+#pragma unroll
+      for (int first = 0; first < kTokens; first += 8) {
+        ending.gate(first, sums + first / 2);
+      }
+    }
+  }
+
+  const Product& job_;
+  Band band_;
+  const BandRows<S::kTokens>& rows_;
+  std::uint32_t inputs_;         // [stages, tokens, 64] in shared memory.
+  const std::uint8_t* weights_;  // This warp's [stages, strips] tiles there.
+  int first_strip_;
+  const std::uint8_t* strips_[S::kStrips];
+  const uint4* input_rows_[kPasses];
+  float sums_[S::kStrips][kTokens / 2] = {};
+};
+
+template <class S>
+__global__ __launch_bounds__(S::kThreads, S::kBlocksOnSm) void tiled_kernel(
+    const __grid_constant__ Product job) {
+  if constexpr (kCompilesWgmma || !S::kWgmma) {
+    auto* stages = dynamic_shared<std::uint8_t, kSwizzleBytes>();
+    auto& rows = *reinterpret_cast<BandRows<S::kTokens>*>(stages + S::kStages * S::kStageBytes);
+    wait_then_start_next();
+    const Band band = find_band<S::kTokens>(job);
+    if (band.count == 0) {
+      return;
+    }
+    if (threadIdx.x < band.count) {
+      const int row = result_row(job, band, threadIdx.x);
+      rows.results[threadIdx.x] = row;
+      rows.scales[threadIdx.x] = S::Decoder::kFactor * routed_input_scale(job, row);
+    }
+    __syncthreads();
+    // An expert's last band is half empty on average, so a short one takes a narrower product.
+    constexpr int kNarrow = S::Decoder::kIsTuned || S::kTokens == 128 ? S::kTokens / 2 : S::kTokens;
+    if (kNarrow < S::kTokens && band.count <= kNarrow) {
+      BandProduct<S, kNarrow>(job, band, rows, stages).run();
+    } else {
+      BandProduct<S, S::kTokens>(job, band, rows, stages).run();
+    }
+  }
+}
+
+// Launches the job if it is of that kind.
+template <class Decoder, TiledKind kKind>
+void launch_tiled(Queue& queue, const TiledProduct& job, LaunchShape shape) {
+  if constexpr (Decoder::kIsTuned || !kTiledShapes[static_cast<int>(kKind)].needs_tuned_decoder) {
+    using S = Shape<Decoder, kKind>;
+    shape.shared_bytes = S::kStages * S::kStageBytes + sizeof(BandRows<S::kTokens>);
+    if (job.kind == kKind) {
+      queue.launch(tiled_kernel<S>, shape, Product{job});
+    }
+  }
+}
+
+}  // namespace moerun::gpu::tensor

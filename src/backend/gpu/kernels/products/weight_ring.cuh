@@ -1,0 +1,97 @@
+// How one warp streams tiles through shared memory, with no help from the others.
+#pragma once
+
+#include "backend/gpu/kernels/common/ptx.cuh"
+#include "backend/gpu/kernels/common/sm90.cuh"
+#include "backend/gpu/kernels/formats/decoders.cuh"
+#include "backend/gpu/kernels/products/product.h"
+
+namespace moerun::gpu {
+
+using RingBarriers = std::uint64_t[kRingBundles];
+
+// Bundle i of a warp lies in place i % depth, after kLeadBytes that its user may fill. The warp
+// fills all places once, and then each again as it has used it. Each fill ends a group of this
+// thread's asynchronous copies, and `read` waits for that group too.
+template <class Decoder, int kLeadBytes = 0>
+class WeightRing {
+ public:
+  static constexpr int kBundle = Decoder::kBundleTiles;
+
+  __host__ __device__ static constexpr int place_bytes(const Format& format) {
+    return kLeadBytes + kBundle * Decoder::bytes(format);
+  }
+
+  // `depth` is 2 or kRingBundles. Bulk copies are better where there are any: copies by lanes queue
+  // with the SM's other loads, and so delay the kernel ahead while the next one loads early.
+  __device__ WeightRing(const Format& format, bool uses_bulk_copies, int depth, const void* memory,
+                        RingBarriers& barriers)
+      : format_(format),
+        depth_(depth),
+        uses_bulk_copies_(uses_bulk_copies),
+        memory_(computed_now(shared_address(memory))),
+        barriers_(computed_now(shared_address(barriers))) {
+    if (uses_bulk_copies_) {
+      if (lane_index() < kRingBundles) {
+        start_barrier(barriers_ + 8 * lane_index());
+      }
+      __syncwarp();
+    }
+  }
+
+  __device__ int depth() const { return depth_; }
+
+  __device__ std::uint32_t place(unsigned bundle) const {
+    return memory_ + index_of(bundle) * place_bytes(format_);
+  }
+
+  // Takes the first bundle of the `tiles` that are left, if there are any.
+  __device__ void fill(int bundle, const std::uint8_t* from, int tiles) const {
+    if (tiles > 0) {
+      const int bytes = min(tiles, kBundle) * Decoder::bytes(format_);
+      const std::uint32_t to = place(bundle) + kLeadBytes;
+      if (!uses_bulk_copies_) {
+#pragma unroll
+        for (int first = 0; first < kBundle * Decoder::kMaxTileBytes; first += kWarpVectorBytes) {
+          const int at = first + lane_index() * 16;
+          if (at < bytes) {
+            copy_async(to + at, from + at);
+          }
+        }
+      } else if (lane_index() == 0) {
+        copy_bulk_once(to, from, bytes, barrier(bundle));
+      }
+    }
+    commit_copies();
+  }
+
+  // Waits for a bundle and reads it. Past the `tiles` that are left, the last one is repeated.
+  __device__ void read(unsigned bundle, int tiles, typename Decoder::Share (&shares)[kBundle]) {
+    depth_ == 2 ? wait_for_copies<1>() : wait_for_copies<kRingBundles - 1>();
+    if (uses_bulk_copies_) {
+      wait_for_barrier(barrier(bundle), parities_ >> index_of(bundle) & 1);
+      parities_ ^= 1 << index_of(bundle);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kBundle; ++i) {
+      const int offset = kLeadBytes + (i == 0 ? 0 : min(i, tiles - 1)) * Decoder::bytes(format_);
+      shares[i] = Decoder::load(in_shared<std::uint8_t>(place(bundle) + offset), format_);
+    }
+  }
+
+ private:
+  __device__ unsigned index_of(unsigned bundle) const { return bundle & (depth_ - 1); }
+  __device__ std::uint32_t barrier(unsigned bundle) const {
+    return barriers_ + index_of(bundle) * 8;
+  }
+
+  const Format& format_;
+  int depth_;
+  bool uses_bulk_copies_;
+  std::uint32_t memory_;
+  std::uint32_t barriers_;
+  unsigned parities_ = 0;
+};
+
+}  // namespace moerun::gpu

@@ -1,0 +1,31 @@
+#include "backend/gpu/kernels/routing/routing.cuh"
+#include "backend/gpu/runtime.h"
+
+namespace moerun::gpu {
+namespace {
+
+__global__ void route_kernel(Route route) {
+  wait_then_start_next();
+  const Routing& routing = route.routing;
+  const int token = blockIdx.x * Route::kWarps + warp_index();
+  if (token >= route.tokens) {
+    return;
+  }
+  const Choice choice = choose_rows(routing, token);
+  const float weight = routing_weight(routing, token, choice);
+  if (lane_index() < routing.token_rows) {
+    const int row = token * routing.token_rows + lane_index();
+    route.out.experts[row] = choice.expert;
+    route.out.weights[row] = weight;
+    route.out.input_scales[row] = input_scale(routing, choice);
+    route.out.by_expert[choice.expert * route.tokens + count_row(routing, choice.expert)] = row;
+  }
+}
+
+}  // namespace
+
+void launch_kernel(Queue& queue, const Route& job, const LaunchShape& shape) {
+  queue.launch(route_kernel, shape, job);
+}
+
+}  // namespace moerun::gpu

@@ -1,0 +1,161 @@
+#include "backend/gpu/pass.h"
+
+#include <fmt/format.h>
+
+namespace moerun::gpu {
+
+Pass::Pass(const PassSetting& setting, const StageTables& tables, const DeviceNorm& norm)
+    : setting_(setting),
+      tables_(tables),
+      dense_path_(choose_product_path(setting.policy, tokens())),
+      start_(tables.start),
+      norm_(norm) {
+  ResidualStream& stream = start_.stream;
+  stream.width = tables.hidden_size;
+  stream.stride = round_up(stream.width, kTileColumns);
+  stream.values = scratch_rows<float>(stream.stride);
+  stream.normed = scratch_rows<Bf16>(stream.stride);
+  stream.squares = scratch_rows<float>(stream.stride / kStripRows);
+  stream_bytes_ = setting_.workspace.used();
+  start_.rows = step().rows;
+  start_.turns = scratch_rows<Turn>(start_.pairs);
+  if (tables.has_branch_sums) {
+    start_.branch_results = scratch_rows<float>(stream.stride);
+    branch_sums_ = scratch_rows<float>(stream.stride);
+  }
+  shared_scratch_bytes_ = setting_.workspace.used();
+}
+
+Product Pass::product_by(const PackedMatrix& weights, const Bf16* input) const {
+  Product product;
+  product.weights = weights;
+  product.tokens = tokens();
+  product.path = dense_path_;
+  product.input = input;
+  return product;
+}
+
+float* Pass::project(const Projections& projections, ProductPath path) {
+  auto* const all = scratch_rows<float>(projections.stride);
+  float* out = all;
+  for (const PackedMatrix& weights : projections.matrices) {
+    Product product = product_by(weights);
+    product.path = path;
+    product.out = out;
+    product.out_stride = projections.stride;
+    project(product);
+    out += weights.rows();
+  }
+  return all;
+}
+
+void Pass::project(Product product) {
+  const ResidualStream& stream = start_.stream;
+  // A LayerNorm is more than a factor.
+  if (is_tiled(card(), product) || norm_.bias != nullptr) {
+    complete_norm();
+  }
+  product.input = stream.normed;
+  product.reads_stream = true;
+  if (is_factor_pending()) {
+    product.factor = {stream.squares, stream.stride / kStripRows, stream.width, norm_.epsilon};
+  }
+  multiply(product);
+}
+
+void Pass::complete_norm() {
+  if (is_factor_pending()) {
+    launch(AddAndNormalize{start_.stream, norm_, {}}, stream_shape());
+    setting_.is_factor_pending = false;
+  }
+}
+
+void Pass::add_early(const Product& product) {
+  const ResidualStream stream =
+      unread_stream(frame_.is_plain ? start_.stream.values : start_.branch_results);
+  const float scale = frame_.is_plain ? frame_.scale : 1;
+  const std::int64_t before = setting_.workspace.used();
+  if (const StoredParts parts = add_or_store(product, stream, scale); parts.count > 0) {
+    launch(AddAndNormalize{stream, norm_, parts, scale}, stream_shape());
+  }
+  setting_.workspace.rewind(before);
+}
+
+void Pass::begin_branch(const BranchFrame& frame) {
+  frame_ = frame;
+  setting_.workspace.rewind(shared_scratch_bytes_);
+  if (setting_.queue == nullptr) {
+    notes_.emplace_back();
+  }
+}
+
+void Pass::end_branch(const Product& product) {
+  norm_ = frame_.next;
+  if (frame_.is_plain) {
+    const StoredParts parts = add_or_store(product, start_.stream, frame_.scale);
+    setting_.is_factor_pending = parts.count == 0;
+    if (parts.count > 0) {
+      launch(AddAndNormalize{start_.stream, norm_, parts, frame_.scale}, stream_shape());
+    }
+    return;
+  }
+  const StoredParts parts = add_or_store(product, unread_stream(start_.branch_results), 1);
+  setting_.is_factor_pending = false;
+  launch(CloseBranch{{start_.stream, norm_, parts, frame_.scale},
+                     start_.branch_results,
+                     branch_sums_,
+                     frame_.is_first,
+                     frame_.is_last,
+                     frame_.after_branch,
+                     frame_.after_block,
+                     frame_.stream_scale},
+         stream_shape());
+}
+
+// With few tokens, every load of a row is in flight at once. With many, smaller blocks pack better.
+LaunchShape Pass::stream_shape() const {
+  constexpr int kFewTokens = 128;
+  const int fours = start_.stream.stride / 4;
+  const int threads =
+      tokens() <= kFewTokens && fours <= kMaxStreamThreads ? fours : ceil_div(fours, kStreamFours);
+  return {{tokens()}, round_up(threads, kWarpLanes)};
+}
+
+void Pass::note(const char* kernel, const LaunchShape& shape) {
+  const Blocks& blocks = shape.blocks;
+  notes_.back().push_back(
+      fmt::format("{} {}x{}", kernel, blocks.x * blocks.y * blocks.z, shape.threads / kWarpLanes));
+}
+
+void Pass::multiply(const Product& product) {
+  const ProductPlan plan = plan_product(card(), product);
+  std::visit([&](const auto& job) { launch(job, plan.shape); }, plan.job);
+}
+
+ResidualStream Pass::unread_stream(float* values) {
+  ResidualStream stream = start_.stream;
+  stream.values = values;
+  stream.normed = scratch_rows<Bf16>(stream.stride);
+  stream.squares = scratch_rows<float>(stream.stride / kStripRows);
+  return stream;
+}
+
+StoredParts Pass::add_or_store(Product product, const ResidualStream& stream, float scale) {
+  const int count = product.routing.token_rows;
+  auto* const parts = scratch_rows<float>(std::int64_t{count} * stream.stride);
+  const bool is_written = product.mode == ProductMode::routed;
+  if (!is_written && !is_tiled(card(), product)) {
+    product.ending = Ending::residual;
+    product.scale = scale;
+    product.stream = stream;
+    product.next_gain = norm_.gain;
+    multiply(product);
+    return {};
+  }
+  product.out = parts;
+  product.out_stride = stream.stride;
+  multiply(product);
+  return {parts, is_written ? product.routed.weights : nullptr, count};
+}
+
+}  // namespace moerun::gpu

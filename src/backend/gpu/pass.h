@@ -1,0 +1,141 @@
+// One step's way through one stage. It reads nothing back, so a graph can record it. With no queue
+// it launches nothing, and so measures the step's scratch and lists its kernels.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backend/gpu/arena.h"
+#include "backend/gpu/product_plan.h"
+#include "backend/gpu/step_lists.h"
+#include "backend/gpu/weight_placer.h"
+
+namespace moerun::gpu {
+
+constexpr KernelSet kBuiltKernels = KernelSet::MOERUN_GPU_KERNELS;
+
+// What the blocks of a stage share between steps.
+struct StageTables {
+  int hidden_size = 0;
+  int* pages = nullptr;  // [slots, page_stride]: each sequence's page table.
+  int page_stride = 0;
+  StartStage start;  // Without what belongs to a step.
+  bool has_branch_sums = false;
+  unsigned long long* distinct_experts = nullptr;
+};
+
+// A block's norms and scales, in device memory. Norms that are absent have no gain.
+struct BranchFrame {
+  bool is_plain = true;
+  bool is_first = true;  // Of its block's branches.
+  bool is_last = true;
+  DeviceNorm after_branch;
+  DeviceNorm after_block;
+  float scale = 1;
+  float stream_scale = 1;
+  DeviceNorm next;  // That the next branch, block or head reads the stream through.
+};
+
+struct PassSetting {
+  Queue* queue = nullptr;
+  Features card;
+  KernelPolicy policy;
+  StepLists step;
+  Arena workspace{};
+  bool is_factor_pending = false;  // Of the stream, as the stage before left it.
+};
+
+class Pass {
+ public:
+  // The stream starts the workspace, and was normed by `norm`.
+  Pass(const PassSetting& setting, const StageTables& tables, const DeviceNorm& norm);
+
+  [[nodiscard]] const Features& card() const { return setting_.card; }
+  [[nodiscard]] const KernelPolicy& policy() const { return setting_.policy; }
+  [[nodiscard]] const StepLists& step() const { return setting_.step; }
+  [[nodiscard]] int tokens() const { return setting_.step.shape.tokens; }
+  [[nodiscard]] const StageTables& tables() const { return tables_; }
+  [[nodiscard]] const StartStage& start() const { return start_; }
+
+  // For blocks.
+
+  // It lasts until the branch ends. A block takes the same on every path, and no less for a larger
+  // step, so one pass can measure it.
+  template <class T>
+  T* scratch(std::int64_t count) {
+    return setting_.workspace.take<T>(count);
+  }
+
+  // So much for each of the step's tokens.
+  template <class T>
+  T* scratch_rows(std::int64_t width) {
+    return scratch<T>(width * tokens());
+  }
+
+  template <class Job>
+  void launch(const Job& job, const LaunchShape& shape) {
+    if (setting_.queue == nullptr) {
+      note(Job::kName, shape);
+    } else if constexpr (Job::kKernels <= kBuiltKernels) {
+      launch_kernel(*setting_.queue, job, shape);
+    }
+  }
+
+  // A dense product over the step's tokens, on the policy's path.
+  [[nodiscard]] Product product_by(const PackedMatrix& weights, const Bf16* input = nullptr) const;
+
+  // Multiply the normed stream. The first returns [tokens, projections.stride].
+  float* project(const Projections& projections, ProductPath path);
+  float* project(const Projections& projections) { return project(projections, dense_path_); }
+  void project(Product product);
+
+  // Applies the stream's pending factor, in a kernel of its own.
+  void complete_norm();
+
+  // Adds a product to the branch's result, ahead of the one that ends it.
+  void add_early(const Product& product);
+
+  void took_path(MoePath path) { moe_path_ = path; }
+
+  // For the stage.
+
+  void begin_branch(const BranchFrame& frame);
+
+  // Adds the branch's last product, and applies the next norm.
+  void end_branch(const Product& product);
+
+  // The shape of the kernels that give each token a block.
+  [[nodiscard]] LaunchShape stream_shape() const;
+
+  [[nodiscard]] bool is_factor_pending() const { return setting_.is_factor_pending; }
+  [[nodiscard]] MoePath moe_path() const { return moe_path_; }  // Of the last block of experts.
+  [[nodiscard]] std::int64_t stream_bytes() const { return stream_bytes_; }
+  [[nodiscard]] std::int64_t scratch_bytes() const { return setting_.workspace.peak(); }
+
+  // With no queue: the kernels before the first branch, and those of each branch.
+  [[nodiscard]] const std::vector<std::vector<std::string>>& notes() const { return notes_; }
+
+ private:
+  void note(const char* kernel, const LaunchShape& shape);
+  void multiply(const Product& product);
+
+  // A stream of these values whose norm nothing reads.
+  ResidualStream unread_stream(float* values);
+
+  // Adds the product to `stream` as it ends, if it can; or else stores and returns its parts.
+  StoredParts add_or_store(Product product, const ResidualStream& stream, float scale);
+
+  PassSetting setting_;
+  const StageTables& tables_;
+  ProductPath dense_path_;
+  StartStage start_;
+  std::int64_t stream_bytes_ = 0;
+  float* branch_sums_ = nullptr;
+  std::int64_t shared_scratch_bytes_ = 0;
+  DeviceNorm norm_;  // That the stream's `normed` was made with.
+  BranchFrame frame_;
+  MoePath moe_path_ = MoePath::none;
+  std::vector<std::vector<std::string>> notes_{1};
+};
+
+}  // namespace moerun::gpu

@@ -1,0 +1,241 @@
+// The thresholds here were measured on an H100 and an H200.
+#include "backend/gpu/product_plan.h"
+
+#include <algorithm>
+
+namespace moerun::gpu {
+namespace {
+
+constexpr int kRouterStrips = kMaxExperts / kStripRows;
+constexpr int kInputTileBytes = kTileColumns * sizeof(Bf16);  // Of one row of the input.
+
+int bundle_tiles(const PackedMatrix& weights) {
+  return facts_of(decoder_for(weights.format)).bundle_tiles;
+}
+
+int bundle_bytes(const PackedMatrix& weights) {
+  return bundle_tiles(weights) * tile_bytes(weights.format);
+}
+
+int result_rows(const Product& product) {
+  return product.tokens * product.routing.token_rows;
+}
+
+int rows_of_expert(const Product& product) {
+  return result_rows(product) / product.routing.stack_experts();
+}
+
+// The most that any routing gives: each expert that has rows may end in a short band.
+int most_bands(const Product& product, int band_rows) {
+  const int rows = result_rows(product);
+  return (rows + std::min(rows, product.routing.stack_experts()) * (band_rows - 1)) / band_rows;
+}
+
+// The vector product.
+
+// A phase that memory bounds wants small blocks, so that all are resident at once. One that only
+// waits for its input wants each warp to have few tiles.
+int wanted_warps(const Features& card, const Product& product) {
+  constexpr int kMostStripsOfLargeBlocks = 512;
+  constexpr int kWarpsThatFillAnSm = 12;
+  constexpr int kMost = VectorProduct::kMaxSlices;
+  const int ranks = product.routing.token_rows;
+  const int strips = product.weights.strips;
+  if (product.ending == Ending::residual) {
+    // An SM has the shared memory for two blocks of eight warps, or three of six.
+    const bool needs_three = strips > 2 * card.multiprocessors && ranks <= 2;
+    return product.is_routed() ? std::clamp(ranks, needs_three ? 6 : 8, kMost) : kMost;
+  }
+  // Each warp repeats the top-k and starts its ring empty, so strips are split only to fill SMs.
+  if (product.is_routed() && product.reads_stream &&
+      strips * ranks >= kWarpsThatFillAnSm * card.multiprocessors) {
+    return 1;
+  }
+  if (product.is_routed() || product.ending != Ending::store || strips > kMostStripsOfLargeBlocks) {
+    return 4;
+  }
+  return strips > kRouterStrips ? 8 : kMost;
+}
+
+ProductPlan plan_vector(const Features& card, const Product& product) {
+  constexpr int kMaxSharedBytes = 96 << 10;  // Every card with tensor tiers gives a block this.
+  const PackedMatrix& weights = product.weights;
+  const int bundle = bundle_tiles(weights);
+  const int place_bytes =
+      card.has_tensor_cores ? bundle * kInputTileBytes + bundle_bytes(weights) : 0;
+  const bool adds = product.ending == Ending::residual;
+  VectorProduct job{product};
+  job.starts_next_early =
+      product.ending == Ending::store && !product.is_routed() && weights.strips > kRouterStrips;
+  job.uses_bulk_copies = card.has_bulk_copies;
+  const auto shared_bytes = [&] { return job.ranks * job.slices * job.slice_bytes; };
+  int warps = wanted_warps(card, product);
+  do {
+    job.ranks = adds ? std::min(product.routing.token_rows, warps) : 1;
+    job.slice_tiles = round_up(ceil_div(weights.strip_tiles, warps / job.ranks), bundle);
+    job.slices = ceil_div(weights.strip_tiles, job.slice_tiles);
+    job.slice_bytes = std::min(job.slice_tiles / bundle, kRingBundles) * place_bytes;
+    --warps;
+  } while (shared_bytes() > kMaxSharedBytes);
+  job.slices_inverse = ceil_div(256, job.slices);
+  const LaunchShape shape{{adds ? 1 : product.routing.token_rows, product.tokens, weights.strips},
+                          job.ranks * job.slices * kWarpLanes,
+                          shared_bytes()};
+  return card.has_tensor_cores ? ProductPlan{job, shape}
+                               : ProductPlan{PlainVectorProduct{job}, shape};
+}
+
+// The batch product.
+
+// An expert's blocks are small, so that all of a step's are resident at once and share memory's
+// bandwidth evenly. A dense product's hold all their weights before the wait where they can.
+struct BatchBlock {
+  int warps;
+  int ring_places;
+  int least_bundles;  // Of a warp, to be worth the search for its rows.
+  int shared_bytes;
+};
+constexpr BatchBlock kRoutedBlock{4, 2, 6, 35 << 10};
+constexpr BatchBlock kDenseBlock{BatchProduct::kMaxWarps, kRingBundles, 1, 110 << 10};
+
+// Halves a dense product's columns until nearly every SM has a block.
+int count_slices(const Features& card, int strip_tiles, int bundles, int blocks) {
+  int slices = 1;
+  for (; card.has_clusters && slices < kMaxClusterBlocks; slices *= 2) {
+    const bool leaves_one_empty =
+        ceil_div(strip_tiles, 2 * slices) * (2 * slices - 1) >= strip_tiles;
+    if (bundles < 2 * slices || leaves_one_empty ||
+        blocks * slices * 10 >= card.multiprocessors * 9) {
+      break;
+    }
+  }
+  return slices;
+}
+
+// The rows of a dense product's bands, which are equal, since it takes as long as its largest.
+// Where several would be nearly full, one more saves each warp an octet. That pays if it brings the
+// SMs nearer to two blocks each, short of the last places, which clusters cannot all use.
+int dense_band_rows(const Features& card, int rows, int blocks_of_band) {
+  constexpr int kFewerRows = BatchProduct::kBandRows - 8;
+  const int bands = ceil_div(rows, BatchProduct::kBandRows);
+  const int blocks = (bands + 1) * blocks_of_band;
+  const bool takes_another = bands > 1 && ceil_div(rows, kFewerRows) == bands + 1 &&
+                             blocks > card.multiprocessors &&
+                             blocks * 100 <= card.multiprocessors * 185;
+  return ceil_div(rows, takes_another ? bands + 1 : bands);
+}
+
+ProductPlan plan_batch(const Features& card, const Product& product) {
+  constexpr int kStaticBytes = 2 << 10;
+  const PackedMatrix& weights = product.weights;
+  const BatchBlock& block = product.is_routed() ? kRoutedBlock : kDenseBlock;
+  const int bundle = bundle_tiles(weights);
+  const int bundles = ceil_div(weights.strip_tiles, bundle);
+
+  BatchProduct job{product};
+  job.warp_strips = ceil_div(block.least_bundles, bundles);
+  const int groups = ceil_div(weights.strips, block.warps * job.warp_strips);
+  const int whole_blocks = groups * ceil_div(product.tokens, BatchProduct::kBandRows);
+  const int slices =
+      product.is_routed() ? 1 : count_slices(card, weights.strip_tiles, bundles, whole_blocks);
+  job.band_rows = product.is_routed() ? BatchProduct::kRoutedBandRows
+                                      : dense_band_rows(card, product.tokens, groups * slices);
+  job.slice_tiles = ceil_div(weights.strip_tiles, slices);
+  job.uses_bulk_copies = card.has_bulk_copies;
+
+  const int rows = std::min(product.tokens, job.band_rows);
+  const int sum_bytes =
+      slices == 1 ? 0 : BatchProduct::kMaxWarps * ceil_div(rows, 8) * BatchProduct::kOctetBytes;
+  const auto panel_of = [&](int tiles) {
+    return rows * (tiles * kInputTileBytes + BatchProduct::kRowPadding);
+  };
+  const int least_panel = panel_of(std::min(bundle, job.slice_tiles));
+  const int budget = std::min(card.shared_bytes - kStaticBytes, block.shared_bytes);
+  const int places_bytes = block.warps * bundle_bytes(weights);
+  job.ring_places =
+      std::min(block.ring_places, ceil_div(job.slice_tiles, bundle) * job.warp_strips);
+  // Each further panel stalls the block, which costs more than a shallow ring.
+  if (panel_of(job.slice_tiles) + job.ring_places * places_bytes + sum_bytes > budget) {
+    job.ring_places = std::min(job.ring_places, 2);
+  }
+  const int ring_bytes = job.ring_places * places_bytes;
+  const int room = budget - ring_bytes - sum_bytes;
+  job.panel_bytes = std::clamp(room, least_panel, panel_of(job.slice_tiles));
+  job.sums_offset = job.panel_bytes + ring_bytes;
+  return {job,
+          {{groups, most_bands(product, job.band_rows), slices},
+           block.warps * kWarpLanes,
+           job.sums_offset + sum_bytes,
+           slices}};
+}
+
+ProductPlan plan_plain_batch(const Product& product) {
+  using Job = PlainBatchProduct;
+  return {Job{product},
+          {{ceil_div(product.weights.strips, Job::kWarps * Job::kWarpStrips),
+            most_bands(product, Job::kBandRows)},
+           Job::kWarps * kWarpLanes}};
+}
+
+// The tiled product.
+
+// Whether blocks of this size are enough for most SMs.
+bool fills(const Features& card, const Product& product, int band_rows, int strips) {
+  const int blocks =
+      ceil_div(result_rows(product), band_rows) * ceil_div(product.weights.strips, strips);
+  return blocks * 10 >= card.multiprocessors * 7;
+}
+
+// Where it overtakes the batch product, at the shapes of Qwen3, Qwen3.5 and gpt-oss. That is sooner
+// for a matrix as tall as an output head, which gives each SM several blocks.
+int least_rows(const Features& card, const Product& product) {
+  if (product.is_routed()) {
+    return 11;
+  }
+  return product.weights.strips >= 4 * 8 * card.multiprocessors ? 17 : 65;
+}
+
+TiledKind tiled_kind(const Features& card, const Product& product) {
+  constexpr int kMostRowsForSmallBands = 48;
+  constexpr int kLeastTilesForWideBlocks = 32;  // An SM's one block cannot hide its start and end.
+  const bool is_tuned = facts_of(decoder_for(product.weights.format)).is_tuned;
+  const bool is_large =
+      rows_of_expert(product) > kMostRowsForSmallBands && fills(card, product, 128, 8);
+  if (!card.has_wgmma) {
+    return is_tuned && !is_large ? TiledKind::mma_small : TiledKind::mma_large;
+  }
+  if (!is_large) {
+    return TiledKind::wgmma_small;
+  }
+  const bool is_wide = is_tuned && product.weights.strip_tiles >= kLeastTilesForWideBlocks &&
+                       fills(card, product, 128, 16);
+  return is_wide ? TiledKind::wgmma_wide : TiledKind::wgmma_large;
+}
+
+ProductPlan plan_tiled(const Features& card, const Product& product) {
+  const TiledProduct job{product, tiled_kind(card, product)};
+  const TiledShape& shape = kTiledShapes[static_cast<int>(job.kind)];
+  return {job,
+          {{ceil_div(product.weights.strips, shape.warps * shape.warp_strips),
+            most_bands(product, shape.band_rows)},
+           shape.warps * kWarpLanes}};
+}
+
+}  // namespace
+
+bool is_tiled(const Features& card, const Product& product) {
+  return card.has_tensor_cores && product.path == ProductPath::tiled &&
+         rows_of_expert(product) >= least_rows(card, product) && fills(card, product, 64, 8);
+}
+
+ProductPlan plan_product(const Features& card, const Product& product) {
+  if (product.path == ProductPath::vector) {
+    return plan_vector(card, product);
+  }
+  if (!card.has_tensor_cores) {
+    return plan_plain_batch(product);
+  }
+  return is_tiled(card, product) ? plan_tiled(card, product) : plan_batch(card, product);
+}
+
+}  // namespace moerun::gpu

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "backend/device.h"
+#include "backend/gpu/blocks/operation.h"
+#include "backend/gpu/head.h"
+
+namespace moerun::gpu {
+
+// One card's range of blocks, with their weights and caches. The first stage also has the
+// embedding, and the last the head.
+class StageModel {
+ public:
+  // Gives everything its place in the arenas, which are all zeros, and fills the weights in if
+  // there is a sink. Throws an Error if the kernels cannot run a block.
+  StageModel(const ModelDescription& model, const Capacity& capacity, int stage, Arena& weights,
+             Arena& cache, WeightSink* sink);
+
+  [[nodiscard]] const StageTables& tables() const { return tables_; }
+  [[nodiscard]] const std::optional<Head>& head() const { return head_; }
+  [[nodiscard]] const std::vector<CacheParts>& slot_parts() const { return slot_parts_; }
+  [[nodiscard]] const std::vector<CacheParts>& page_parts() const { return page_parts_; }
+
+  // Launches the blocks, and returns the pass for the head. `last_sampled` is [slots].
+  [[nodiscard]] Pass run(const PassSetting& setting, const TokenId* last_sampled) const;
+
+  // A whole pass, the head included, of a setting with no queue.
+  [[nodiscard]] Pass rehearse(const PassSetting& setting) const;
+
+ private:
+  struct DeviceBranch {
+    std::unique_ptr<DeviceOperation> operation;
+    BranchFrame frame;
+  };
+
+  void place_blocks(const ModelDescription& model, BlockRange range, Placer& placer);
+
+  StageTables tables_;
+  DeviceNorm first_norm_;
+  std::optional<PackedMatrix> embedding_;
+  float embedding_scale_;
+  std::vector<DeviceBranch> branches_;
+  std::optional<Head> head_;
+  std::vector<CacheParts> slot_parts_;
+  std::vector<CacheParts> page_parts_;
+};
+
+// The bytes of a stage's three allocations.
+MemoryNeed stage_need(const Card& card, const ModelDescription& model, const Capacity& capacity,
+                      int stage);
+
+}  // namespace moerun::gpu

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "backend/gpu/kernels/common/lanes.cuh"
+
+namespace moerun::gpu {
+
+inline void mma(float* sums, const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t b1) {
+  emulator::mma(sums, a, b0, b1);
+}
+
+inline void copy_async(std::uint32_t to, const void* from, bool valid = true) {
+  emulator::copy_async(to, from, 16, valid);
+}
+
+inline void copy_async_through_l1(std::uint32_t to, const void* from) {
+  copy_async(to, from);
+}
+inline void commit_copies() {
+  emulator::commit(emulator::Unit::copies);
+}
+
+template <int kPending>
+void wait_for_copies() {
+  emulator::wait(emulator::Unit::copies, kPending);
+}
+
+inline int swizzled_offset(int row, int vector) {
+  return row * 128 + (vector ^ (row % 8)) * 16;
+}
+
+inline void load_matrices(std::uint32_t (&out)[4], std::uint32_t row) {
+  emulator::load_matrices(out, row, false);
+}
+
+inline void load_matrices_transposed(std::uint32_t (&out)[4], std::uint32_t row) {
+  emulator::load_matrices(out, row, true);
+}
+
+}  // namespace moerun::gpu

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "backend/gpu/kernels/common/intrinsics.cuh"
+
+namespace moerun::gpu {
+
+using emulator::arrive_in_cluster;
+using emulator::wait_for_barrier;
+using emulator::wait_for_cluster;
+
+inline void start_barrier(std::uint32_t barrier, int arrivals = 1) {
+  emulator::start_barrier(barrier, arrivals);
+}
+
+inline void copy_bulk_once(std::uint32_t to, const void* from, int bytes, std::uint32_t barrier) {
+  emulator::copy_async(to, from, bytes, true);
+  emulator::arrive(barrier, emulator::take_last(emulator::Unit::copies));
+}
+
+inline void prefetch_to_l2(const void* /*from*/, int /*bytes*/) {}
+inline void join_cluster() {
+  arrive_in_cluster();
+}
+
+inline void send_to_block(int block, SharedAddress address, const float (&four)[4]) {
+  std::memcpy(emulator::shared(address, block), four, sizeof four);
+}
+
+}  // namespace moerun::gpu
