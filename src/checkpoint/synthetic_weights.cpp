@@ -154,18 +154,23 @@ Linear SyntheticWeights::linear(const LinearRequest& request) {
     format = Format::floats(FloatType::bf16);
   }
   const Deviations deviations = deviations_of(request.role);
-  const float output = deviations.output;
   // A head is sized like the embedding that it may be tied to; the final norm sizes the logits.
   const bool is_table = request.role == Role::embedding || request.role == Role::head;
-  const float deviation = is_table ? output : output / std::sqrt(static_cast<float>(shape.columns));
+  const float inputs = is_table ? 1 : std::sqrt(static_cast<float>(shape.columns));
   Linear result;
-  result.weight =
-      synthetic_matrix(request.name(), shape, format, {seed_of(request.name()), deviation});
+  result.weight = synthetic_matrix(request.name(), shape, format,
+                                   {seed_of(request.name()), deviations.output / inputs});
   if (request.biased) {
-    const float bound = std::sqrt(3.0F) * deviations.bias * output;
-    result.bias = uniform_values(request.name() + ".bias", all_rows, -bound, bound);
+    result.bias = synthetic_bias(*result.weight, request.role);
   }
   return result;
+}
+
+std::vector<float> synthetic_bias(const Matrix& weight, Role role, float divisor) {
+  const Deviations deviations = deviations_of(role);
+  const float bound = std::sqrt(3.0F) * deviations.bias * (deviations.output / divisor);
+  return uniform_values(weight.name() + ".bias", std::int64_t{weight.experts()} * weight.rows(),
+                        -bound, bound);
 }
 
 std::vector<float> SyntheticWeights::vector(const VectorRequest& request) {

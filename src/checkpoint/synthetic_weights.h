@@ -33,4 +33,7 @@ class SyntheticWeights final : public WeightSource {
   double matrix_values_ = 0;
 };
 
+// The bias of a random matrix whose results are so many times smaller than its role's usually are.
+std::vector<float> synthetic_bias(const Matrix& weight, Role role, float divisor = 1);
+
 }  // namespace moerun

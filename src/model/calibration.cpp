@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "checkpoint/synthetic_weights.h"
+
 namespace moerun {
 namespace {
 
@@ -22,9 +24,11 @@ void shrink(MatrixPtr& matrix, float divisor) {
                             matrix->format(), recipe);
 }
 
-void shrink(Linear& linear, float divisor) {
+void shrink(Linear& linear, Role role, float divisor) {
   shrink(linear.weight, divisor);
-  shrink(linear.bias, divisor);
+  if (!linear.bias.empty()) {
+    linear.bias = synthetic_bias(*linear.weight, role, divisor);
+  }
 }
 
 void shrink(Convolution& convolution) {
@@ -51,41 +55,41 @@ void calibrate(Mixer& block, float scale) {
   if constexpr (requires { block.convolution; }) {
     shrink(block.convolution);
   }
-  shrink(block.output, scale);
+  shrink(block.output, Role::mixer_output, scale);
 }
 
 void calibrate(Attention& block, float scale) {
   const float amplitude = block.rope ? block.rope->amplitude : 1;
   const float sharpening =
       block.scale * std::sqrt(static_cast<float>(block.head_size)) * amplitude * amplitude;
-  shrink(block.query, sharpening);
+  shrink(block.query, Role::query, sharpening);
   if (block.query_norm) {
     shrink(block.query_norm->gain, sharpening);
   }
-  shrink(block.output, scale);
+  shrink(block.output, Role::mixer_output, scale);
 }
 
 void calibrate(DeltaRule& block, float scale) {
   // Inputs are kept small, where SiLU has little mean: the state would pile that up, and all tokens
   // would pick the same experts. The norms undo any scale.
   constexpr float kShrinking = 3;
-  shrink(block.qkv, kShrinking);
+  shrink(block.qkv, Role::key, kShrinking);
   calibrate<DeltaRule>(block, scale);
 }
 
 void calibrate(GatedMlp& block, float scale) {
-  shrink(block.down, scale);
+  shrink(block.down, Role::down, scale);
 }
 
 void calibrate(RoutedExperts& block, float scale) {
   if (block.rule == RouterRule::sigmoid_of_chosen || block.rule == RouterRule::sigmoid_on_input) {
-    shrink(block.router, kForSigmoid);
+    shrink(block.router, Role::router, kForSigmoid);
   }
   if (std::optional<SharedExpert>& shared = block.shared) {
     scale *= std::numbers::sqrt2_v<float>;
     calibrate(shared->mlp, shared->gate ? scale / 2 : scale);
     if (shared->gate) {
-      shrink(*shared->gate, kForSigmoid);
+      shrink(*shared->gate, Role::router, kForSigmoid);
     }
   }
   calibrate(block.experts, scale * block.weight_scale * routed_share(block));

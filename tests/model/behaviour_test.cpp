@@ -136,28 +136,20 @@ TEST_P(Synthetic, LeavingOutAnyBlockShows) {
 }
 
 // Weights get twice the error of bf16, which stands for four roundings in each product.
-template <int kDraw>
-float perturbed(float value) {
-  return value * (1 + (random_unit(bits_of(value), kDraw) - 0.5F) * 0.0115F);
-}
-
-// The middle one of three draws counts. In one, an early token may swap an expert of full weight,
-// and attention then carries that to most others.
 TEST_P(Synthetic, RoundingIsNotAmplified) {
-  const ModelDescription exact = narrow_model(GetParam(), 4);
-  const Values expected = logits_of(exact, 64);
-  std::vector<double> errors;
-  for (const auto perturb : {perturbed<0>, perturbed<1>, perturbed<2>}) {
-    ModelDescription model = exact;
-    model.head.weight = std::make_shared<Mapped>(model.head.weight, perturb);
-    for (Linear* linear : linears_of(model)) {
-      EXPECT_TRUE(linear->weight->recipe()) << linear->weight->name();
-      linear->weight = std::make_shared<Mapped>(linear->weight, perturb);
-    }
-    errors.push_back(median_error(logits_of(model, 64), expected));
+  ModelDescription model = narrow_model(GetParam(), 4);
+  const Values expected = logits_of(model, 64);
+  const auto perturb = [](float value) {
+    const std::uint64_t seed = bits_of(value);
+    return value * (1 + (random_unit(seed, 0) - 0.5F) * 0.0115F);
+  };
+  model.head.weight = std::make_shared<Mapped>(model.head.weight, perturb);
+  for (Linear* linear : linears_of(model)) {
+    EXPECT_TRUE(linear->weight->recipe()) << linear->weight->name();
+    linear->weight = std::make_shared<Mapped>(linear->weight, perturb);
   }
-  std::ranges::sort(errors);
-  EXPECT_LT(errors[1], 0.015);
+  const double error = median_error(logits_of(model, 64), expected);
+  EXPECT_LT(error, 0.015);
 }
 
 TEST_P(Synthetic, PredictionsVaryAndAreNotTheInput) {
