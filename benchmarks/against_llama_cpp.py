@@ -1,10 +1,9 @@
 #!/usr/bin/env python3
 """Times moerun and llama.cpp in turns on the CPU, and prints the ratios of their rates.
 
-    synthetic_gguf.py configs/lfm2-8b-a1b.json /tmp/lfm2-8b-a1b.gguf
-    against_llama_cpp.py PATH/llama-bench /tmp/lfm2-8b-a1b.gguf
+    against_llama_cpp.py PATH/llama-bench MODEL.gguf
 
-A file is named after its config. A rate is the median, over the rounds, of each program's own
+Both run the same files. A rate is the median, over the rounds, of each program's own
 median. The last column is what moerun reads, as a share of --bandwidth if that is given.
 """
 
@@ -39,9 +38,8 @@ def workload(args: argparse.Namespace) -> list[object]:
     return ["-p", args.prompt, "-n", args.tokens, "--threads", args.threads]
 
 
-def time_moerun(args: argparse.Namespace, config: Path) -> dict[str, Rate]:
-    command = [args.moerun, "bench", "--synthetic", config, "--device", "cpu", "--json"]
-    command += ["--layers", args.layers] if args.layers else []
+def time_moerun(args: argparse.Namespace, gguf: Path) -> dict[str, Rate]:
+    command = [args.moerun, "bench", gguf, "--device", "cpu", "--json"]
     return {
         line["test"]: Rate(line["tokens_per_s"], line["bytes_per_token"])
         for line in json_lines(command + workload(args))
@@ -58,8 +56,7 @@ def time_llama_cpp(args: argparse.Namespace, gguf: Path) -> dict[str, Rate]:
 
 
 def compare(args: argparse.Namespace, gguf: Path) -> None:
-    config = args.configs / f"{gguf.stem}.json"
-    rounds = [(time_moerun(args, config), time_llama_cpp(args, gguf)) for _ in range(args.rounds)]
+    rounds = [(time_moerun(args, gguf), time_llama_cpp(args, gguf)) for _ in range(args.rounds)]
     for test in filter(rounds[0][0].__contains__, TESTS):
         ours = statistics.median(rates[test].tokens_per_s for rates, _ in rounds)
         theirs = statistics.median(rates[test].tokens_per_s for _, rates in rounds)
@@ -86,10 +83,8 @@ def main() -> None:
     parser.add_argument("llama_bench")
     parser.add_argument("ggufs", nargs="+", type=Path)
     parser.add_argument("--moerun", default=ROOT / "build/moerun")
-    parser.add_argument("--configs", type=Path, default=ROOT / "configs")
     parser.add_argument("--threads", type=positive, default=2)
     parser.add_argument("--rounds", type=positive, default=3)
-    parser.add_argument("--layers", type=positive, help="as given to synthetic_gguf.py")
     parser.add_argument("--prompt", type=int, default=512, help="tokens of prefill; 0 for none")
     parser.add_argument("--tokens", type=int, default=32, help="steps of decode; 0 for none")
     parser.add_argument("--bandwidth", type=float, help="the machine's reads, in GB/s")
