@@ -53,7 +53,7 @@ struct CodeScales {
       }
       if (format.encoding == Encoding::centred) {
         for (int v = 0; v < kVectors; ++v) {
-          parts[0].biases[v] = parts[0].scales[v] * static_cast<float>(-(1 << format.bits) / 2);
+          parts[0].biases[v] = parts[0].scales[v] * static_cast<float>(-(1 << (format.bits - 1)));
         }
         return rest;
       }
