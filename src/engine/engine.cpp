@@ -25,8 +25,19 @@ Engine::Engine(Backend& backend, DeviceKind device, const Capacity& capacity,
       scheduler_(backend, device, capacity, model, parallel) {}
 
 RequestId Engine::add(Request request) {
-  scheduler_.add(Job(next_id_, std::move(request), context_, vocab_size_));
-  return next_id_++;
+  std::vector<Request> only;
+  only.push_back(std::move(request));
+  return add_choices(std::move(only));
+}
+
+RequestId Engine::add_choices(std::vector<Request> choices) {
+  std::vector<Job> jobs;
+  jobs.reserve(choices.size());
+  for (Request& choice : choices) {
+    jobs.emplace_back(next_id_ + std::ssize(jobs), std::move(choice), context_, vocab_size_);
+  }
+  scheduler_.add(std::move(jobs));
+  return std::exchange(next_id_, next_id_ + std::ssize(choices));
 }
 
 bool Engine::busy() const {
@@ -37,10 +48,7 @@ bool Engine::busy() const {
 
 Events Engine::advance() {
   Events events;
-  if (scheduler_.may_admit()) {
-    events.started = scheduler_.admit();
-  }
-  while (std::ssize(queued_) < queue_depth_ && find_pages() && submit_step()) {
+  while (std::ssize(queued_) < queue_depth_ && arrange_step(events.started) && submit_step()) {
     ++steps_;
   }
   if (!queued_.empty()) {
@@ -61,14 +69,19 @@ int Engine::tokens_ready(const Job& job) const {
 
 // The queue drains before a preemption: its steps may end a job, and draw tokens that a preempted
 // job needs to resume.
-bool Engine::find_pages() {
-  while (!scheduler_.grow()) {
+bool Engine::arrange_step(std::vector<StartEvent>& started) {
+  while (true) {
+    if (scheduler_.may_admit()) {
+      scheduler_.admit(started);
+    }
+    if (!scheduler_.owes_turn() && scheduler_.grow()) {
+      return true;
+    }
     if (!queued_.empty()) {
       return false;
     }
     scheduler_.preempt();
   }
-  return true;
 }
 
 bool Engine::submit_step() {

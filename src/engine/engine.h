@@ -30,6 +30,11 @@ class Engine {
   // one could never run.
   RequestId add(Request request);
 
+  // Adds the choices of one client's request, all or none, and returns the first of their ids,
+  // which follow each other. Together they take turns with other requests, and while one of those
+  // has no place, they give up all but one of theirs.
+  RequestId add_choices(std::vector<Request> choices);
+
   // No event of the request follows, and the cache keeps what it computed. A request that has
   // finished is ignored.
   void cancel(RequestId id) { scheduler_.end(id); }
@@ -62,7 +67,7 @@ class Engine {
   };
 
   [[nodiscard]] int tokens_ready(const Job& job) const;
-  bool find_pages();
+  bool arrange_step(std::vector<StartEvent>& started);
   bool submit_step();
   std::vector<TokenEvent> collect_step();
   void disown_queued_outputs(RequestId id);

@@ -39,15 +39,38 @@ Job::Job(RequestId id, Request request, int context, int vocab_size)
   if (request_.prompt_logprobs && !request_.top_logprobs) {
     request_.top_logprobs = 0;
   }
+  for (const auto* lengths : {&request_.message_ends, &request_.snapshot_positions}) {
+    for (const int end : *lengths) {
+      add_end(std::min(end, length()));
+    }
+  }
+  add_end(length());
+}
+
+void Job::add_end(int end) {
+  const auto place = std::ranges::lower_bound(ends_, end);
+  if (end > 0 && (place == ends_.end() || *place != end)) {
+    ends_.insert(place, end);
+  }
+}
+
+int Job::end_before(int position) const {
+  const auto next = std::ranges::upper_bound(ends_, position);
+  return std::max(position - position % kPageTokens, next == ends_.begin() ? 0 : *std::prev(next));
+}
+
+int Job::end_after(int position) const {
+  const auto end = std::ranges::lower_bound(ends_, position);
+  return end == ends_.end() ? position : std::min(pages_for(position) * kPageTokens, *end);
 }
 
 TokensSoFar Job::so_far() const {
   return {request_.prompt, tokens().subspan(request_.prompt.size())};
 }
 
-std::span<const TokenId> Job::skippable() const {
+int Job::skippable() const {
   const bool scores_prompt = request_.prompt_logprobs && !has_replied();
-  return tokens().first(scores_prompt ? prompt_logprobs_.size() : tokens_.size() - 1);
+  return scores_prompt ? static_cast<int>(prompt_logprobs_.size()) : length() - 1;
 }
 
 bool Job::may_grow() const {
@@ -68,7 +91,10 @@ int Job::ready() const {
   }
   int end = length();
   if (request_.top_logprobs && !wants_logits()) {
-    end = static_cast<int>(skippable().size());
+    end = skippable();
+  }
+  if (shares_prompt() && position() < prompt_length() - 1) {
+    end = prompt_length() - 1;
   }
   if (const auto cut = cuts_.upper_bound(position()); cut != cuts_.end()) {
     end = std::min(end, *cut);
@@ -77,7 +103,7 @@ int Job::ready() const {
 }
 
 bool Job::wants_logits() const {
-  return request_.top_logprobs && position() >= std::ssize(skippable());
+  return request_.top_logprobs && position() >= skippable();
 }
 
 StepSequence Job::feed(int count) {
@@ -101,7 +127,7 @@ TokenEvent Job::deliver(TokenId token) {
 
 std::optional<TokenEvent> Job::read_logits(std::span<const float> logits, int position) {
   for (; !logits.empty(); logits = logits.subspan(vocab_size_)) {
-    if (request_.read_prompt_logits && position < std::ssize(request_.prompt)) {
+    if (request_.read_prompt_logits && position < prompt_length()) {
       request_.read_prompt_logits(position, logits.first(vocab_size_));
     }
     if (++position == length()) {

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/prefix_tree.h"
 #include "engine/request.h"
 #include "engine/sequence.h"
 
@@ -25,10 +26,18 @@ class Job {
   // The prompt, and then the reply as far as it has been delivered.
   [[nodiscard]] std::span<const TokenId> tokens() const { return tokens_; }
   [[nodiscard]] int length() const { return static_cast<int>(tokens_.size()); }
+  [[nodiscard]] int prompt_length() const { return static_cast<int>(request_.prompt.size()); }
   [[nodiscard]] TokensSoFar so_far() const;
+  [[nodiscard]] Transcript transcript() const { return {request_.cache_scope, tokens_, ends_}; }
 
-  // The first tokens, whose logits it does not need, so that a cached prefix can stand for them.
-  [[nodiscard]] std::span<const TokenId> skippable() const;
+  // An end is the length at which one of its messages, its prompt or a page ends. Each query returns
+  // the nearest one, which may be the position itself. Past its last message, every position is one.
+  void add_end(int end);
+  [[nodiscard]] int end_before(int position) const;
+  [[nodiscard]] int end_after(int position) const;
+
+  // How many of the first tokens it needs no logits of, so that a cached prefix can stand for them.
+  [[nodiscard]] int skippable() const;
 
   // Whether it may yet feed another token, and need another page.
   [[nodiscard]] bool may_feed() const { return position() < positions_; }
@@ -48,6 +57,13 @@ class Job {
 
   // From now on it neither takes nor gives any.
   void leave_cache() { request_.reuse_prefix = false; }
+
+  // Whether it caches its prompt as it goes, with a mark before the last token, which then runs in
+  // a step of its own. A scored prompt is cached only at the end: its repeat computes it whole, and
+  // would differ if either had exchanged a page for the cache's.
+  [[nodiscard]] bool shares_prompt() const {
+    return request_.reuse_prefix && !request_.prompt_logprobs;
+  }
 
   // Whether it has fed its prompt, and feeds one token a step.
   [[nodiscard]] bool decodes() const { return decodes_; }
@@ -79,6 +95,7 @@ class Job {
   std::vector<TokenId> tokens_;
   std::vector<Logprobs> prompt_logprobs_;  // Until the first event.
   Sequence sequence_;
+  std::vector<int> ends_;  // Rising.
   std::set<int> cuts_;
   bool has_started_ = false;
   bool may_share_ = false;

@@ -1,10 +1,15 @@
 // The prefixes whose pages, and perhaps whose slot's state, are kept for later requests.
 #pragma once
 
+#include <algorithm>
+#include <compare>
+#include <functional>
 #include <list>
 #include <map>
 #include <optional>
 #include <span>
+#include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -12,32 +17,52 @@
 
 namespace moerun {
 
-// What the cache has of some tokens.
-struct Prefix {
-  int known = 0;                  // The first tokens, which `pages` holds.
-  std::vector<int> pages{};       // The last may go on with other tokens.
-  int usable = 0;                 // How many of those a sequence can start after.
-  std::optional<int> snapshot{};  // The slot with the state after the usable tokens.
+// A sequence's tokens, as the cache needs to know them.
+struct Transcript {
+  std::string_view scope;  // Request::cache_scope.
+  std::span<const TokenId> tokens;
+  std::span<const int> ends{};  // The lengths at which its messages end, rising.
 };
 
-// A node is the first tokens of a page, and only one that fills its page has children. A page is
-// only ever appended to, so a sequence can go on writing one that the tree holds the start of.
+// What the cache has of a transcript.
+struct Prefix {
+  int usable = 0;                 // The first tokens, which a sequence can start after.
+  std::vector<int> pages{};       // They hold those. The last may go on with other tokens.
+  std::optional<int> snapshot{};  // The slot with the state after them.
+  int known = 0;                  // The tokens that it has pages for, with or without a state.
+};
+
+// A node is a full page, or a mark: the first tokens of a page, up to where a message ended. Only
+// a full page has children. A page is only ever appended to, so a sequence can go on writing one
+// that the tree holds the start of.
+//
+// A node matches whole or not at all. So neither what is found nor what that saves can tell a
+// client that it has guessed one more token of another's prompt.
 //
 // A sequence that uses a node's page uses those of all its ancestors. So every cached page can be
 // freed, by dropping leaves.
 class PrefixTree {
  public:
-  explicit PrefixTree(CachePool& pool) : pool_(pool) {}
+  // If `needs_snapshots`, a sequence can start only where there is one.
+  PrefixTree(CachePool& pool, bool needs_snapshots)
+      : pool_(pool), needs_snapshots_(needs_snapshots) {}
 
-  // Counts as a use of what it finds. The usable tokens are those of the longest snapshot.
-  Prefix find(std::span<const TokenId> tokens);
+  // The longest prefix of up to `most` tokens. Counts as a use of what it finds.
+  Prefix find(const Transcript& transcript, int most);
 
-  // `pages` are a sequence's, and hold the tokens. Where the tree already has a full page of the
-  // same tokens, the sequence gets that one in exchange for its own.
-  void insert(std::span<const TokenId> tokens, std::span<int> pages);
+  // Adds the full pages and the ends of messages that the sequence has passed. Where the tree
+  // already has a full page of the same tokens, the sequence gets that one in exchange for its own.
+  void insert(const Transcript& transcript, Sequence& sequence);
 
-  // Also takes over a slot that has the state after the tokens.
-  void insert_snapshot(std::span<const TokenId> tokens, std::span<int> pages, int slot);
+  // Also marks where the sequence stands, for those whose first `required` tokens are the same.
+  // That many may reach past its position, to the end of that page. The mark then has the
+  // sequence's very values, and not an earlier one's for the same tokens.
+  //
+  // `take_state` is called once the mark's old snapshot is dropped, and gives the slot of its new
+  // one.
+  using StateTaker = std::function<std::optional<int>()>;
+  void mark(const Transcript& transcript, Sequence& sequence, int required,
+            const StateTaker& take_state);
 
   // Each frees the one that has gone unused longest, and returns false if there is none.
   bool evict_page();
@@ -50,28 +75,51 @@ class PrefixTree {
  private:
   static constexpr int kRoot = -1;
 
-  // The page of a node's parent, and its own tokens. Siblings are neighbours, sorted by tokens.
-  using Key = std::pair<int, std::vector<TokenId>>;
+  struct Key {
+    int parent_page = kRoot;
+    std::string scope;            // Only at the root.
+    std::vector<TokenId> tokens;  // That must match, from the start of its page.
+    int position = 0;             // That it has values up to, from the start of the sequence.
+
+    auto operator<=>(const Key&) const = default;
+  };
 
   struct Node {
     const Key* key = nullptr;
     Node* parent = nullptr;
     int page = 0;
-    int end = 0;  // The length of the prefix.
+    int required = 0;  // The length of the prefix that ends with its tokens.
     int children = 0;
     std::optional<int> snapshot{};
     std::list<Node*>::iterator age{};
+
+    // Of its page in a sequence.
+    [[nodiscard]] int index() const { return pages_for(required) - 1; }
+
+    // The greater is the better match. Of those that give as many tokens, a mark that was made for
+    // this very prompt comes first, so that a repeat reads the same values.
+    [[nodiscard]] std::pair<int, int> rank(int most) const {
+      return {std::min(key->position, most), key->position <= most ? required : 0};
+    }
   };
 
-  // The child that starts with the most of these tokens, and how many that is.
-  std::pair<Node*, int> closest_child(int parent_page, std::span<const TokenId> tokens);
-  void find_snapshot(std::span<const TokenId> tokens, Prefix& prefix);
-  Node& insert_path(std::span<const TokenId> tokens, std::span<int> pages);
+  using Path = std::vector<Node*>;  // Full pages, from the root on.
+
+  // `path` reaches at least the page before that of the last required token.
+  static Key key_of(const Transcript& transcript, const Path& path, int required, int position);
+
+  Path find_path(const Transcript& transcript);
+  std::vector<Node*> find_marks(const Transcript& transcript, const Path& path);
+  Node* find_snapshot(const Transcript& transcript, const Path& path, int most);
+  Path insert_path(const Transcript& transcript, Sequence& sequence);
+  Node& insert_node(const Transcript& transcript, const Path& path, const Sequence& sequence,
+                    int required, int position);
   void touch(Node* node);
   void drop_snapshot(Node& node);
   void erase(Node& leaf);
 
   CachePool& pool_;
+  bool needs_snapshots_;
   std::map<Key, Node> nodes_;
   std::list<Node*> by_age_;     // The least recently used first.
   std::list<Node*> snapshots_;  // Likewise. There are fewer than slots.

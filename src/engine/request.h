@@ -6,6 +6,7 @@
 #include <limits>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "backend/sampling.h"
@@ -18,11 +19,19 @@ struct Request {
   int max_tokens = std::numeric_limits<int>::max();
   std::vector<TokenId> stop_tokens{};
 
-  // Whether it may start from a cached prefix, and leave its own tokens in the cache.
+  // Whether it may start from a cached prefix, and leave its own tokens in the cache. Repeated on
+  // an idle engine that still has its prompt, it then reads the same values and runs the same
+  // steps as before, and so draws the same tokens on any backend.
   bool reuse_prefix = false;
 
-  // Lengths of the prefixes at which a later prompt may branch off, in any order. A model with
-  // recurrent or windowed layers keeps its state there. Those outside the prompt are ignored.
+  // Requests share prefixes only if their scopes are equal.
+  std::string cache_scope{};
+
+  // Lengths of the prefixes at which a later prompt may branch off, in any order. Those outside the
+  // prompt are ignored. A prompt that leaves this one anywhere else gets only whole pages of it.
+  std::vector<int> message_ends{};
+
+  // More such lengths, at which a model with recurrent or windowed layers also keeps its state.
   std::vector<int> snapshot_positions{};
 
   // If set, each token comes with its log-probability and that many of the likeliest tokens.

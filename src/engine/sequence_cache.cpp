@@ -34,15 +34,7 @@ SequenceCache::SequenceCache(Backend& backend, DeviceKind device, const Capacity
       takes_snapshots_(needs_snapshots(model, capacity)),
       most_cached_pages_(is_gpu(device) ? capacity.pages : kHostCachedPages),
       pool_(capacity),
-      tree_(pool_) {}
-
-Prefix SequenceCache::find(std::span<const TokenId> tokens) {
-  Prefix prefix = tree_.find(tokens);
-  if (!takes_snapshots_) {
-    prefix.usable = prefix.known;
-  }
-  return prefix;
-}
+      tree_(pool_, takes_snapshots_) {}
 
 int SequenceCache::pages_left_after(const Prefix& prefix, int positions) const {
   const auto already_used = static_cast<int>(
@@ -86,26 +78,23 @@ bool SequenceCache::make_room_for_page() {
   return has_room || tree_.evict_page();
 }
 
-void SequenceCache::publish(Sequence& sequence, std::span<const TokenId> tokens) {
-  tree_.insert(tokens.first(sequence.position), sequence.pages);
+void SequenceCache::mark(Sequence& sequence, const Transcript& transcript, int required) {
+  tree_.mark(transcript, sequence, required, [&]() -> std::optional<int> {
+    if (!takes_snapshots_ || !make_room_for_slot()) {
+      return std::nullopt;
+    }
+    const int spare = pool_.take_slot();
+    backend_.copy_slot(sequence.slot, spare);
+    return spare;
+  });
 }
 
-void SequenceCache::snapshot(Sequence& sequence, std::span<const TokenId> tokens) {
-  if (!takes_snapshots_ || !make_room_for_slot()) {
-    publish(sequence, tokens);
-    return;
-  }
-  const int spare = pool_.take_slot();
-  backend_.copy_slot(sequence.slot, spare);
-  tree_.insert_snapshot(tokens.first(sequence.position), sequence.pages, spare);
-}
-
-void SequenceCache::retire(Sequence& sequence, std::span<const TokenId> tokens) {
+void SequenceCache::retire(Sequence& sequence, const Transcript& transcript, int required) {
   if (takes_snapshots_) {
-    tree_.insert_snapshot(tokens.first(sequence.position), sequence.pages, sequence.slot);
+    tree_.mark(transcript, sequence, required, [&] { return sequence.slot; });
     pool_.release_pages(sequence);
   } else {
-    publish(sequence, tokens);
+    mark(sequence, transcript, required);
     discard(sequence);
   }
 }

@@ -2,8 +2,6 @@
 // where it must.
 #pragma once
 
-#include <span>
-
 #include "engine/prefix_tree.h"
 
 namespace moerun {
@@ -22,7 +20,7 @@ class SequenceCache {
   [[nodiscard]] const CachePool& pool() const { return pool_; }
 
   // Counts as a use of what it finds, and is valid until the cache changes.
-  Prefix find(std::span<const TokenId> tokens);
+  Prefix find(const Transcript& transcript, int most) { return tree_.find(transcript, most); }
 
   // The pages that could still be had after `start`; negative if they are too few for it.
   [[nodiscard]] int pages_left_after(const Prefix& prefix, int positions) const;
@@ -34,11 +32,15 @@ class SequenceCache {
   // Returns false if sequences use so many pages that it cannot reach that many positions.
   bool grow(Sequence& sequence, int positions);
 
-  // Each caches the sequence as far as it has come, which is one of `tokens` at least. `snapshot`
+  // Caches the full pages and the whole messages that the sequence has passed.
+  void publish(Sequence& sequence, const Transcript& transcript) {
+    tree_.insert(transcript, sequence);
+  }
+
+  // Each also marks where it stands, after one token at least, as PrefixTree::mark does. `mark`
   // adds its state, if that is needed and a slot can be had; `retire` does too, and ends it.
-  void publish(Sequence& sequence, std::span<const TokenId> tokens);
-  void snapshot(Sequence& sequence, std::span<const TokenId> tokens);
-  void retire(Sequence& sequence, std::span<const TokenId> tokens);
+  void mark(Sequence& sequence, const Transcript& transcript, int required);
+  void retire(Sequence& sequence, const Transcript& transcript, int required);
 
   // Ends the sequence, and caches no more of it.
   void discard(const Sequence& sequence);

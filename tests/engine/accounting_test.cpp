@@ -5,6 +5,7 @@
 
 #include <ostream>
 
+#include "generators.h"
 #include "rig.h"
 
 namespace moerun {
@@ -12,16 +13,6 @@ namespace {
 
 constexpr int kContext = 5 * kPageTokens;
 constexpr TokenId kDamaged = Rig::kVocabulary - 1;
-
-// RapidCheck's ranges start narrow and widen from case to case. These are whole from the first.
-rc::Gen<int> from_to(int lowest, int highest) {
-  return rc::gen::resize(rc::kNominalSize, rc::gen::inRange(lowest, highest + 1));
-}
-
-// It shrinks to false.
-rc::Gen<bool> one_in(int cases) {
-  return rc::gen::map(from_to(1, cases), [cases](int drawn) { return drawn == cases; });
-}
 
 // A request, and what happens before the next one.
 struct Arrival {
@@ -38,22 +29,23 @@ struct Arrival {
   bool is_damaged = false;
   int steps = 0;
   bool cancels = false;
-  int victim = 0;  // This many requests back.
+  int victim = 0;  // This many choices back.
+  int copies = 0;
 };
 
 std::ostream& operator<<(std::ostream& out, const Arrival& arrival) {
   const auto& [source, shared, own, first, reply, snapshot, stops, shuns, scores_reply,
-               scores_prompt, is_damaged, steps, cancels, victim] = arrival;
+               scores_prompt, is_damaged, steps, cancels, victim, copies] = arrival;
   return out << testing::PrintToString(std::tie(source, shared, own, first, reply, snapshot, stops,
                                                 shuns, scores_reply, scores_prompt, is_damaged,
-                                                steps, cancels, victim));
+                                                steps, cancels, victim, copies));
 }
 
 rc::Gen<Arrival> any_arrival() {
   return rc::gen::construct<Arrival>(from_to(0, 3), from_to(0, 260), from_to(1, 60), from_to(0, 2),
                                      from_to(1, 150), from_to(0, 300), one_in(2), one_in(5),
                                      one_in(20), one_in(20), one_in(12), from_to(0, 12), one_in(4),
-                                     from_to(0, 2));
+                                     from_to(0, 2), from_to(-3, 4));
 }
 
 class Crowd {
@@ -154,10 +146,14 @@ class Crowd {
     request.snapshot_positions.assign(arrival.snapshot > 0 ? 1 : 0, arrival.snapshot);
     request.top_logprobs = arrival.scores_reply ? std::optional(0) : std::nullopt;
     request.prompt_logprobs = arrival.scores_prompt;
-    const RequestId id = rig_.engine.add(request);
-    due_[id] = {as_damage_allows(prompt, reply), arrival.scores_prompt ? length - 1 : 0};
+    request.message_ends = {arrival.shared_tokens};
+    const int copies = std::max(arrival.copies, 1);
+    const RequestId first = rig_.engine.add_choices(std::vector(copies, request));
+    for (RequestId id = first; id < first + copies; ++id) {
+      due_[id] = {as_damage_allows(prompt, reply), arrival.scores_prompt ? length - 1 : 0};
+    }
     texts_.push_back(joined(prompt, reply));
-    return id;
+    return first + copies - 1;
   }
 
   Rig rig_;

@@ -132,6 +132,33 @@ TEST_P(Generation, TakesPagesAsRepliesGrowAndPreemptsTheYoungest) {
   EXPECT_EQ(engine.statistics().generated_tokens, 600);
 }
 
+TEST_P(Generation, ARequestWithManyChoicesGivesUpPlacesToOthers) {
+  engine.add_choices(std::vector(20, request_for({1}, 50)));
+  Replies replies;
+  advance(engine, replies);
+  EXPECT_EQ(engine.statistics().running, 3);
+  const RequestId first = engine.add(request_for({2}, 5));
+  const RequestId second = engine.add(request_for({3}, 5));
+  for (int step = 0; step < 7; ++step) {
+    advance(engine, replies);
+  }
+  EXPECT_EQ(replies[first].tokens, backend.reply(Tokens{2}, 5));
+  EXPECT_EQ(replies[second].tokens, backend.reply(Tokens{3}, 5));
+  replies = run_all(engine, replies);
+  for (RequestId id = 0; id < first; ++id) {
+    EXPECT_EQ(replies[id].tokens, backend.reply(Tokens{1}, 50));
+  }
+}
+
+TEST_P(Generation, RequestsTakeTurnsAtOnePlace) {
+  Engine narrow(backend, GetParam(), kCapacity, FakeBackend::model(), 1);
+  narrow.add_choices(std::vector(3, request_for({1}, 2)));
+  narrow.add_choices(std::vector(2, request_for({2}, 2)));
+  narrow.add(request_for({3}, 2));
+  run_all(narrow);
+  EXPECT_EQ(backend.prompts, (std::vector<Tokens>{{1}, {2}, {3}, {1}, {2}, {1}}));
+}
+
 Device reference_device(std::int64_t free_bytes = std::int64_t{1} << 40) {
   Device device;
   device.free_bytes = free_bytes;

@@ -79,7 +79,9 @@ class FakeBackend : public Backend {
       EXPECT_TRUE(sequence.slot < capacity_.slots && slots.insert(sequence.slot).second);
       shape.push_back(static_cast<int>(sequence.tokens.size()));
       tokens += shape.back();
-      run(sequence, result);
+    }
+    for (const StepSequence& sequence : step) {
+      run(sequence, random_bits(tokens, step.size()), result);
     }
     EXPECT_TRUE(tokens > 0 && tokens <= capacity_.step_tokens) << tokens;
     report_.routed_blocks += 1;
@@ -122,10 +124,20 @@ class FakeBackend : public Backend {
   // of every later one not finite.
   std::optional<TokenId> damaged_token;
 
+  // As on a GPU, what a position caches then depends on the shape of its step and on all the values
+  // that it read. Here any such difference changes the next token, and `reply` no longer holds.
+  bool rounds_by_shape = false;
+
  private:
   struct Cached {
     TokenId token = 0;
     bool is_spoiled = false;
+    std::uint64_t value = 0;
+  };
+
+  struct State {
+    std::uint64_t tokens = 0;  // Their hash.
+    std::uint64_t value = 0;
   };
 
   [[nodiscard]] TokenId token_after(std::uint64_t hash) const {
@@ -138,7 +150,7 @@ class FakeBackend : public Backend {
     logits[logits.size() - vocab_size_ + token] = is_spoiled ? NAN : 1;
   }
 
-  void run(const StepSequence& sequence, StepResult& result) {
+  void run(const StepSequence& sequence, std::uint64_t shape, StepResult& result) {
     const int end = sequence.position + static_cast<int>(sequence.tokens.size());
     ASSERT_LE(end, capacity_.context);
     ASSERT_EQ(std::ssize(sequence.pages), ceil_div(end, kPageTokens));
@@ -147,28 +159,32 @@ class FakeBackend : public Backend {
                        position % kPageTokens);
     };
     std::uint64_t hash = 0;
+    std::uint64_t value = 0;
     bool is_spoiled = false;
     for (int position = 0; position < sequence.position; ++position) {
       hash = random_bits(hash, cached(position).token);
+      value = random_bits(value, cached(position).value);
       is_spoiled |= cached(position).is_spoiled;
     }
     if (is_recurrent_ && sequence.position > 0) {
-      ASSERT_EQ(states_.at(sequence.slot), hash) << "at position " << sequence.position;
+      ASSERT_EQ(states_.at(sequence.slot).tokens, hash) << "at position " << sequence.position;
+      value = random_bits(value, states_.at(sequence.slot).value);
     }
     std::vector<TokenId> fed(sequence.tokens.begin(), sequence.tokens.end());
     fed[0] = fed[0] == kLastSampled ? last_sampled_.at(sequence.slot) : fed[0];
     is_spoiled |= damaged_token && std::ranges::count(fed, *damaged_token) > 0;
     int position = sequence.position;
     for (const TokenId token : fed) {
-      cached(position++) = {token, is_spoiled};
       hash = random_bits(hash, token);
+      value = rounds_by_shape ? random_bits(random_bits(value, shape), hash) : hash;
+      cached(position++) = {token, is_spoiled, value};
       if (sequence.output == StepOutput::logits) {
-        add_logits(token_after(hash), is_spoiled, result.logits);
+        add_logits(token_after(value), is_spoiled, result.logits);
       }
     }
-    states_.at(sequence.slot) = hash;
+    states_.at(sequence.slot) = {hash, value};
     if (sequence.output == StepOutput::sample) {
-      const TokenId token = last_sampled_[sequence.slot] = token_after(hash);
+      const TokenId token = last_sampled_[sequence.slot] = token_after(value);
       result.sampled.push_back(is_spoiled ? kNotFinite : token);
     }
   }
@@ -177,7 +193,7 @@ class FakeBackend : public Backend {
   int vocab_size_;
   bool is_recurrent_;
   std::vector<Cached> cache_;
-  std::vector<std::uint64_t> states_;  // [slots]
+  std::vector<State> states_;  // [slots]
   std::map<int, TokenId> last_sampled_;
   std::deque<StepResult> results_;
   BackendReport report_;

@@ -42,16 +42,17 @@ TEST_P(Reuse, ARequestThatMayNotReuseNeitherTakesNorLeaves) {
   EXPECT_EQ(reply_to(engine, request_for(counting(100), 1)).cached, 0);
 }
 
-TEST_P(Reuse, ABranchStartsExactlyAtItsSnapshotOrItsFirstNewToken) {
+TEST_P(Reuse, ABranchStartsAtASnapshotOrAWholePage) {
   rig.cached_of(counting(150), {900, 77, -3});
-  EXPECT_EQ(rig.cached_of(joined(counting(90), counting(30, 500))), recurrent ? 77 : 90);
+  EXPECT_EQ(rig.cached_of(joined(counting(90), counting(30, 500))), 77);
+  EXPECT_EQ(rig.cached_of(joined(counting(140), counting(30, 500))), recurrent ? 77 : 128);
   EXPECT_EQ(rig.cached_of(counting(160)), 150) << "the branch wrote over the first prompt";
 }
 
-TEST_P(Reuse, WithoutBoundariesTheThirdPromptStartsWhereTheSecondBranched) {
+TEST_P(Reuse, WithoutBoundariesTheThirdPromptStartsAtThePageWhereTheSecondBranched) {
   rig.cached_of(joined(counting(100), counting(20, 200)));
-  EXPECT_EQ(rig.cached_of(joined(counting(100), counting(20, 300))), recurrent ? 0 : 100);
-  EXPECT_EQ(rig.cached_of(joined(counting(100), counting(20, 400))), 100);
+  EXPECT_EQ(rig.cached_of(joined(counting(100), counting(20, 300))), recurrent ? 0 : 64);
+  EXPECT_EQ(rig.cached_of(joined(counting(100), counting(20, 400))), 64);
 }
 
 TEST_P(Reuse, TheNextTurnStartsAfterTheReply) {
@@ -60,6 +61,13 @@ TEST_P(Reuse, TheNextTurnStartsAfterTheReply) {
   // A GPU had already queued the stop token.
   EXPECT_EQ(rig.cached_of(joined(joined(counting(60), reply), {1, 2, 3})),
             device == DeviceKind::cuda ? 70 : 69);
+}
+
+TEST_P(Reuse, TheNextTurnMayWriteTheStopTokenOtherwise) {
+  const Tokens reply = rig.backend.reply(counting(60), 10);
+  reply_to(engine, reusing(request_for(counting(60), 99, {reply.back()})));
+  const Tokens next = joined(joined(counting(60), {reply.begin(), reply.end() - 1}), {1, 2, 3});
+  EXPECT_EQ(rig.cached_of(next), recurrent && device == DeviceKind::cuda ? 59 : 69);
 }
 
 TEST_P(Reuse, ACancelledPrefillIsKept) {
@@ -72,7 +80,7 @@ TEST_P(Reuse, ACancelledPrefillIsKept) {
 
 TEST_P(Reuse, RequestsThatArriveTogetherComputeTheirCommonPrefixOnce) {
   for (int index = 0; index < 4; ++index) {
-    engine.add(reusing(request_for(joined(counting(400), counting(5, 500 + index)), 3)));
+    engine.add(reusing(request_for(joined(counting(400), counting(5, 500 + index)), 3), {400}));
   }
   for (const auto& [id, reply] : run_all(engine)) {
     EXPECT_EQ(reply.cached, id == 0 ? 0 : 400);
@@ -159,11 +167,11 @@ TEST_P(Damage, ARequestThatTookSpoiledPagesIsComputedAgain) {
     engine.advance();
   }
   engine.cancel(id);
-  const Tokens good = joined(counting(120), {1, 2});
-  EXPECT_EQ(rig.cached_of(good, {}, 3), recurrent ? 0 : 120);
+  const Tokens good = joined(counting(128), {1, 2});
+  EXPECT_EQ(rig.cached_of(good, {}, 3), recurrent ? 0 : 128);
   const std::int64_t before = engine.statistics().prefilled_tokens;
   const int cached = rig.cached_of(good, {}, 3);
-  EXPECT_EQ(engine.statistics().prefilled_tokens - before, 122 - cached) << "they were still there";
+  EXPECT_EQ(engine.statistics().prefilled_tokens - before, 130 - cached) << "they were still there";
 }
 
 TEST_P(Damage, AConversationThatRunsMeanwhileKeepsItsPrefix) {
