@@ -139,7 +139,8 @@ def main() -> None:
     parser.add_argument("--prefix", type=int, default=16000, help="in tokens; default: 16000")
     options, further = parser.parse_known_args()
     command = [options.binary.resolve(), "serve", "--synthetic", options.config, "--port", "0"]
-    command += ["--device", options.device, "--parallel", str(options.streams), *further]
+    command += ["--device", options.device, "--parallel", str(options.streams)]
+    command += ["--log", "off", *further]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as server:

@@ -75,7 +75,7 @@ class Stream {
 
   nb::tuple advance() {
     constexpr std::array kKinds{"reasoning", "content", "tool_call"};
-    constexpr std::array kEndings{"", "stop", "max_tokens", "context", "cancelled"};
+    constexpr std::array kEndings{"", "stop", "stop", "stop", "max_tokens", "context", "cancelled"};
     const std::vector<ReplyEvent> events =
         released([&] { return is_cancelled_ ? reply_.cancel() : reply_.advance(); });
     const ReplyStatus& status = reply_.status();

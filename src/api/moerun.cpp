@@ -84,7 +84,7 @@ ChatPrompt prompt_of(const Runner& runner, moerun_prompt_kind kind, const char* 
     case MOERUN_PROMPT_MESSAGE: {
       Json request;
       request["messages"][0] = {{"role", "user"}, {"content", text}};
-      return runner.chat_prompt(request);
+      return runner.chat_prompt(std::move(request));
     }
     case MOERUN_PROMPT_CHAT:
       return runner.chat_prompt(blaming_caller([&] { return parse_json(text, "the request"); }));
@@ -102,7 +102,7 @@ moerun_event_kind kind_of(const ReplyEvent& piece) {
 }
 
 moerun_finish finish_of(Ending ending) {
-  if (ending == Ending::stop) {
+  if (!is_cut(ending)) {
     return MOERUN_FINISH_STOP;
   }
   return ending == Ending::max_tokens ? MOERUN_FINISH_MAX_TOKENS : MOERUN_FINISH_CONTEXT;
@@ -114,9 +114,9 @@ moerun_event event_of(moerun_event_kind kind, const ReplyEvent& piece, const Rep
           .text = piece.text.c_str(),
           .length = piece.text.size(),
           .tool = piece.name.c_str(),
-          .prompt_tokens = status.prompt_tokens,
-          .cached_tokens = status.cached_tokens,
-          .reply_tokens = status.tokens};
+          .prompt_tokens = static_cast<int32_t>(status.prompt_tokens),
+          .cached_tokens = static_cast<int32_t>(status.cached_tokens),
+          .reply_tokens = static_cast<int32_t>(status.tokens)};
 }
 
 void deliver(ReplyStream& reply, moerun_callback callback, void* user) {

@@ -25,8 +25,13 @@ struct ServeOptions : ChatOptions {
   std::string host = "127.0.0.1";
   int port = 8080;
   std::optional<std::string> api_key;
+  std::optional<std::string> api_key_file;
+  std::vector<std::string> origins;
   std::optional<int> parallel;
   int queue = 256;
+  int request_memory_mib = 256;
+  double drain_seconds = 30;
+  std::string log = "text";  // Or json, or off.
 };
 
 struct TokenizeOptions {

@@ -18,6 +18,7 @@
 #include "cli/commands.h"
 #include "engine/capacity.h"
 #include "runner/generation_config.h"
+#include "server/access.h"
 
 namespace moerun::cli {
 
@@ -167,6 +168,39 @@ inline void add_reply_flags(CLI::App& command, ChatOptions& options) {
   add_value(command, "--stop", "TEXT", "End the reply before this text; may repeat", read_stop)
       ->take_all();
   add_sampling_flags(command, options.sampling, "Sampling (default: generation_config.json)");
+}
+
+inline void add_access_flags(CLI::App& command, ServeOptions& options) {
+  add_value(command, "--api-key", "KEY", "A key that clients must send (default: $MOERUN_API_KEY)",
+            nonempty_into(options.api_key));
+  add_value(command, "--api-key-file", "FILE", "Keys, one a line; each has its own prefix cache",
+            nonempty_into(options.api_key_file));
+  const auto read_origin = [&](const std::string& value) {
+    options.origins.push_back(server::parse_origin(value));
+  };
+  add_value(command, "--allow-origin", "ORIGIN", "Let its pages call without a key; may repeat",
+            read_origin)
+      ->take_all();
+}
+
+inline void add_operating_flags(CLI::App& command, ServeOptions& options) {
+  constexpr int kLeastMib = 16;
+  constexpr double kLongestDrain = 86'400;
+  add_value(command, "--request-memory", "MIB", "For all requests and answers (default: 256)",
+            count_into(options.request_memory_mib, kLeastMib));
+  const auto read_drain = [&](const std::string& value) {
+    options.drain_seconds = number_within(value, 0.0, double{kLongestDrain});
+  };
+  add_value(command, "--drain", "SECONDS", "For open requests after SIGTERM (default: 30)",
+            read_drain);
+  const auto read_log = [&](const std::string& value) {
+    if (value != "text" && value != "json" && value != "off") {
+      fail("'{}' is not text, json or off", value);
+    }
+    options.log = value;
+  };
+  add_value(command, "--log", "FORMAT", "A line for each request: text (default), json or off",
+            read_log);
 }
 
 }  // namespace moerun::cli

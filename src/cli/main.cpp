@@ -104,19 +104,20 @@ class Program {
   void add_serve() {
     CLI::App& command = add_command(
         "serve", "Serve the OpenAI and Anthropic APIs, and a chat page",
-        "The flags for a reply and its sampling are defaults, which a request may override.\n\n"
+        "The flags for a reply and its sampling are defaults, which a request may override;\n"
+        "but -n also caps what a request may ask.\n\n"
         "  moerun serve ibm-granite/granite-3.1-1b-a400m-instruct --quantize q4");
     ServeOptions& options = serve_;
     add_value(command, "--host", "ADDRESS", "Where to listen (default: 127.0.0.1)",
               nonempty_into(options.host));
     add_value(command, "--port", "N", "The port; 0 picks a free one (default: 8080)",
               count_into(options.port, 0, kMaxPort));
-    add_value(command, "--api-key", "KEY", "The key that clients must send",
-              nonempty_into(options.api_key));
     add_value(command, "--parallel", "N", "Sequences that run together (default: 32; CPU: 16)",
               count_into(options.parallel, 1, kMaxSequences));
     add_value(command, "--queue", "N", "Further requests that may wait (default: 256)",
               count_into(options.queue, 0));
+    add_access_flags(command, options);
+    add_operating_flags(command, options);
     add_model_or_synthetic(command, options.model);
     add_reply_flags(command, options);
     command.final_callback([this] { status_ = serve(serve_); });

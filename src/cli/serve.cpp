@@ -1,10 +1,8 @@
-#include <algorithm>
 #include <cstdlib>
 
 #include "base/fail.h"
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "runner/model_text.h"
 #include "server/server.h"
 
 namespace moerun::cli {
@@ -16,43 +14,60 @@ using server::ServedModel;
 constexpr int kParallelOnGpu = 32;
 constexpr int kParallelOnCpu = 16;
 
-std::shared_ptr<ServedModel> describe(const Setup& setup, const ChatOptions& options) {
-  auto model = std::make_shared<ServedModel>(ModelText(setup, options.chat_template));
-  if (!model->chat) {
-    tell(fmt::format("warning: only /v1/completions will generate, since {}", model->why_no_chat));
+ServedModel load(const ServeOptions& options) {
+  Runner runner(options.model, options.chat_template, tell);
+  if (!runner.text().chat) {
+    tell(fmt::format("warning: only /v1/completions will generate, since {}",
+                     runner.text().why_no_chat));
   }
-  model->name = setup.model.name;
-  model->is_synthetic = options.model.synthetic.has_value();
-  model->vocab_size = setup.model.vocab_size;
-  model->bos_token = named_token(setup.folder, "bos_token");
-  model->eos_token = named_token(setup.folder, "eos_token");
-  model->defaults = static_cast<const ConversationOptions&>(options);
-  return model;
+  const bool is_on_gpu = is_gpu(runner.setup().device.kind);
+  runner.load(
+      serving_demand(options.parallel.value_or(is_on_gpu ? kParallelOnGpu : kParallelOnCpu)));
+  return {std::move(runner), static_cast<const ConversationOptions&>(options)};
 }
 
-server::LoadedModel load(const ServeOptions& options) {
-  const Setup setup(options.model, tell);
-  const std::shared_ptr<ServedModel> model = describe(setup, options);
-  const int parallel =
-      options.parallel.value_or(is_gpu(setup.device.kind) ? kParallelOnGpu : kParallelOnCpu);
-  const Capacity capacity = setup.plan(serving_demand(parallel));
-  model->parallel = std::min(parallel, capacity.slots);
-  model->context = capacity.context;
-  model->pages = capacity.pages;
-  return {setup.load_engine(capacity, model->parallel), model};
+// The variable counts only without the flags. If it is set but empty, a secret has probably failed
+// to arrive, and the server must not start open to all.
+std::vector<std::string> read_keys(const ServeOptions& options) {
+  std::vector<std::string> keys;
+  if (options.api_key_file) {
+    keys = server::parse_keys(read_file(*options.api_key_file), *options.api_key_file);
+  }
+  if (options.api_key) {
+    keys.push_back(*options.api_key);
+  }
+  const char* const variable = std::getenv("MOERUN_API_KEY");
+  return keys.empty() && variable != nullptr ? server::parse_keys(variable, "MOERUN_API_KEY")
+                                             : keys;
+}
+
+server::ServerOptions server_options(const ServeOptions& options) {
+  server::ServerOptions chosen{.host = options.host,
+                               .port = options.port,
+                               .keys = read_keys(options),
+                               .origins = options.origins,
+                               .queue = options.queue};
+  if (options.log != "off") {
+    chosen.log = options.log == "json" ? server::LogFormat::json : server::LogFormat::text;
+  }
+  chosen.limits.memory_bytes = static_cast<std::size_t>(options.request_memory_mib) << 20;
+  chosen.limits.drain = std::chrono::ceil<server::HttpLimits::Duration>(
+      std::chrono::duration<double>(options.drain_seconds));
+  return chosen;
 }
 
 }  // namespace
 
 int serve(const ServeOptions& options) {
-  server::Server server({options.host, options.port, options.api_key, options.queue});
+  const server::ServerOptions chosen = server_options(options);
+  server::Server server(chosen);
   print(fmt::format("listening on {}\n", server.url()));
-  if (!server.is_on_loopback() && !options.api_key) {
+  if (!server.is_on_loopback() && chosen.keys.empty()) {
     tell("warning: without --api-key, anyone who can reach this address can use the model");
   }
   const auto on_ready = [](const ServedModel& model) {
-    tell(fmt::format("ready: a context of {} tokens, {} at once", model.context,
-                     count_text(model.parallel, "sequence")));
+    tell(fmt::format("ready: a context of {} tokens, {} at once", model.runner.context(),
+                     count_text(model.runner.parallel(), "sequence")));
   };
   server.run([&] { return load(options); }, on_ready);
   // A load or a step cannot be interrupted, and nothing is left to save.

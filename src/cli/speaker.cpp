@@ -9,37 +9,21 @@
 namespace moerun::cli {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 std::string rate_text(std::int64_t tokens, std::chrono::duration<double> elapsed) {
   const double rate = tokens == 0 ? 0 : static_cast<double>(tokens) / elapsed.count();
   return fmt::format("{}, {:.1f} tok/s", count_text(tokens, "token"), rate);
 }
 
-struct Progress {
-  Clock::time_point start = Clock::now();
-  Clock::time_point first_token;
-  Clock::time_point last_token;
-  ReplyStatus status;
-
-  void record(const ReplyStatus& now) {
-    if (now.tokens > status.tokens) {
-      last_token = Clock::now();
-      first_token = status.tokens == 0 ? last_token : first_token;
-    }
-    status = now;
-  }
-
-  [[nodiscard]] std::string rates() const {
-    const int reused = status.cached_tokens;
-    const std::string cached =
-        reused == 0 ? "" : fmt::format("cached: {}; ", count_text(reused, "token"));
-    // The prompt's last step gives the first token, so each later token is one decode step.
-    return fmt::format("{}prefill: {}; decode: {}", cached,
-                       rate_text(status.prompt_tokens - reused, first_token - start),
-                       rate_text(status.tokens - 1, last_token - first_token));
-  }
-};
+std::string rates_of(const ReplyStatus& status) {
+  const ReplyTimes& times = status.times;
+  const std::int64_t reused = status.cached_tokens;
+  const std::string cached =
+      reused == 0 ? "" : fmt::format("cached: {}; ", count_text(reused, "token"));
+  // The prompt's last step gives the first token, so each later token is one decode step.
+  return fmt::format("{}prefill: {}; decode: {}", cached,
+                     rate_text(status.prompt_tokens - reused, times.first_token - times.queued),
+                     rate_text(status.tokens - 1, times.last_token - times.first_token));
+}
 
 Json& add_message(Json& request, const char* role, const std::string& content) {
   Json& message = request["messages"].emplace_back();
@@ -59,18 +43,12 @@ Speaker::Speaker(const ChatOptions& options, bool is_raw)
 
 ChatPrompt Speaker::prompt_for(const std::vector<Turn>& turns) const {
   Json request;
-  if (options_.think) {
-    request["chat_template_kwargs"]["enable_thinking"] = *options_.think;
-  }
-  if (options_.system) {
-    add_message(request, "system", *options_.system);
-  }
   for (std::size_t index = 0; index < turns.size(); ++index) {
     Json& message =
         add_message(request, index % 2 == 0 ? "user" : "assistant", turns[index].content);
     message["reasoning_content"] = turns[index].reasoning;
   }
-  return runner_.chat_prompt(request);
+  return runner_.chat_prompt(std::move(request), options_);
 }
 
 int Speaker::load(const Demand& demand) {
@@ -87,19 +65,16 @@ std::optional<Turn> Speaker::reply_to(const ChatPrompt& prompt) {
       (event.kind == ReplyEvent::Kind::reasoning ? turn.reasoning : turn.content) += event.text;
     }
   };
-  Progress progress;
   ReplyStream reply = runner_.reply(prompt, options_);
   try {
     while (!reply.has_ended()) {
-      const std::vector<ReplyEvent> events = reply.advance();
-      progress.record(reply.status());
-      take(events);
+      take(reply.advance());
       if (interrupted() || !view.has_reader()) {
         take(reply.cancel());
       }
     }
   } catch (const Error&) {
-    if (progress.status.tokens > 0) {
+    if (reply.status().tokens > 0) {
       view.finish();  // So that the message starts a line.
     }
     throw;
@@ -107,14 +82,14 @@ std::optional<Turn> Speaker::reply_to(const ChatPrompt& prompt) {
   view.finish();
   has_reader_ = view.has_reader();
 
-  if (progress.status.tokens == 0) {
+  if (reply.status().tokens == 0) {
     tell("interrupted during prefill");
     return std::nullopt;
   }
-  if (progress.status.ending == Ending::context) {
+  if (reply.status().ending == Ending::context) {
     tell(fmt::format("the reply filled the context of {} tokens", runner_.context()));
   }
-  tell(progress.rates());
+  tell(rates_of(reply.status()));
   return turn;
 }
 

@@ -30,8 +30,9 @@ class Job {
   [[nodiscard]] TokensSoFar so_far() const;
   [[nodiscard]] Transcript transcript() const { return {request_.cache_scope, tokens_, ends_}; }
 
-  // An end is the length at which one of its messages, its prompt or a page ends. Each query returns
-  // the nearest one, which may be the position itself. Past its last message, every position is one.
+  // An end is the length at which one of its messages, its prompt or a page ends. Each query
+  // returns the nearest one, which may be the position itself. Past its last message, every
+  // position is one.
   void add_end(int end);
   [[nodiscard]] int end_before(int position) const;
   [[nodiscard]] int end_after(int position) const;

@@ -62,7 +62,8 @@ PrefixTree::Path PrefixTree::find_path(const Transcript& transcript) {
 }
 
 // The nodes that match in the page after the path, or in the transcript's last if that is earlier.
-std::vector<PrefixTree::Node*> PrefixTree::find_marks(const Transcript& transcript, const Path& path) {
+std::vector<PrefixTree::Node*> PrefixTree::find_marks(const Transcript& transcript,
+                                                      const Path& path) {
   const int length = static_cast<int>(transcript.tokens.size());
   const int start = std::min<int>(std::ssize(path), pages_for(length) - 1) * kPageTokens;
   std::vector<Node*> marks;

@@ -5,92 +5,45 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "base/fail.h"
-#include "base/files.h"
+#include "base/json_field.h"
+#include "runner/options.h"
 
 namespace moerun {
 namespace {
 
 namespace fs = std::filesystem;
 
+// An absent file has no fields.
 class ConfigFile {
  public:
   explicit ConfigFile(const fs::path& path)
       : name_(path.string()),
-        root_(fs::exists(fs::symlink_status(path)) ? read_json_file(path) : Json::object()) {
-    if (!root_.is_object()) {
-      fail("{} must hold a JSON object", name_);
-    }
-  }
+        root_(fs::exists(fs::symlink_status(path)) ? read_json_file(path) : Json::object()) {}
 
-  // Null if the field is absent. `field` may be a path, as in "a/b".
-  [[nodiscard]] Json get(std::string_view field) const {
-    const Json::json_pointer pointer(fmt::format("/{}", field));
-    return root_.contains(pointer) ? root_.at(pointer) : Json();
-  }
-
-  [[noreturn]] void reject(std::string_view field, std::string_view expected) const {
-    fail("{}: {} must be {}, not {}", name_, field, expected, get(field).dump());
-  }
+  [[nodiscard]] Field fields() const { return Field(root_, "", name_); }
 
  private:
   std::string name_;
   Json root_;
 };
 
-bool is_whole_number(const Json& value, int lowest) {
-  return value.is_number() && value.get<double>() >= lowest &&
-         value.get<double>() <= std::numeric_limits<int>::max() &&
-         value.get<double>() == value.get<int>();
-}
-
-void add_stop_ids(const ConfigFile& file, std::string_view field, std::vector<TokenId>& tokens) {
-  // Iterating gives nothing for a null, and a lone number itself. Some configs write -1 for none.
-  for (const Json& id : file.get(field)) {
-    if (!is_whole_number(id, -1)) {
-      file.reject(field, "a token id or a list of them");
-    }
-    if (id.get<int>() >= 0) {
-      tokens.push_back(id.get<int>());
+void add_stop_ids(const Field& config, std::vector<TokenId>& tokens) {
+  for (const Field& entry : config["eos_token_id"].one_or_more()) {
+    // Some configs write -1 for none.
+    if (const TokenId id = entry.integer(-1, std::numeric_limits<TokenId>::max()); id >= 0) {
+      tokens.push_back(id);
     }
   }
 }
 
-std::optional<TokenId> named_stop_token(const ConfigFile& file, const TokenFinder& find_token) {
-  const std::string_view field =
-      file.get("eos_token").is_object() ? "eos_token/content" : "eos_token";
-  const Json text = file.get(field);
-  if (text.is_null()) {
-    return std::nullopt;
-  }
-  if (!text.is_string()) {
-    file.reject(field, "a string");
-  }
-  return find_token(text.get<std::string>());
+std::optional<TokenId> named_stop_token(const Field& token, const TokenFinder& find_token) {
+  const Field text = token.json().is_object() ? token["content"] : token;
+  return text ? find_token(text.text()) : std::nullopt;
 }
 
-SamplingRule read_sampling(const ConfigFile& file) {
-  SamplingRule rule;
-  rule.temperature = 1;
-  for (const SamplingParameter& parameter : kSamplingParameters) {
-    const Json value = file.get(parameter.name);
-    if (value.is_number() && parameter.allows(value.get<double>())) {
-      rule.*parameter.field = value.get<float>();
-    } else if (!value.is_null()) {
-      file.reject(parameter.name,
-                  fmt::format("a number from {} to {}", parameter.lowest, parameter.highest));
-    }
-  }
-  if (const Json top_k = file.get("top_k"); is_whole_number(top_k, -1)) {
-    rule.top_k = std::max(top_k.get<int>(), 0);
-  } else if (!top_k.is_null()) {
-    file.reject("top_k", "a whole number");
-  }
-  const Json do_sample = file.get("do_sample");
-  if (!do_sample.is_boolean() && !do_sample.is_null()) {
-    file.reject("do_sample", "true or false");
-  }
-  if (do_sample.is_null() || !do_sample.get<bool>()) {
+SamplingRule default_rule(const Field& config) {
+  SamplingRule rule = read_sampling(config).applied_to({.temperature = 1});
+  if (!config["do_sample"].flag_or(false)) {
     rule.temperature = 0;
   }
   return rule;
@@ -103,15 +56,15 @@ GenerationConfig read_generation_config(const fs::path& folder, const TokenFinde
   const ConfigFile generation(folder / "generation_config.json");
   const ConfigFile tokenizer(folder / "tokenizer_config.json");
   std::vector<TokenId> stops;
-  add_stop_ids(model, "eos_token_id", stops);
-  add_stop_ids(model, "text_config/eos_token_id", stops);
-  add_stop_ids(generation, "eos_token_id", stops);
-  if (const std::optional<TokenId> named = named_stop_token(tokenizer, find_token)) {
+  for (const Field& config : {model.fields(), model.fields()["text_config"], generation.fields()}) {
+    add_stop_ids(config, stops);
+  }
+  if (const auto named = named_stop_token(tokenizer.fields()["eos_token"], find_token)) {
     stops.push_back(*named);
   }
   std::ranges::sort(stops);
   stops.erase(std::ranges::unique(stops).begin(), stops.end());
-  return {read_sampling(generation), std::move(stops)};
+  return {default_rule(generation.fields()), std::move(stops)};
 }
 
 }  // namespace moerun

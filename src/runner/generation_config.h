@@ -19,8 +19,6 @@ struct SamplingParameter {
   double lowest;
   double highest;
   std::string_view meaning;
-
-  [[nodiscard]] bool allows(double value) const { return value >= lowest && value <= highest; }
 };
 
 constexpr std::array<SamplingParameter, 6> kSamplingParameters{{

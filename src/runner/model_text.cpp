@@ -1,27 +1,56 @@
 #include "runner/model_text.h"
 
+#include <nlohmann/json.hpp>
+
 #include "runner/random_number.h"
 
 namespace moerun {
+namespace {
+
+std::span<const TokenId> after_last_message(const ChatPrompt& prompt) {
+  const std::span tokens(prompt.tokens);
+  return tokens.subspan(prompt.message_ends.empty() ? tokens.size() : prompt.message_ends.back());
+}
+
+std::vector<TokenId> find_header(const ChatFormat& chat) {
+  try {
+    const Json message = {{"role", "user"}, {"content", "Hello"}};
+    const ChatPrompt prompt = chat.prompt({{"messages", Json::array({message})}});
+    return {after_last_message(prompt).begin(), after_last_message(prompt).end()};
+  } catch (const Error&) {
+    return {};  // The template may still take other conversations.
+  }
+}
+
+}  // namespace
 
 Tokenizer load_tokenizer(const Setup& setup) {
   return setup.options.synthetic ? Tokenizer::of_bytes() : Tokenizer::load(setup.folder);
 }
 
 ModelText::ModelText(const Setup& setup, const std::optional<std::string>& chat_template)
-    : tokenizer(load_tokenizer(setup)) {
-  if (!setup.options.synthetic) {
+    : is_synthetic(setup.options.synthetic), tokenizer(load_tokenizer(setup)) {
+  if (!is_synthetic) {
     config = read_generation_config(setup.folder,
                                     [this](std::string_view text) { return tokenizer.find(text); });
   }
   try {
     chat = ChatFormat::load(setup.folder, tokenizer, chat_template);
+    header = find_header(*chat);
   } catch (const Error& error) {
     if (chat_template) {
       throw;
     }
     why_no_chat = error.what();
   }
+}
+
+std::vector<int> ModelText::branch_points(const ChatPrompt& prompt) const {
+  std::vector<int> points = prompt.message_ends;
+  for (int count = common_length(after_last_message(prompt), header); count > 0; --count) {
+    points.push_back(points.back() + 1);
+  }
+  return points;
 }
 
 SamplingRule ModelText::sampling(const SamplingOptions& options) const {

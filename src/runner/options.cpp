@@ -40,6 +40,20 @@ SamplingRule SamplingOptions::applied_to(SamplingRule rule) const {
   return rule;
 }
 
+SamplingOptions read_sampling(const Field& object, SamplingOptions options) {
+  for (int index = 0; index < std::ssize(kSamplingParameters); ++index) {
+    const SamplingParameter& parameter = kSamplingParameters.at(index);
+    if (const Field value = object[parameter.name]) {
+      options.parameters[index] =
+          static_cast<float>(value.number(parameter.lowest, parameter.highest));
+    }
+  }
+  if (const Field top_k = object["top_k"]) {
+    options.top_k = std::max(top_k.integer(-1), 0);
+  }
+  return options;
+}
+
 void check_options(const ModelOptions& options, int parallel) {
   if (!is_device_name(options.device)) {
     throw BadArgument(fmt::format("'{}' is not the name of a device, such as auto, cpu or cuda:0",

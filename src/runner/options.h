@@ -5,10 +5,12 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "backend/sampling.h"
 #include "base/error.h"
+#include "base/json_field.h"
 #include "checkpoint/format.h"
 
 namespace moerun {
@@ -19,7 +21,10 @@ constexpr int kMaxSequences = 4096;
 // The fault is in what the caller passed, and not in the checkpoint or the machine.
 class BadArgument : public Error {
  public:
-  using Error::Error;
+  explicit BadArgument(const std::string& message, std::string field_path = "")
+      : Error(message), field(std::move(field_path)) {}
+
+  std::string field;  // Of a chat request, if the fault is in one.
 };
 
 // Calls `work`, whose every Error is the caller's fault.
@@ -27,6 +32,8 @@ template <class Work>
 auto blaming_caller(const Work& work) {
   try {
     return work();
+  } catch (const FieldError& error) {
+    throw BadArgument(error.what(), error.path);
   } catch (const Error& error) {
     throw BadArgument(error.what());
   }
@@ -51,10 +58,22 @@ struct SamplingOptions {
   [[nodiscard]] SamplingRule applied_to(SamplingRule rule) const;
 };
 
+// The options with those that a request or a generation_config.json has, which are all but a seed.
+SamplingOptions read_sampling(const Field& object, SamplingOptions options = {});
+
 struct ReplyOptions {
   SamplingOptions sampling;
   std::optional<int> max_tokens;
   std::vector<std::string> stops;
+  std::vector<TokenId> stop_tokens{};  // Besides the model's.
+  int copies = 1;                      // Choices for each prompt, whose seeds count up.
+  bool keeps_tokens = true;            // False to score a prompt alone. One token is still drawn.
+  bool ends_at_first_call = false;
+
+  // As a Request's.
+  std::optional<int> top_logprobs{};
+  bool prompt_logprobs = false;
+  std::string cache_scope{};
 };
 
 struct ConversationOptions : ReplyOptions {

@@ -2,15 +2,37 @@
 
 #include <algorithm>
 #include <iterator>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/interruption.h"
 
 namespace moerun {
+namespace {
+
+bool has_system_message(const Field& messages) {
+  return std::ranges::any_of(messages.items(), [](const Field& message) {
+    return message["role"].text() == "system" || message["role"].text() == "developer";
+  });
+}
+
+void add_defaults(Json& request, const ConversationOptions& defaults) {
+  const Field fields(request);
+  if (defaults.system && fields["messages"] && !has_system_message(fields["messages"])) {
+    Json& messages = request["messages"];
+    messages.insert(messages.begin(), Json{{"role", "system"}, {"content", *defaults.system}});
+  }
+  if (defaults.think && !fields["reasoning_effort"] &&
+      !fields["chat_template_kwargs"]["enable_thinking"]) {
+    request["chat_template_kwargs"]["enable_thinking"] = *defaults.think;
+  }
+}
+
+}  // namespace
 
 Runner::Runner(const ModelOptions& options, const std::optional<std::string>& chat_template,
                Teller tell)
-    : setup_(options, std::move(tell)), text_(setup_, chat_template) {}
+    : setup_(options, std::move(tell)), text_(std::make_shared<ModelText>(setup_, chat_template)) {}
 
 Runner Runner::open(const ModelOptions& options, const std::optional<std::string>& chat_template,
                     int parallel) {
@@ -22,30 +44,37 @@ Runner Runner::open(const ModelOptions& options, const std::optional<std::string
 
 void Runner::load(const Demand& demand) {
   const Capacity capacity = setup_.plan(demand);
-  engine_ =
-      std::make_shared<SharedEngine>(setup_.load_engine(capacity, std::max(demand.parallel, 1)));
+  run_on(setup_.load_engine(capacity, std::max(demand.parallel, 1)), capacity, demand);
+}
+
+void Runner::run_on(LoadedEngine loaded, const Capacity& capacity, const Demand& demand) {
+  engine_ = std::make_shared<SharedEngine>(std::move(loaded));
+  capacity_ = capacity;
+  parallel_ = std::clamp(demand.parallel, 1, capacity.slots);
   reuses_prefixes_ = demand.parallel > 0;
-  context_ = capacity.context;
 }
 
 std::vector<TokenId> Runner::tokenize(std::string_view text, bool add_special) const {
-  return blaming_caller([&] { return text_.tokenizer.encode(text, add_special); });
+  return blaming_caller([&] { return text_->tokenizer.encode(text, add_special); });
 }
 
 std::string Runner::detokenize(std::span<const TokenId> tokens) const {
   blaming_caller([&] { check_token_ids(tokens, setup_.model.vocab_size, "the list"); });
-  return text_.tokenizer.decode(tokens);
+  return text_->tokenizer.decode(tokens);
 }
 
 void Runner::require_template() const {
-  if (!text_.chat) {
-    throw Error(text_.why_no_chat);
+  if (!text_->chat) {
+    throw Error(text_->why_no_chat);
   }
 }
 
-ChatPrompt Runner::chat_prompt(const Json& request) const {
+ChatPrompt Runner::chat_prompt(Json request, const ConversationOptions& defaults) const {
   require_template();
-  return checked(blaming_caller([&] { return text_.chat->prompt(request); }));
+  return checked(blaming_caller([&] {
+    add_defaults(request, defaults);
+    return text_->chat->prompt(request);
+  }));
 }
 
 ChatPrompt Runner::raw_prompt(std::string_view text) const {
@@ -64,23 +93,41 @@ ChatPrompt Runner::checked(ChatPrompt prompt) const {
 }
 
 void Runner::check_prompt(std::span<const TokenId> tokens) const {
-  blaming_caller([&] { moerun::check_prompt(tokens, context_, setup_.model.vocab_size); });
+  blaming_caller([&] { moerun::check_prompt(tokens, context(), setup_.model.vocab_size); });
 }
 
-ReplyStream Runner::reply(const ChatPrompt& prompt, const ReplyOptions& options) const {
-  check_options(options);
+Request Runner::request_for(const ChatPrompt& prompt, const ReplyOptions& options) const {
   check_prompt(prompt.tokens);
   Request request;
   request.prompt = prompt.tokens;
-  request.sampling = text_.sampling(options.sampling);
-  request.max_tokens = options.max_tokens.value_or(kMaxContext);
-  request.stop_tokens = text_.config.stop_tokens;
-  std::ranges::copy(prompt.stop_tokens, std::back_inserter(request.stop_tokens));
+  request.max_tokens = options.keeps_tokens ? options.max_tokens.value_or(kMaxContext) : 1;
+  for (const auto* tokens :
+       {&text_->config.stop_tokens, &prompt.stop_tokens, &options.stop_tokens}) {
+    std::ranges::copy(*tokens, std::back_inserter(request.stop_tokens));
+  }
+  request.top_logprobs = options.top_logprobs;
+  request.prompt_logprobs = options.prompt_logprobs;
   if (reuses_prefixes_) {
     request.reuse_prefix = true;
+    request.cache_scope = options.cache_scope;
+    request.message_ends = text_->branch_points(prompt);
     request.snapshot_positions = prompt.snapshots;
   }
-  return {engine_, std::move(request), ReplyParser(text_.tokenizer, prompt.reply, options.stops)};
+  return request;
+}
+
+ReplyStream Runner::reply(std::span<const ChatPrompt> prompts, const ReplyOptions& options) const {
+  check_options(options);
+  const SamplingRule rule = text_->sampling(options.sampling);
+  std::vector<Request> choices;
+  for (const ChatPrompt& prompt : prompts) {
+    Request request = request_for(prompt, options);
+    request.sampling = rule;
+    for (int copy = 0; copy < options.copies; ++copy) {
+      choices.emplace_back(request).sampling.seed += copy;
+    }
+  }
+  return {engine_, text_, std::move(choices), prompts.front().reply, options};
 }
 
 void Runner::score(std::span<const TokenId> tokens, float* logprobs, float* logits) const {
@@ -94,12 +141,12 @@ void Runner::score(std::span<const TokenId> tokens, float* logprobs, float* logi
       std::ranges::copy(row, logits + position * row.size());
     };
   }
-  RunningRequest running(engine_, std::move(request));
-  Events events;
-  while (events.tokens.empty()) {
+  RunningRequest running(engine_, {std::move(request)});
+  while (!running.has_tokens()) {
     check_interruption();
-    events = running.poll();
+    running.step();
   }
+  const Events events = running.take().events;
   require_finite(events.tokens.front());
   if (logprobs != nullptr) {
     std::ranges::transform(events.tokens.front().prompt_logprobs, logprobs, &Logprobs::chosen);

@@ -15,6 +15,8 @@
 
 namespace moerun {
 
+// The one path from a request to a reply, for the server, the commands and the libraries.
+//
 // Once it is loaded, any number of threads may use it. Its methods throw a BadArgument for what the
 // caller got wrong.
 class Runner {
@@ -26,12 +28,19 @@ class Runner {
   static Runner open(const ModelOptions& options, const std::optional<std::string>& chat_template,
                      int parallel);
 
-  // Loads the weights, which `context`, `reply` and `score` need.
+  // Loads the weights, which all but prompts and tokens need.
   void load(const Demand& demand);
 
+  // In place of `load`, takes an engine that was made for this capacity and demand.
+  void run_on(LoadedEngine loaded, const Capacity& capacity, const Demand& demand);
+
   [[nodiscard]] const Setup& setup() const { return setup_; }
-  [[nodiscard]] const SamplingRule& default_sampling() const { return text_.config.sampling; }
-  [[nodiscard]] int context() const { return context_; }
+  [[nodiscard]] const ModelText& text() const { return *text_; }
+  [[nodiscard]] const SamplingRule& default_sampling() const { return text_->config.sampling; }
+  [[nodiscard]] const Capacity& capacity() const { return capacity_; }
+  [[nodiscard]] int context() const { return capacity_.context; }
+  [[nodiscard]] int parallel() const { return parallel_; }
+  [[nodiscard]] SharedEngine& engine() const { return *engine_; }
 
   [[nodiscard]] std::vector<TokenId> tokenize(std::string_view text, bool add_special) const;
 
@@ -41,15 +50,22 @@ class Runner {
   // Throws the Error that says why the model cannot chat, if it cannot.
   void require_template() const;
 
-  // `request` is as for ChatFormat::prompt.
-  [[nodiscard]] ChatPrompt chat_prompt(const Json& request) const;
+  // `request` is as for ChatFormat::prompt. Where it has no system message, or says nothing of
+  // thinking, the defaults do.
+  [[nodiscard]] ChatPrompt chat_prompt(Json request,
+                                       const ConversationOptions& defaults = {}) const;
   [[nodiscard]] ChatPrompt raw_prompt(std::string_view text) const;
 
   // Throws unless these tokens can run.
   void check_prompt(std::span<const TokenId> tokens) const;
 
-  // Queues the reply, which may outlive the runner.
-  [[nodiscard]] ReplyStream reply(const ChatPrompt& prompt, const ReplyOptions& options) const;
+  // Queues the reply, which may outlive the runner. The choices of each prompt stand together, and
+  // all are read in the first prompt's format.
+  [[nodiscard]] ReplyStream reply(std::span<const ChatPrompt> prompts,
+                                  const ReplyOptions& options) const;
+  [[nodiscard]] ReplyStream reply(const ChatPrompt& prompt, const ReplyOptions& options) const {
+    return reply({&prompt, 1}, options);
+  }
 
   // Writes the log-probability of each token but the first, and the [tokens, vocab_size] logits
   // that follow each token. Either may be null. Checks for an interruption between steps.
@@ -57,10 +73,12 @@ class Runner {
 
  private:
   [[nodiscard]] ChatPrompt checked(ChatPrompt prompt) const;
+  [[nodiscard]] Request request_for(const ChatPrompt& prompt, const ReplyOptions& options) const;
 
   Setup setup_;
-  ModelText text_;
-  int context_ = 0;
+  std::shared_ptr<const ModelText> text_;
+  Capacity capacity_;
+  int parallel_ = 1;
   bool reuses_prefixes_ = false;
   std::shared_ptr<SharedEngine> engine_;
 };

@@ -1,6 +1,6 @@
 find_package(Boost 1.74 CONFIG REQUIRED)
 
-moerun_library(moerun_http SOURCES http.cpp LINKS moerun_base)
+moerun_library(moerun_http SOURCES http.cpp memory_budget.cpp LINKS moerun_base)
 target_link_libraries(moerun_http PRIVATE Boost::headers)
 target_compile_definitions(moerun_http PRIVATE BOOST_ASIO_NO_DEPRECATED)
 
@@ -9,9 +9,11 @@ file(READ page.html MOERUN_PAGE)
 configure_file(page.h.in ${PROJECT_BINARY_DIR}/generated/server/page.h @ONLY)
 
 moerun_library(moerun_server
-  SOURCES access.cpp api_error.cpp engine_thread.cpp generation.cpp jobs.cpp json.cpp metrics.cpp
-          reply.cpp request_body.cpp server.cpp api/chat_completions.cpp api/completions.cpp
-          api/messages.cpp api/queries.cpp api/responses.cpp api/responses_reply.cpp
+  SOURCES access.cpp api_error.cpp conversation.cpp generation.cpp job.cpp jobs.cpp json.cpp
+          metrics.cpp reading.cpp refused_fields.cpp reply.cpp request_body.cpp request_log.cpp
+          request_memory.cpp routes.cpp server.cpp api/chat_completions.cpp api/choices_reply.cpp
+          api/completions.cpp api/messages.cpp api/messages_reply.cpp api/queries.cpp
+          api/responses.cpp api/responses_reply.cpp
   LINKS moerun_http moerun_runner)
 target_include_directories(moerun_server PRIVATE ${PROJECT_BINARY_DIR}/generated)
 

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json_field.h"
+#include "runner/options.h"
 #include "server/json.h"
 
 namespace moerun::server {
@@ -57,8 +58,12 @@ ApiError current_api_error() {
     return error;
   } catch (const FieldError& error) {
     return {400, error.what(), error.path};
+  } catch (const BadArgument& error) {
+    return {400, error.what(), error.field};
   } catch (const Error& error) {
     return {400, error.what()};
+  } catch (const std::bad_alloc&) {
+    return {429, kBudgetSpent};
   } catch (const std::exception& error) {
     return {500, error.what()};
   }

@@ -5,14 +5,25 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "runner/generation_config.h"
+#include "base/interruption.h"
+#include "text/utf8.h"
 
 namespace moerun::server {
 namespace {
 
-constexpr int kMaxChoices = 1024;
 constexpr std::size_t kMaxStops = 64;
 constexpr std::size_t kMaxStopBytes = 1024;
+constexpr std::size_t kMaxSaltBytes = 1024;
+
+// A text is tried in pieces of this size if it has more than 8 bytes for each token of the context.
+constexpr std::size_t kPieceBytes = 64 << 10;
+constexpr std::size_t kMostUntriedBytes = 2 << 20;
+
+// The first that the request has.
+Field first_of(const Field& body, std::initializer_list<std::string_view> names) {
+  const auto* name = std::ranges::find_if(names, [&](auto one) { return bool(body[one]); });
+  return body[name == names.end() ? *names.begin() : *name];
+}
 
 // Nothing for -1, which asks for any.
 std::optional<std::uint64_t> read_seed(const Field& seed) {
@@ -23,175 +34,161 @@ std::optional<std::uint64_t> read_seed(const Field& seed) {
   return asks_for_any ? std::nullopt : std::optional(seed.json().get<std::uint64_t>());
 }
 
-// The request's choices, over those of the server's flags.
-SamplingOptions read_sampling(SamplingOptions options, const Field& body) {
-  for (int index = 0; index < std::ssize(kSamplingParameters); ++index) {
-    const SamplingParameter& parameter = kSamplingParameters.at(index);
-    if (const Field value = body[parameter.name]) {
-      options.parameters[index] =
-          static_cast<float>(value.number(parameter.lowest, parameter.highest));
-    }
-  }
-  if (const Field top_k = body["top_k"]) {
-    options.top_k = std::max(top_k.integer(-1), 0);
-  }
-  if (const Field seed = body["seed"]) {
-    options.seed = read_seed(seed);
-  }
-  return options;
-}
-
 std::vector<std::string> read_stops(const Field& field) {
+  const std::string limits =
+      fmt::format("takes up to {} strings of {} bytes", kMaxStops, kMaxStopBytes);
+  if (field.json().size() > kMaxStops) {
+    field.reject(limits);
+  }
   std::vector<std::string> stops;
   for (const Field& stop : field.one_or_more()) {
-    stops.push_back(stop.text());
-    if (stops.size() > kMaxStops || stops.back().size() > kMaxStopBytes) {
-      field.reject(fmt::format("takes up to {} strings of {} bytes", kMaxStops, kMaxStopBytes));
+    if (stop.text().size() > kMaxStopBytes) {
+      field.reject(limits);
     }
+    stops.push_back(stop.text());
   }
+  std::erase(stops, "");
   return stops;
 }
 
-bool has_system_message(const Field& messages) {
-  return std::ranges::any_of(messages.items(), [](const Field& message) {
-    return message["role"].text() == "system" || message["role"].text() == "developer";
-  });
+std::vector<TokenId> read_stop_tokens(const ServedModel& model, const Field& list) {
+  if (list.json().size() > kMaxStops) {
+    list.reject(fmt::format("takes up to {} token ids", kMaxStops));
+  }
+  return list ? token_ids(model, list) : std::vector<TokenId>();
+}
+
+// Nothing for llama.cpp's -1.
+std::optional<int> read_limit(const Field& body, std::string_view own_name) {
+  if (const Field limit =
+          first_of(body, {own_name, "max_completion_tokens", "max_tokens", "max_output_tokens"})) {
+    return limit.integer(0);
+  }
+  const int limit = body["n_predict"] ? body["n_predict"].integer(-1) : -1;
+  return limit < 0 ? std::nullopt : std::optional(limit);
+}
+
+std::string read_scope(const ApiRequest& request) {
+  const Field salt = request.body["cache_salt"];
+  if (salt && salt.text().size() > kMaxSaltBytes) {
+    salt.reject(fmt::format("takes up to {} bytes", kMaxSaltBytes));
+  }
+  return fmt::format("{}:{}", request.key, salt.text_or(""));
+}
+
+[[noreturn]] void refuse_length(const ServedModel& model, std::size_t tokens) {
+  const std::string message =
+      fmt::format("prompt is too long: {} tokens > {} maximum", tokens, model.runner.context());
+  throw ApiError(400, message, "", kOverflowCode);
+}
+
+// Its first bytes, up to the end of a character.
+std::string_view first_piece(std::string_view text) {
+  std::size_t length = std::min(text.size(), kPieceBytes);
+  while (length < text.size() && is_continuation(text[length])) {
+    ++length;
+  }
+  return text.substr(0, length);
 }
 
 }  // namespace
+
+void ApiRequest::need(std::size_t bytes) const {
+  check_interruption();
+  reserve(memory, memory.bytes() + bytes);
+}
+
+ReplyOptions read_options(const ApiRequest& request, std::string_view limit_name) {
+  const Field& body = request.body;
+  ReplyOptions options = static_cast<const ReplyOptions&>(request.model.defaults);
+  options.sampling = read_sampling(body, options.sampling);
+  if (const Field seed = body["seed"]) {
+    options.sampling.seed = read_seed(seed);
+  }
+  if (const std::optional<int> limit = read_limit(body, limit_name)) {
+    options.max_tokens = std::clamp(*limit, 1, options.max_tokens.value_or(kMaxContext));
+    options.keeps_tokens = *limit > 0;
+  }
+  if (const Field stops = first_of(body, {"stop_sequences", "stop"})) {
+    options.stops = read_stops(stops);
+  }
+  options.stop_tokens = read_stop_tokens(request.model, body["stop_token_ids"]);
+  options.cache_scope = read_scope(request);
+  return options;
+}
 
 void require_fit(const ServedModel& model, const std::vector<TokenId>& prompt) {
   if (prompt.empty()) {
     throw ApiError(400, "the prompt is empty");
   }
-  if (std::ssize(prompt) > model.context) {
-    const std::string message =
-        fmt::format("prompt is too long: {} tokens > {} maximum", prompt.size(), model.context);
-    throw ApiError(400, message, "", kOverflowCode);
+  if (std::ssize(prompt) > model.runner.context()) {
+    refuse_length(model, prompt.size());
   }
 }
 
-Generation raw_generation(const ServedModel& model, const Field& body, const ReplyBounds& bounds,
-                          const std::vector<std::vector<TokenId>>& prompts, int copies) {
-  const ConversationOptions& defaults = model.defaults;
-  const int limit = bounds.max_tokens ? bounds.max_tokens.integer(0)
-                                      : defaults.max_tokens.value_or(model.context);
-  if (std::ssize(prompts) * copies > kMaxChoices) {
-    throw ApiError(400, fmt::format("a request may ask for at most {} choices", kMaxChoices));
+void require_room_for(const ServedModel& model, const std::vector<std::string_view>& texts) {
+  const std::size_t context = model.runner.context();
+  std::size_t bytes = 0;
+  for (const std::string_view text : texts) {
+    bytes += text.size();
   }
-  Generation generation;
-  generation.stops = bounds.stop ? read_stops(bounds.stop) : defaults.stops;
-  generation.copies = copies;
-  generation.keeps_tokens = limit > 0;
-  Request request;
-  request.sampling = model.sampling(read_sampling(defaults.sampling, body));
-  request.max_tokens = std::clamp(limit, 1, model.context);
-  request.stop_tokens = model.config.stop_tokens;
-  request.reuse_prefix = true;
-  for (const std::vector<TokenId>& prompt : prompts) {
-    generation.prompt_tokens += std::ssize(prompt);
-    request.prompt = prompt;
-    for (int copy = 0; copy < copies; ++copy) {
-      generation.choices.emplace_back(request).sampling.seed += copy;
+  if (bytes <= std::clamp(8 * context, kPieceBytes, kMostUntriedBytes)) {
+    return;
+  }
+  std::size_t tokens = 0;
+  std::size_t tried = 0;
+  for (std::string_view rest : texts) {
+    while (!rest.empty()) {
+      check_interruption();
+      const std::string_view piece = first_piece(rest);
+      rest.remove_prefix(piece.size());
+      tried += piece.size();
+      tokens += model.runner.tokenize(piece, /*add_special=*/false).size();
+      // Cuts add a few tokens, and a template may leave some text out.
+      if (tokens > 2 * context && tried >= kPieceBytes) {
+        refuse_length(model, tokens * bytes / tried);
+      }
     }
   }
-  return generation;
 }
 
-ChatPrompt chat_prompt(const ServedModel& model, Json conversation) {
-  if (!model.chat) {
-    throw ApiError(400,
-                   "this model has no usable chat template: use /v1/completions, or start the "
-                   "server with --chat-template");
-  }
-  const ConversationOptions& defaults = model.defaults;
-  const Field fields(conversation);
-  // As everywhere else, null means absent.
-  if (Json& variables = conversation["chat_template_kwargs"]; variables.is_object()) {
-    for (auto member = variables.begin(); member != variables.end();) {
-      member = member->is_null() ? variables.erase(member) : std::next(member);
-    }
-  }
-  if (defaults.system && fields["messages"] && !has_system_message(fields["messages"])) {
-    Json& messages = conversation["messages"];
-    messages.insert(messages.begin(), Json{{"role", "system"}, {"content", *defaults.system}});
-  }
-  if (defaults.think && !fields["reasoning_effort"] &&
-      !fields["chat_template_kwargs"]["enable_thinking"]) {
-    conversation["chat_template_kwargs"]["enable_thinking"] = *defaults.think;
-  }
-  return model.chat->prompt(conversation);
-}
-
-Generation chat_generation(const ServedModel& model, const Field& body, const ReplyBounds& bounds,
-                           const ChatPrompt& prompt, int copies) {
-  require_fit(model, prompt.tokens);
-  Generation generation = raw_generation(model, body, bounds, {prompt.tokens}, copies);
-  generation.format = prompt.reply;
-  generation.ends_at_first_call = !body["parallel_tool_calls"].flag_or(true);
-  for (Request& choice : generation.choices) {
-    choice.snapshot_positions = prompt.snapshots;
-    std::ranges::copy(prompt.stop_tokens, std::back_inserter(choice.stop_tokens));
-  }
-  return generation;
-}
-
-bool allows_tools(const Field& tool_choice) {
-  if (!tool_choice) {
-    return true;
-  }
-  const std::string kind = (tool_choice.is_text() ? tool_choice : tool_choice["type"]).text();
-  if (kind != "auto" && kind != "none") {
-    tool_choice.reject(fmt::format("other than auto or none {}", kUnconstrained));
-  }
-  return kind == "auto";
-}
-
-void require_plain_text(const Field& format) {
-  if (format && format["type"].text() != "text") {
-    format.reject(fmt::format("other than text, such as a JSON schema, {}", kUnconstrained));
-  }
-}
-
-Json text_part(const std::string& text) {
-  return {{"type", "text"}, {"text", text}};
-}
-
-Json function_tool(const std::string& name, const std::string& description, const Json& schema) {
-  Json function = {{"name", name}};
-  if (!description.empty()) {
-    function["description"] = description;
-  }
-  if (!schema.is_null()) {
-    function["parameters"] = schema;
-  }
-  return {{"type", "function"}, {"function", std::move(function)}};
-}
-
-Json function_call(const std::string& id, const std::string& name, const Json& arguments) {
-  Json function = {{"name", name}, {"arguments", arguments}};
-  return {{"id", id}, {"type", "function"}, {"function", std::move(function)}};
-}
-
-Json tool_message(const std::string& call_id, Json content) {
-  return {{"role", "tool"}, {"tool_call_id", call_id}, {"content", std::move(content)}};
+std::vector<TokenId> tokenize_text(const ApiRequest& request, const std::string& text) {
+  const std::size_t before = request.memory.bytes();
+  request.need(memory_to_tokenize(text.size()));
+  std::vector<TokenId> tokens =
+      request.model.runner.tokenize(text, request.body["add_special_tokens"].flag_or(true));
+  request.memory.resize(before + tokens.capacity() * sizeof(TokenId));
+  return tokens;
 }
 
 std::vector<TokenId> token_ids(const ServedModel& model, const Field& list) {
   if (!list.is_list()) {
     list.reject("must be a list of token ids");
   }
+  const int highest = model.runner.setup().model.vocab_size - 1;
   std::vector<TokenId> tokens;
-  for (const Field& id : list.items()) {
-    tokens.push_back(id.integer(0, model.vocab_size - 1));
+  tokens.reserve(list.json().size());
+  // `items` would hold a field for each, which takes twenty times the memory.
+  for (const Json& id : list.json()) {
+    const bool is_plain = id.is_number_unsigned() && id.get<std::uint64_t>() <= unsigned(highest);
+    tokens.push_back(
+        is_plain
+            ? id.get<TokenId>()
+            : Field(id, fmt::format("{}[{}]", list.path(), tokens.size())).integer(0, highest));
   }
   return tokens;
 }
 
-std::string text_of(const ServedModel& model, const std::vector<TokenId>& tokens) {
-  std::vector<TokenId> shown(tokens.size());
-  std::ranges::transform(tokens, shown.begin(), [&](TokenId token) { return model.shown(token); });
-  return valid_text(model.tokenizer.decode(shown));
+std::string text_of(const ApiRequest& request, const std::vector<TokenId>& tokens) {
+  const ModelText& text = request.model.runner.text();
+  std::vector<TokenId> shown;
+  std::size_t written = 0;
+  for (const TokenId token : tokens) {
+    shown.push_back(text.shown(token));
+    written += most_json_bytes(text.tokenizer.bytes_of(shown.back()));
+  }
+  request.need(4 * written);  // The text and its JSON, each in a string that grows.
+  return text.tokenizer.decode(shown);
 }
 
 }  // namespace moerun::server

@@ -12,13 +12,14 @@ namespace {
 
 using Tcp = asio::ip::tcp;
 
-constexpr int kWorkers = 4;
 constexpr auto kLastSends = std::chrono::milliseconds(50);
 constexpr auto kAcceptPause = std::chrono::milliseconds(100);
 
 }  // namespace
 
 struct HttpServer::Parts {
+  explicit Parts(const HttpLimits& limits) : commons(limits) {}
+
   void listen(const std::string& host, int port) {
     asio::ip::basic_resolver<Tcp, Executor> resolver(loop.get_executor());
     const auto found = resolver.resolve(host, std::to_string(port), Tcp::resolver::passive);
@@ -34,23 +35,53 @@ struct HttpServer::Parts {
   }
 
   void accept() {
-    if (commons.connections >= commons.limits.connections) {
-      accept_later();
+    if (std::ssize(commons.connections) >= commons.limits.connections) {
+      acceptor.async_wait(Socket::wait_read, [this](ErrorCode) {
+        const bool is_full = std::ssize(commons.connections) >= commons.limits.connections;
+        is_full ? make_room() : accept();
+      });
       return;
     }
     acceptor.async_accept([this](ErrorCode error, Socket socket) {
-      if (error) {
-        accept_later();  // The process may be out of files.
-        return;
+      if (error == asio::error::no_descriptors) {
+        make_room();
+      } else if (error) {
+        accept_later();
+      } else {
+        std::make_shared<Connection>(std::move(socket), commons)->start();
+        accept();
       }
-      std::make_shared<Connection>(std::move(socket), commons)->start();
-      accept();
     });
+  }
+
+  // Closes the connection that has been quiet longest, if that is long enough.
+  void make_room() {
+    const auto oldest = std::ranges::min_element(commons.connections, {}, &Connection::quiet_since);
+    if (oldest != commons.connections.end() &&
+        (*oldest)->quiet_since() <= Clock::now() - commons.limits.quiet) {
+      (*oldest)->close();
+      accept();
+    } else {
+      accept_later();
+    }
   }
 
   void accept_later() {
     pause.expires_after(kAcceptPause);
     pause.async_wait([this](ErrorCode) { accept(); });
+  }
+
+  void await_signal() {
+    signals.async_wait([this](ErrorCode, int number) {
+      if (number != SIGTERM || commons.is_draining || commons.open_requests == 0) {
+        loop.stop();
+      }
+      if (!std::exchange(commons.is_draining, true)) {
+        drain.expires_after(commons.limits.drain);
+        drain.async_wait([this](ErrorCode) { loop.stop(); });
+        await_signal();
+      }
+    });
   }
 
   HttpCommons commons;
@@ -59,12 +90,15 @@ struct HttpServer::Parts {
   asio::basic_socket_acceptor<Tcp, Executor> acceptor{loop.get_executor()};
   Tcp::endpoint endpoint;
   Timer pause{loop.get_executor()};
-  asio::thread_pool workers{kWorkers};
+  Timer drain{loop.get_executor()};
+
+  // By Lane. Large requests take much memory to read, and so are read one at a time.
+  std::array<asio::thread_pool, 3> workers{asio::thread_pool(3), asio::thread_pool(1),
+                                           asio::thread_pool(1)};
 };
 
 HttpServer::HttpServer(const std::string& host, int port, const HttpLimits& limits)
-    : parts_(std::make_unique<Parts>()) {
-  parts_->commons.limits = limits;
+    : parts_(std::make_unique<Parts>(limits)) {
   try {
     parts_->listen(host, port);
   } catch (const boost::system::system_error& error) {
@@ -88,15 +122,25 @@ bool HttpServer::is_on_loopback() const {
   return parts_->endpoint.address().is_loopback();
 }
 
+const MemoryBudget& HttpServer::budget() const {
+  return parts_->commons.budget;
+}
+
+bool HttpServer::is_draining() const {
+  return parts_->commons.is_draining;
+}
+
 void HttpServer::run(HttpHandler& handler) {
   parts_->commons.handler = &handler;
-  parts_->signals.async_wait([this](ErrorCode, int) { stop(); });
+  parts_->await_signal();
   parts_->accept();
   parts_->loop.run();
 }
 
 void HttpServer::flush() {
   parts_->acceptor.close();
+  parts_->commons.is_draining = true;
+  parts_->commons.is_flushing = true;
   parts_->loop.restart();
   parts_->loop.run_for(kLastSends);
 }
@@ -109,8 +153,8 @@ void HttpServer::post(Task task) {
   asio::post(parts_->loop, std::move(task));
 }
 
-void HttpServer::offload(std::function<Task()> work) {
-  asio::post(parts_->workers,
+void HttpServer::offload(Lane lane, std::function<Task()> work) {
+  asio::post(parts_->workers.at(static_cast<int>(lane)),
              [&loop = parts_->loop, work = std::move(work)] { asio::post(loop, work()); });
 }
 

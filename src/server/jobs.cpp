@@ -1,186 +1,85 @@
 #include "server/jobs.h"
 
-#include <algorithm>
+#include "server/request_log.h"
 
 namespace moerun::server {
 
-using Kind = ReplyEvent::Kind;
-
-struct Jobs::Choice {
-  Ticket ticket;
-  ReplyParser parser;
-  bool has_called = false;
-  int silent_tokens = 0;  // Since the last piece. They count as of the next one's kind.
-};
-
-struct Jobs::Job {
-  // Reads a token's text, and decides whether the choice ends with it.
-  void read(Delta& delta) {
-    Choice& choice = choices.at(delta.choice);
-    const Finish finish = delta.event.finish;
-    if (delta.keeps_token && finish != Finish::stop_token) {
-      delta.pieces = choice.parser.add(model.shown(delta.event.token));
-    }
-    const bool ends = finish != Finish::no || choice.parser.stopped();
-    if (ends) {
-      std::ranges::move(choice.parser.finish(), std::back_inserter(delta.pieces));
-    }
-    const auto call = std::ranges::find(delta.pieces, Kind::tool_call, &ReplyEvent::kind);
-    choice.has_called = choice.has_called || call != delta.pieces.end();
-    if (choice.has_called && generation.ends_at_first_call) {
-      delta.pieces.erase(call + 1, delta.pieces.end());
-      delta.ending = Ending::tool_calls;
-    } else if (ends) {
-      delta.ending = ending_of(choice, delta);
-      delta.stop_string = choice.parser.stop_string().value_or("");
-    }
-  }
-
-  static Ending ending_of(const Choice& choice, const Delta& delta) {
-    if (choice.has_called) {
-      return Ending::tool_calls;
-    }
-    if (choice.parser.stop_string()) {
-      return Ending::stop_string;
-    }
-    const bool stopped = delta.event.finish == Finish::stop_token || choice.parser.stopped();
-    return stopped && delta.keeps_token ? Ending::stop_token : Ending::length;
-  }
-
-  void count(const Delta& delta) {
-    Choice& choice = choices.at(delta.choice);
-    reply().usage.completion += delta.keeps_token ? 1 : 0;
-    ++choice.silent_tokens;
-    if (!delta.pieces.empty()) {
-      const int tokens = std::exchange(choice.silent_tokens, 0);
-      reply().usage.reasoning += delta.pieces.front().kind == Kind::reasoning ? tokens : 0;
-    }
-  }
-
-  void flush() const {
-    if (reply().streams()) {
-      exchange->write(reply().take_output());
-    }
-  }
-
-  [[nodiscard]] Reply& reply() const { return *generation.reply; }
-
-  const ServedModel& model;
-  Generation generation;
-  std::shared_ptr<HttpExchange> exchange;
-  std::vector<Choice> choices{};
-  int ended = 0;  // Choices.
-};
-
-void Jobs::start(const ServedModel& model, Generation generation,
-                 std::shared_ptr<HttpExchange> exchange) {
-  const auto job = std::make_shared<Job>(model, std::move(generation), std::move(exchange));
-  jobs_.insert(job);
-  for (Request& request : job->generation.choices) {
-    const Ticket ticket = engine_.add(std::move(request));
-    places_[ticket] = {job, static_cast<int>(job->choices.size())};
-    ReplyParser parser(model.tokenizer, job->generation.format, job->generation.stops);
-    job->choices.push_back({ticket, std::move(parser)});
-  }
+void Jobs::start(std::shared_ptr<Job> job, std::shared_ptr<HttpExchange> exchange,
+                 std::shared_ptr<RequestRecord> record) {
+  const auto entry =
+      std::make_shared<Entry>(std::move(job), std::move(exchange), std::move(record));
+  entries_.insert(entry);
   // The exchange lets go of these when its answer ends.
-  const auto ping = [job] {
-    job->reply().ping();
-    job->flush();
-  };
-  job->exchange->watch([this, job] { drop(job); }, ping);
-  job->reply().usage.prompt = job->generation.prompt_tokens;
-  if (job->reply().streams()) {
-    job->exchange->begin_stream("text/event-stream; charset=utf-8");
+  entry->exchange->watch([this, entry] { drop(entry); },
+                         [this, entry] { serve(entry, /*pings=*/true); });
+  if (entry->job->streams()) {
+    entry->exchange->begin_stream("text/event-stream; charset=utf-8");
   }
-  job->reply().begin();
-  job->flush();
-  if (job->generation.refusal) {
-    fail(job, *job->generation.refusal);
-  }
+  serve(entry);
 }
 
-void Jobs::take(const StepReport& report) {
-  for (const auto& [ticket, why] : report.refused) {
-    if (places_.contains(ticket)) {
-      const Place place = places_.at(ticket);
-      fail(place.job, ApiError(400, why));
+void Jobs::serve_all() {
+  for (auto next = entries_.begin(); next != entries_.end();) {
+    const EntryPointer entry = *next++;  // Serving may drop it.
+    if (!entry->is_away && (failure_ || entry->job->can_write())) {
+      serve(entry);
     }
   }
-  for (const StartEvent& event : report.events.started) {
-    if (places_.contains(event.request)) {
-      const auto& [job, choice] = places_.at(event.request);
-      job->reply().usage.cached += choice % job->generation.copies == 0 ? event.cached_tokens : 0;
-    }
-  }
-  for (const TokenEvent& event : report.events.tokens) {
-    if (places_.contains(event.request)) {
-      const Place place = places_.at(event.request);
-      try {
-        require_finite(event);
-        take(place.job, place.choice, event);
-      } catch (const std::exception& error) {
-        fail(place.job, ApiError(500, error.what()));
-      }
-    }
-  }
-}
-
-void Jobs::take(const JobPointer& job, int index, const TokenEvent& event) {
-  Delta delta{.choice = index, .event = event, .keeps_token = job->generation.keeps_tokens};
-  job->read(delta);
-  job->count(delta);
-  job->reply().add(delta);
-  if (delta.ending) {
-    release(event.request);
-    ++job->ended;
-  }
-  if (job->ended == std::ssize(job->choices)) {
-    finish(job);
-  } else {
-    job->flush();
-  }
-}
-
-void Jobs::finish(const JobPointer& job) {
-  job->reply().end();
-  job->flush();
-  if (job->reply().streams()) {
-    job->exchange->end_stream();
-  } else {
-    job->exchange->respond(json_response(200, job->reply().take_output()));
-  }
-  drop(job);
-}
-
-void Jobs::fail(const JobPointer& job, const ApiError& error) {
-  if (job->reply().streams()) {
-    job->reply().fail(error);
-    job->flush();
-    job->exchange->end_stream();
-  } else {
-    job->exchange->respond(error_response(error, job->reply().dialect()));
-  }
-  drop(job);
 }
 
 void Jobs::fail_all(const ApiError& error) {
-  for (const JobPointer& job : std::exchange(jobs_, {})) {
-    fail(job, error);
+  failure_ = error;
+  serve_all();
+}
+
+void Jobs::serve(const EntryPointer& entry, bool pings) {
+  if (entry->is_away) {
+    return;
+  }
+  if (!entry->job->is_slow()) {
+    send(entry, entry->job->write(pings, failure_));
+    return;
+  }
+  entry->is_away = true;
+  // The worker holds no connection, which only the loop may destroy.
+  auto work = [this, job = entry->job, owner = std::weak_ptr(entry), pings,
+               failure = failure_]() -> HttpServer::Task {
+    return [this, job, owner, output = job->write(pings, failure)]() mutable {
+      const EntryPointer same = owner.lock();
+      if (entries_.contains(same)) {
+        same->is_away = false;
+        send(same, std::move(output));
+      }
+      if (entries_.contains(same) && (failure_ || job->can_write())) {
+        serve(same);
+      }
+    };
+  };
+  http_.offload(Lane::answers, std::move(work));
+}
+
+void Jobs::send(const EntryPointer& entry, Job::Output output) {
+  HttpExchange& exchange = *entry->exchange;
+  entry->record->reply = output.status;
+  if (entry->job->streams()) {
+    exchange.write(std::move(output.bytes));
+    if (output.is_last) {
+      entry->record->status = output.error ? output.error->status : entry->record->status;
+      exchange.end_stream();
+    }
+  } else if (output.error) {
+    exchange.respond(error_response(*output.error, entry->job->dialect()));
+  } else if (output.is_last) {
+    exchange.respond(json_response(200, std::move(output.bytes)));
+  }
+  if (output.is_last) {
+    drop(entry);
   }
 }
 
-void Jobs::drop(const JobPointer& job) {
-  for (const Choice& choice : job->choices) {
-    release(choice.ticket);
-  }
-  job->exchange->watch({}, {});
-  jobs_.erase(job);
-}
-
-void Jobs::release(Ticket ticket) {
-  if (places_.erase(ticket) > 0) {
-    engine_.cancel(ticket);
-  }
+void Jobs::drop(const EntryPointer& entry) {
+  entry->exchange->watch({}, {});
+  entries_.erase(entry);
 }
 
 }  // namespace moerun::server

@@ -1,46 +1,47 @@
-// The generations under way: each turns the engine's tokens into its client's reply, on the loop.
+// The generations under way, with their clients. All of it runs on the loop.
 #pragma once
 
-#include <map>
 #include <memory>
+#include <optional>
 #include <set>
 
-#include "server/engine_thread.h"
-#include "server/generation.h"
 #include "server/http.h"
+#include "server/job.h"
 
 namespace moerun::server {
 
 class Jobs {
  public:
-  explicit Jobs(EngineThread& engine) : engine_(engine) {}
+  explicit Jobs(HttpServer& http) : http_(http) {}
 
-  void start(const ServedModel& model, Generation generation,
-             std::shared_ptr<HttpExchange> exchange);
-  void take(const StepReport& report);
+  void start(std::shared_ptr<Job> job, std::shared_ptr<HttpExchange> exchange,
+             std::shared_ptr<RequestRecord> record);
+
+  // Passes on the tokens that the engine has drawn.
+  void serve_all();
+
+  // Also those that start later.
   void fail_all(const ApiError& error);
 
-  [[nodiscard]] int size() const { return static_cast<int>(jobs_.size()); }
+  [[nodiscard]] int size() const { return static_cast<int>(entries_.size()); }
 
  private:
-  struct Choice;
-  struct Job;
-  using JobPointer = std::shared_ptr<Job>;
-
-  struct Place {
-    JobPointer job;
-    int choice = 0;
+  struct Entry {
+    std::shared_ptr<Job> job;
+    std::shared_ptr<HttpExchange> exchange;
+    std::shared_ptr<RequestRecord> record;
+    bool is_away = false;  // A worker has the job.
   };
 
-  void take(const JobPointer& job, int index, const TokenEvent& event);
-  void finish(const JobPointer& job);
-  void fail(const JobPointer& job, const ApiError& error);
-  void drop(const JobPointer& job);
-  void release(Ticket ticket);
+  using EntryPointer = std::shared_ptr<Entry>;
 
-  EngineThread& engine_;
-  std::set<JobPointer> jobs_;
-  std::map<Ticket, Place> places_;  // Of the choices that have not ended.
+  void serve(const EntryPointer& entry, bool pings = false);
+  void send(const EntryPointer& entry, Job::Output output);
+  void drop(const EntryPointer& entry);
+
+  HttpServer& http_;
+  std::set<EntryPointer> entries_;
+  std::optional<ApiError> failure_;
 };
 
 }  // namespace moerun::server

@@ -1,6 +1,6 @@
 #include "server/reply.h"
 
-#include <fmt/core.h>
+#include <fmt/chrono.h>
 
 #include <ctime>
 
@@ -15,40 +15,37 @@ void Reply::ping() {
 }
 
 void Reply::fail(const ApiError& error) {
-  if (streams_) {
-    send_event(dialect_ == Dialect::anthropic ? "error" : "", error.json_text(dialect_));
-  }
+  send_event(dialect_ == Dialect::anthropic ? "error" : "", {error.json_text(dialect_)});
 }
 
-void Reply::send_data(const Json& data) {
-  if (streams_) {
-    send_event("", json_text(data));
+void Reply::send_event(std::string_view name, std::initializer_list<std::string_view> parts) {
+  if (!streams_) {
+    return;
   }
+  output_ += name.empty() ? "data: " : fmt::format("event: {}\ndata: ", name);
+  for (const std::string_view part : parts) {
+    output_ += part;
+  }
+  output_ += "\n\n";
 }
 
 void Reply::send_named(const Json& data) {
   if (streams_) {
-    send_event(Field(data)["type"].text(), json_text(data));
+    send_event(Field(data)["type"].text(), {json_text(data)});
   }
 }
 
-void Reply::send_done() {
-  if (streams_) {
-    send_event("", "[DONE]");
-  }
-}
-
-void Reply::send_whole(const Json& body) {
+void Reply::send_whole(std::string body) {
   if (!streams_) {
-    output_ = json_text(body);
+    output_ = std::move(body);
   }
 }
 
-void Reply::send_event(std::string_view name, std::string_view data) {
-  if (!name.empty()) {
-    output_ += fmt::format("event: {}\n", name);
-  }
-  output_ += fmt::format("data: {}\n\n", data);
+void Reply::hold(const ReplyEvent& piece) {
+  constexpr std::size_t kCopies = 8;
+  constexpr std::size_t kCallBytes = 2 << 10;
+  const bool is_call = piece.kind == ReplyEvent::Kind::tool_call;
+  hold(kCopies * most_json_bytes(piece.text) + (is_call ? kCallBytes : 0));
 }
 
 std::string new_id(std::string_view prefix) {
@@ -57,6 +54,10 @@ std::string new_id(std::string_view prefix) {
 
 std::int64_t unix_time() {
   return std::time(nullptr);
+}
+
+std::string utc_text(std::int64_t unix_time) {
+  return fmt::format("{:%FT%TZ}", fmt::gmtime(unix_time));
 }
 
 }  // namespace moerun::server

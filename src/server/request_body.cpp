@@ -23,11 +23,10 @@ unsigned escaped_unit(std::string_view text, std::size_t at) {
 
 // JavaScript writes half of a surrogate pair for a string that was cut inside an emoji. Refusing it
 // would fail every later turn of that conversation.
-std::string without_lone_surrogates(std::string_view body) {
+void replace_lone_surrogates(std::string& text) {
   constexpr unsigned kHalfMask = 0xfc00;
   constexpr unsigned kHigh = 0xd800;
   constexpr unsigned kLow = 0xdc00;
-  std::string text(body);
   for (std::size_t at = text.find('\\'); at != std::string::npos; at = text.find('\\', at + 2)) {
     const unsigned half = escaped_unit(text, at) & kHalfMask;
     if (half == kHigh && (escaped_unit(text, at + kEscapeLength) & kHalfMask) == kLow) {
@@ -36,13 +35,13 @@ std::string without_lone_surrogates(std::string_view body) {
       text.replace(at, kEscapeLength, "\\ufffd");
     }
   }
-  return text;
 }
 
 }  // namespace
 
-Json parse_request(std::string_view body) {
-  Json request = parse_json(without_lone_surrogates(body), "the request", kRequestLimits);
+Json parse_request(std::string body) {
+  replace_lone_surrogates(body);
+  Json request = parse_json(body, "the request", kRequestLimits);
   if (!request.is_object()) {
     throw Error("the request must be a JSON object");
   }

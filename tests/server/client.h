@@ -7,7 +7,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <array>
+#include <algorithm>
 #include <chrono>
 #include <string>
 #include <string_view>
@@ -35,20 +35,27 @@ class Client {
     return poll(&wanted, 1, static_cast<int>(time.count())) == 1;
   }
 
+  // Empty once the server has closed.
+  [[nodiscard]] std::string read_some(std::size_t most) const {
+    if (!hears_within(kPatience)) {
+      ADD_FAILURE() << "the server fell silent";
+      return "";
+    }
+    std::string bytes(most, '\0');
+    bytes.resize(std::max<ssize_t>(recv(socket_, bytes.data(), most, 0), 0));
+    return bytes;
+  }
+
   // What arrives until it has the text, or without one until the server closes.
   [[nodiscard]] std::string read(std::string_view until = "") const {
     std::string bytes;
-    std::array<char, 4096> chunk{};
-    while (until.empty() || bytes.find(until) == std::string::npos) {
-      if (!hears_within(kPatience)) {
-        ADD_FAILURE() << "the server fell silent after: " << bytes;
+    for (std::size_t searched = 0; until.empty() || bytes.find(until, searched) == bytes.npos;) {
+      searched = bytes.size() - std::min(bytes.size(), until.size());
+      const std::string more = read_some(64 << 10);
+      if (more.empty()) {
         break;
       }
-      const ssize_t size = recv(socket_, chunk.data(), chunk.size(), 0);
-      if (size <= 0) {
-        break;
-      }
-      bytes.append(chunk.data(), size);
+      bytes += more;
     }
     return bytes;
   }

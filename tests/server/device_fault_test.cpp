@@ -16,24 +16,22 @@ using testing::StartsWith;
 
 constexpr Capacity kCapacity{.context = 64, .slots = 2, .pages = 2, .step_tokens = 16};
 
-LoadedModel load() {
+ServedModel load() {
   ModelOptions options;
   options.synthetic = "configs/smollm2-135m-instruct.json";
   options.device = "reference";
-  const auto served = std::make_shared<ServedModel>(ModelText(moerun::Setup(options, {}), {}));
-  served->vocab_size = 256;
-  served->context = kCapacity.context;
-  served->parallel = kCapacity.slots;
-  const ModelDescription model = FakeBackend::model(served->vocab_size);
+  Runner runner(options, {}, {});
+  const ModelDescription model = FakeBackend::model(256);
   auto backend = std::make_unique<FakeBackend>(kCapacity, model);
   backend->steps_before_fault = 5;
   auto engine = std::make_unique<Engine>(*backend, DeviceKind::cuda, kCapacity, model);
-  return {{std::move(backend), std::move(engine)}, served};
+  runner.run_on({std::move(backend), std::move(engine)}, kCapacity, serving_demand(2));
+  return {std::move(runner), {}};
 }
 
 TEST(DeviceFault, AnOpenRequestAndThenTheCallerAreToldTheCause) {
   for (const bool streams : {false, true}) {
-    Server server({"127.0.0.1", 0, std::nullopt, 0});
+    Server server({.host = "127.0.0.1"});
     std::promise<void> ready;
     std::future<void> run = std::async(std::launch::async, [&] {
       server.run(load, [&](const ServedModel& /*model*/) { ready.set_value(); });

@@ -32,10 +32,13 @@ class Http : public testing::Test, public HttpHandler {
     server_->stop();
     loop_.join();
     held_.reset();
+    body_ = {};
   }
 
   bool sees_client_go() { return gone_.get_future().wait_for(kPatience) == kReady; }
   bool holds_request() { return holds_.get_future().wait_for(kPatience) == kReady; }
+
+  [[nodiscard]] std::size_t used_bytes() const { return server_->budget().used(); }
 
   HttpLimits limits;
 
@@ -46,18 +49,27 @@ class Http : public testing::Test, public HttpHandler {
     return request.path == "/denied" ? std::optional(HttpResponse{.status = 401}) : std::nullopt;
   }
 
-  void handle(HttpRequest request, std::shared_ptr<HttpExchange> exchange) override {
+  void handle(const HttpRequest& request, HttpBody body,
+              std::shared_ptr<HttpExchange> exchange) override {
     if (request.path == "/echo") {
-      exchange->respond({.body = "<" + request.body + ">"});
+      exchange->respond({.body = "<" + body.bytes + ">"});
       return;
     }
     held_ = std::move(exchange);
-    held_->watch([this] { gone_.set_value(); }, [this] { ping(); });
+    body_ = std::move(body);
+    const auto on_gone = [this] {
+      body_ = {};
+      gone_.set_value();
+    };
+    held_->watch(on_gone, [this] { ping(); });
     if (request.path != "/hold") {
       held_->begin_stream("text/plain");
     }
     for (int piece = 0; request.path == "/flood" && piece < 32; ++piece) {
       held_->write(std::string(1 << 20, 'x'));
+    }
+    if (request.path == "/flood") {
+      held_->write("end");
     }
     holds_.set_value();
   }
@@ -73,11 +85,14 @@ class Http : public testing::Test, public HttpHandler {
     return {.status = status, .body = why};
   }
 
-  void complete(HttpResponse&) override {}
+  void open(HttpRequest&) override {}
+  void close(const HttpRequest&, bool) override {}
+  void complete(const HttpRequest&, HttpResponse&) override {}
 
   std::optional<HttpServer> server_;
   std::thread loop_;
   std::shared_ptr<HttpExchange> held_;
+  HttpBody body_;
   std::promise<void> holds_;
   std::promise<void> gone_;
   int pings_ = 0;
@@ -122,6 +137,10 @@ TEST_F(Http, RefusesWhatBreaksTheProtocolOrALimit) {
   limits.body_bytes = 100;
   const int port = start();
   const std::string chunked = "POST /echo HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n";
+  std::string many_fields;
+  for (int count = 0; count <= limits.header_fields; ++count) {
+    many_fields += "a:\r\n";
+  }
   const std::vector<std::pair<std::string, std::string>> cases{
       {"\x16\x03\x01 hello\r\n\r\n", "400"},
       {"POST /echo HTTP/1.1\r\nContent-Length: -1\r\n\r\n", "400"},
@@ -130,6 +149,7 @@ TEST_F(Http, RefusesWhatBreaksTheProtocolOrALimit) {
       {post("/echo", std::string(8 << 20, 'x')), "413"},
       {chunked + "65\r\n", "413"},
       {"GET /echo HTTP/1.1\r\nX: " + std::string(100'000, 'x'), "431"},
+      {"GET /echo HTTP/1.1\r\n" + many_fields + "\r\n", "431"},
       {chunked + "1;" + std::string(100'000, 'x'), "431"}};
   for (const auto& [request, status] : cases) {
     const Client client(port);
@@ -139,9 +159,9 @@ TEST_F(Http, RefusesWhatBreaksTheProtocolOrALimit) {
 }
 
 TEST_F(Http, BoundsTheBodiesThatItHoldsAtOnce) {
-  limits.all_body_bytes = 150;
+  limits.memory_bytes = 1500;
   const int port = start();
-  const std::string body(100, 'x');
+  const std::string body(1000, 'x');
   std::optional<Client> holder(port);
   holder->send(post("/hold", body));
   ASSERT_TRUE(holds_request());
@@ -151,8 +171,23 @@ TEST_F(Http, BoundsTheBodiesThatItHoldsAtOnce) {
   holder.reset();
   ASSERT_TRUE(sees_client_go());
   const Client later(port);
-  later.send(post("/echo", body) + post("/echo", body + "!"));
+  later.send(post("/echo", body + "!"));
   EXPECT_THAT(later.read("!>"), EndsWith("!>"));
+}
+
+TEST_F(Http, ReservesNothingForBytesThatHaveNotCome) {
+  const Client client(start());
+  client.send("POST /echo HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 30000000\r\n\r\nx");
+  EXPECT_THAT(client.read("\r\n\r\n"), StartsWith("HTTP/1.1 100"));
+  EXPECT_LT(used_bytes(), 1000U);
+}
+
+TEST_F(Http, SeesAHangUpBehindPipelinedInput) {
+  std::optional<Client> client(start());
+  client->send(post("/hold", "") + post("/echo", std::string(8 << 20, 'x')));
+  ASSERT_TRUE(holds_request());
+  client.reset();
+  EXPECT_TRUE(sees_client_go());
 }
 
 TEST_F(Http, TimesOutARequestThatStalls) {
@@ -186,28 +221,65 @@ TEST_F(Http, StreamsWithoutChunksToAnOldClient) {
 
 TEST_F(Http, DropsAReaderThatTakesNothing) {
   limits.unread = kSoon;
-  limits.unsent_bytes = 1 << 30;
   const Client client(start());
   client.send(post("/flood", ""));
   EXPECT_TRUE(sees_client_go());
 }
 
-TEST_F(Http, DropsAReaderThatFallsFarBehind) {
+TEST_F(Http, DropsAReaderThatOnlyTrickles) {
+  limits.unread = 200ms;
+  limits.least_read = 1 << 30;
+  const Client client(start());
+  client.send(post("/flood", ""));
+  std::size_t received = 0;
+  for (std::string more = "x"; !more.empty(); received += more.size()) {
+    more = client.read_some(256 << 10);
+    std::this_thread::sleep_for(10ms);
+  }
+  EXPECT_LT(received, 32U << 20);
+}
+
+TEST_F(Http, LetsAReaderFallBehindAsFarAsTheBudgetGoes) {
+  const Client client(start());
+  client.send(post("/flood", ""));
+  EXPECT_GT(client.read("end").size(), 32U << 20);
+}
+
+TEST_F(Http, DropsAReaderThatFallsFurtherBehind) {
   limits.unread = 1h;
+  limits.memory_bytes = 16 << 20;
   const Client client(start());
   client.send(post("/flood", ""));
   EXPECT_TRUE(sees_client_go());
+  EXPECT_LE(used_bytes(), limits.memory_bytes);
 }
 
-TEST_F(Http, LetsConnectionsBeyondTheLimitWait) {
+TEST_F(Http, LetsConnectionsBeyondTheLimitWaitForThoseThatItAnswers) {
   limits.connections = 1;
+  limits.quiet = kSoon;
   const int port = start();
   std::optional<Client> first(port);
+  first->send(post("/hold", ""));
+  ASSERT_TRUE(holds_request());
   const Client second(port);
   second.send(post("/echo", "late"));
-  EXPECT_FALSE(second.hears_within(200ms));
+  EXPECT_FALSE(second.hears_within(300ms));
   first.reset();
   EXPECT_THAT(second.read(">"), EndsWith("<late>"));
+}
+
+TEST_F(Http, ClosesTheOldestSilentConnectionToMakeRoom) {
+  limits.connections = 2;
+  limits.quiet = kSoon;
+  const int port = start();
+  const Client oldest(port);
+  const Client younger(port);
+  const Client late(port);
+  late.send(post("/echo", "late"));
+  EXPECT_THAT(late.read(">"), EndsWith("<late>"));
+  EXPECT_EQ(oldest.read(), "");
+  younger.send(post("/echo", "still"));
+  EXPECT_THAT(younger.read(">"), EndsWith("<still>"));
 }
 
 }  // namespace

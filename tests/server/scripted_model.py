@@ -41,6 +41,12 @@ SCRIPTS: dict[str, list[str | bytes]] = {
         END,
     ],
     "n": [call("mcp__files__read", {"path": "a.txt"}), call("patch", {"input": "+a\n-b"}), END],
+    "l": [
+        call("read", {"path": "a.txt"}) + "\n",
+        '<tool_call>\n{"name": "write", "arguments": {"path": "b.txt", "text": "The fir',
+        'st half"}}\n</tool_call>',
+        END,
+    ],
     "x": [call("exec_command", {"cmd": "cat cue.txt"}), END],  # A tool of Codex.
     "b": [b"bad \xff", b" bytes \xe2\x82", END],
     "m": [MARKUP[:20], MARKUP[20:], END],

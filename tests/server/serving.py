@@ -110,6 +110,14 @@ class Server:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.partition(f"{name}:")[2].split()[0]) / 1024
 
+    def forget_peak(self) -> None:
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+
+    def grew_less(self, before_mib: float, most_mib: float) -> bool:
+        """Of the peak. A sanitizer multiplies all memory, so under one this checks nothing."""
+        is_sanitized = "san.so" in Path(f"/proc/{self.process.pid}/maps").read_text()
+        return is_sanitized or self.memory_mib("VmHWM") - before_mib < most_mib
+
     def connect(self) -> socket.socket:
         return socket.create_connection(("127.0.0.1", self.port), PATIENCE)
 
@@ -135,9 +143,9 @@ class Server:
     def post(self, path: str, body: object, **headers: str) -> Answer:
         return self.ask("POST", path, json.dumps(body).encode(), **headers)
 
-    def metrics(self) -> dict[str, int]:
+    def metrics(self) -> dict[str, float]:
         rows = [line.split() for line in self.get("/metrics").text.splitlines() if line[0] != "#"]
-        return {name.removeprefix("moerun_"): int(value) for name, value in rows}
+        return {name.removeprefix("moerun_"): float(value) for name, value in rows}
 
     def wait_for(self, **wanted: int) -> None:
         """Until the metrics have these values."""

@@ -79,6 +79,9 @@ def test_tools_under_a_published_template(ask, start, scripted, test_data, templ
         assert message.reasoning_content == "Weather, then."
         assert calls_of(message) == [("weather", {"city": "Oslo"})]
         assert not message.content
+        if template.startswith("Qwen"):  # The limit comes between its call and its stop token.
+            cut = ask(user("Rain?"), at=server, tools=TOOLS, max_tokens=2).choices[0]
+            assert (calls_of(cut.message), cut.finish_reason) == (calls_of(message), "length")
         result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Dry"}
         reply = ask([*user("Rain?"), message.model_dump(), result], at=server, tools=TOOLS)
         assert reply.usage.prompt_tokens_details.cached_tokens > 128
@@ -181,7 +184,22 @@ def test_half_of_a_surrogate_pair_is_replaced(server, given):
     assert seen["messages"][0]["content"] == "\ufffd \ufffd\U0001f600\ufffd \\ud83d?"
 
 
-@pytest.mark.parametrize("field", [{"functions": [{"name": "f"}]}, {"guided_json": {}}])
-def test_older_ways_to_constrain_are_refused(server, field):
-    answer = server.post(CHAT, {"messages": user("h")} | field)
-    assert (answer.status, [answer.json["error"]["param"]]) == (400, list(field))
+def test_older_ways_to_offer_tools_are_refused(server):
+    answer = server.post(CHAT, {"messages": user("h"), "functions": [{"name": "f"}]})
+    assert (answer.status, answer.json["error"]["param"]) == (400, "functions")
+
+
+def test_the_limit_wins_over_an_earlier_call(ask):
+    tools = [{"type": "function", "function": {"name": name}} for name in ("read", "write")]
+    choice = ask(user("l"), tools=tools, max_tokens=2).choices[0]
+    assert calls_of(choice.message) == [("read", {"path": "a.txt"})]
+    assert choice.finish_reason == "length"
+    assert ask(user("l"), tools=tools, max_tokens=4).choices[0].finish_reason == "tool_calls"
+
+
+def test_the_last_message_is_continued_on_request(ask):
+    messages = [*user("h"), {"role": "assistant", "content": "So e"}]
+    fields = {"continue_final_message": True, "add_generation_prompt": False}
+    reply = ask(messages, max_tokens=2, extra_body=fields)
+    assert reply.choices[0].message.content == "tick tock "
+    assert reply.usage.prompt_tokens == len("^userh$^assistantSo e")

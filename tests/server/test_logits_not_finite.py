@@ -46,7 +46,7 @@ def test_the_cache_keeps_what_came_before_and_nothing_of_the_bad_request(damaged
     good, more = "good " * 30, "more " * 30
     assert cached_tokens(damaged, good + "h") == 0
     assert damaged.post(COMPLETIONS, {"prompt": good + more + "#h"}).status == 500
-    assert cached_tokens(damaged, good + more + "h") == len(good)
+    assert cached_tokens(damaged, good + more + "h") == len(good) // 64 * 64
     damaged.wait_for(requests_open=0, sequences_running=0, sequences_waiting=0, cache_pages_used=0)
 
 

@@ -133,3 +133,70 @@ def test_a_document_of_plain_text_reaches_the_model(server, given):
     request = {"messages": user([{"type": "document", "source": source}, text("Well?")])}
     seen = given(server, MESSAGES, request | {"max_tokens": 1})
     assert seen["messages"][0]["content"] == "Notes\nWell?"
+
+
+def test_search_results_and_documents_of_blocks_reach_the_model(server, given):
+    found = {
+        "type": "search_result",
+        "title": "Rivers",
+        "source": "atlas",
+        "content": [text("Nile")],
+    }
+    source = {"type": "content", "content": [text("One"), text("Two")]}
+    document = {"type": "document", "title": "Notes", "source": source}
+    seen = given(server, MESSAGES, {"messages": user([found, document, text("Well?")])})
+    assert seen["messages"][0]["content"] == "Rivers\natlas\nNile\nNotes\nOne\nTwo\nWell?"
+
+
+@pytest.mark.parametrize("kind", ["bash_20250124", "text_editor_20250728", "memory_20250818"])
+def test_a_tool_of_anthropic_that_the_client_runs_is_refused(server, kind):
+    answer = server.post(MESSAGES, {"messages": user("h"), "tools": [{"type": kind, "name": "a"}]})
+    assert answer.status == 400 and kind in answer.text and "tools[0].type" in answer.text
+
+
+def test_the_limit_wins_over_an_earlier_call(ask):
+    tools = [{"name": name, "input_schema": {"type": "object"}} for name in ("read", "write")]
+    message = ask(user("l"), tools=tools, max_tokens=2)
+    assert (message.content[0].name, message.stop_reason) == ("read", "max_tokens")
+
+
+def test_a_full_context_is_told_from_the_limit(ask):
+    assert ask(user("e".rjust(4040))).stop_reason == "model_context_window_exceeded"
+
+
+def test_a_last_message_of_the_assistant_is_continued(ask):
+    message = ask([*user("h"), {"role": "assistant", "content": "So e"}], max_tokens=2)
+    assert [block.text for block in message.content] == ["tick tock "]
+    counts = message.usage
+    assert counts.input_tokens + counts.cache_read_input_tokens == len("^userh$^assistantSo e")
+    assert ask([*user("h"), {"role": "assistant", "content": ""}]).content[0].text == HELLO
+
+
+def test_the_model_has_anthropic_s_fields(server, anthropic_of):
+    models = anthropic_of(server).models
+    assert [model.display_name for model in models.list()] == ["scripted"]
+    model = models.retrieve("any")
+    assert (model.type, model.lifecycle, model.max_input_tokens) == ("model", "active", 4096)
+    assert model.created_at.year > 2020
+
+
+def test_thinking_that_is_not_shown_still_comes_back(ask, server, given):
+    first = ask(user("r"), thinking={"type": "adaptive", "display": "omitted"})
+    assert first.content[0].thinking == ""
+    turn = {"role": "assistant", "content": [block.model_dump() for block in first.content]}
+    seen = given(server, MESSAGES, {"messages": [*user("r"), turn, *user("?")]})
+    assert seen["messages"][1]["reasoning_content"] == THOUGHT
+
+
+@pytest.mark.parametrize(
+    ("keep", "kept"), [("all", "ab"), (None, "b"), ({"type": "thinking_turns", "value": 2}, "ab")]
+)
+def test_old_thinking_is_cleared_on_request(server, given, keep, kept):
+    def turn(thought):
+        blocks = [{"type": "thinking", "thinking": thought}, text("Done")]
+        return [*user("Go"), {"role": "assistant", "content": blocks}]
+
+    edits = {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}
+    request = {"messages": [*turn("a"), *turn("b"), *user("?")], "context_management": edits}
+    seen = given(server, MESSAGES, request)["messages"]
+    assert "".join(message.get("reasoning_content", "") for message in seen) == kept

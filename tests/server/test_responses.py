@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 from scripted_model import HELLO, THOUGHT
-from serving import RESPONSES
+from serving import RESPONSES, user
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [{"type": "function", "name": "weather", "parameters": SCHEMA, "strict": False}]
@@ -140,3 +140,71 @@ def test_an_overflow_fails_inside_a_stream(server, openai_of):
     with pytest.raises(openai.BadRequestError) as caught:
         openai_of(server).responses.create(model="any", input="h" * 5000)
     assert caught.value.code == "context_length_exceeded"
+
+
+def test_the_limit_wins_over_an_earlier_call(ask):
+    tools = [{"type": "function", "name": name, "parameters": {}} for name in ("read", "write")]
+    response = ask("l", tools=tools, max_output_tokens=2)
+    assert (response.output[0].name, response.status) == ("read", "incomplete")
+
+
+def test_an_event_from_outside_needs_no_call(server, given):
+    def items(cue):
+        event = {"type": "function_call_output", "name": "timer", "output": f"Time is up{cue}"}
+        return [*user("Go"), event]
+
+    assert server.post(RESPONSES, {"input": items("")}).status == 200
+    seen = given(server, RESPONSES, {"input": items("?")})
+    assert "Time is up" in seen["messages"][-1]["content"]
+
+
+def test_results_without_ids_answer_the_calls_in_order(server, given):
+    calls = [
+        {"type": "function_call", "call_id": id, "name": "f", "arguments": "{}"} for id in "12"
+    ]
+    results = [{"type": "function_call_output", "output": text} for text in ("One", "Two?")]
+    seen = given(server, RESPONSES, {"input": [*user("Go"), *calls, *results]})
+    pairs = [(message["tool_call_id"], message["content"]) for message in seen["messages"][2:]]
+    assert pairs == [("1", "One"), ("2", "Two?")]
+
+
+@pytest.mark.parametrize(
+    ("field", "entry"),
+    [
+        ("tools", {"type": "apply_patch"}),
+        ("tools", {"type": "local_shell"}),
+        ("tools", {"type": "shell", "environment": {"type": "local"}}),
+        ("tools", {"type": "tool_search", "execution": "client"}),
+        ("input", {"type": "shell_call", "call_id": "1", "action": {"commands": ["ls"]}}),
+        ("input", {"type": "shell_call_output", "call_id": "1", "output": []}),
+        ("input", {"type": "apply_patch_call_output", "call_id": "1"}),
+    ],
+)
+def test_a_tool_of_openai_that_the_client_runs_is_refused(server, field, entry):
+    answer = server.post(RESPONSES, {"input": "h"} | {field: [entry]})
+    assert (answer.status, answer.json["error"]["param"]) == (400, f"{field}[0].type")
+
+
+def test_an_update_sets_the_effort_or_is_refused(server, given):
+    def request(**update):
+        items = [{"type": "configuration_update"} | update, *user("?")]
+        return {"input": items, "reasoning": {"effort": "high"}}
+
+    plain = {"format": {"type": "text"}}
+    seen = given(server, RESPONSES, request(reasoning={"effort": "low"}, text=plain))
+    assert seen["effort"] == "low"
+    for name, update in [
+        ("text.format", {"text": {"format": {"type": "json_schema"}}}),
+        ("tools", {"tools": {"remove": [{"name": "f"}]}}),
+    ]:
+        assert (
+            server.post(RESPONSES, request(**update)).json["error"]["param"] == f"input[0].{name}"
+        )
+
+
+def test_earlier_reasoning_is_dropped_on_request(server, given):
+    thought = {"type": "reasoning", "summary": [{"text": "Hm"}]}
+    items = [*user("Go"), thought, {"role": "assistant", "content": "Done"}, *user("?")]
+    for context, is_kept in [("all_turns", True), ("current_turn", False)]:
+        seen = given(server, RESPONSES, {"input": items, "reasoning": {"context": context}})
+        assert ("reasoning_content" in seen["messages"][1]) == is_kept

@@ -142,14 +142,6 @@ def test_an_idle_server_uses_no_cpu(narrow):
     assert narrow.cpu_seconds() - before < 0.015  # Time already spent may round up to a tick.
 
 
-def test_sigterm_tells_those_who_wait(start, scripted):
-    with start(scripted) as server:
-        connection = server.begin(CHAT, saying("e"))
-        server.wait_for(sequences_running=1)
-    with connection:
-        assert read_until(connection, b"stopping").startswith(b"HTTP/1.1 503")
-
-
 def test_a_server_that_is_loading_says_so_and_can_be_stopped(start, scripted, tmp_path):
     stuck = shutil.copytree(scripted, tmp_path / "stuck")
     os.mkfifo(stuck / "generation_config.json")

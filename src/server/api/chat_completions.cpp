@@ -1,14 +1,17 @@
 // OpenAI's /v1/chat/completions.
+#include <nlohmann/json.hpp>
+
 #include "server/api/api.h"
 #include "server/api/choices_reply.h"
+#include "server/conversation.h"
 
 namespace moerun::server {
 namespace {
 
 class ChatReply : public ChoicesReply {
  public:
-  ChatReply(const ServedModel& model, const Field& body, std::size_t choices, bool scores)
-      : ChoicesReply(model, body, {"chatcmpl-", "chat.completion", "chat.completion.chunk"}),
+  ChatReply(const ApiRequest& request, int choices, bool scores)
+      : ChoicesReply(request, {"chatcmpl-", "chat.completion", "chat.completion.chunk"}, choices),
         choices_(choices),
         scores_(scores) {}
 
@@ -19,13 +22,13 @@ class ChatReply : public ChoicesReply {
       send_change(delta.choice, {{"role", "assistant"}, {"content", ""}});
     }
     if (scores_ && delta.keeps_token && delta.event.finish != Finish::stop_token) {
-      choice.logprobs.push_back(score_with_rivals(delta.event));
+      add_to_list(choice.scores, score_with_rivals(delta.event));
     }
     for (const ReplyEvent& piece : delta.pieces) {
       send_change(delta.choice, take(choice, piece));
     }
     choice.ending = delta.ending;
-    if (delta.ending) {
+    if (delta.ending != Ending::none) {
       send_change(delta.choice, Json::object());
     }
   }
@@ -35,26 +38,32 @@ class ChatReply : public ChoicesReply {
     bool has_begun = false;
     std::string reasoning;
     std::string content;
-    Json calls = Json::array();
-    Json logprobs = Json::array();  // Not yet sent.
-    std::optional<Ending> ending;
+    int call_count = 0;
+    std::string calls;   // The elements of a list.
+    std::string scores;  // Likewise, and not yet sent.
+    Ending ending = Ending::none;
   };
 
-  // Adds a piece to the message, and returns the change as a stream tells it.
-  static Json take(Choice& choice, const ReplyEvent& piece) {
+  // Keeps a piece for a whole answer, and returns the change as a stream tells it.
+  Json take(Choice& choice, const ReplyEvent& piece) {
     if (piece.kind == ReplyEvent::Kind::tool_call) {
       Json call = function_call(new_id("call_"), piece.name, piece.text);
-      choice.calls.push_back(call);
-      call["index"] = choice.calls.size() - 1;
+      if (!streams()) {
+        add_to_list(choice.calls, call);
+      }
+      call["index"] = choice.call_count++;
       return {{"tool_calls", Json::array({call})}};
     }
     const bool is_reasoning = piece.kind == ReplyEvent::Kind::reasoning;
-    (is_reasoning ? choice.reasoning : choice.content) += piece.text;
+    if (!streams()) {
+      (is_reasoning ? choice.reasoning : choice.content) += piece.text;
+      count_text(piece.text);
+    }
     return {{is_reasoning ? "reasoning_content" : "content", piece.text}};
   }
 
   [[nodiscard]] Json score(TokenId token, float logprob) const {
-    const std::string_view bytes = bytes_of(token);
+    const std::string_view bytes = model().bytes_of(token);
     return {{"token", bytes},
             {"logprob", logprob},
             {"bytes", std::vector<std::uint8_t>(bytes.begin(), bytes.end())}};
@@ -69,39 +78,37 @@ class ChatReply : public ChoicesReply {
     return entry;
   }
 
-  Json choice_with(int index, const char* name, Json value) {
+  // `message` is the JSON of the member with that name.
+  void write(int index, const char* name, std::string_view message, std::string& text) {
     Choice& choice = choices_.at(index);
-    Json logprobs;
+    text += open_object({{"index", index}, {"finish_reason", finish_reason(choice.ending)}});
+    text.append("\"").append(name).append("\":").append(message).append(R"(,"logprobs":)");
     if (scores_) {
-      logprobs["content"] = std::exchange(choice.logprobs, Json::array());
+      text.append(R"({"content":[)").append(std::exchange(choice.scores, {})).append("]}}");
+    } else {
+      text += "null}";
     }
-    return {{"index", index},
-            {name, std::move(value)},
-            {"logprobs", std::move(logprobs)},
-            {"finish_reason", finish_reason(choice.ending)}};
   }
 
-  void send_change(int index, Json change) {
+  void send_change(int index, const Json& change) {
     if (streams()) {
-      send_choice(choice_with(index, "delta", std::move(change)));
+      std::string text;
+      write(index, "delta", json_text(change), text);
+      send_choice(text);
     }
   }
 
-  Json whole_choices() override {
-    Json list = Json::array();
-    for (const Choice& choice : choices_) {
-      const bool only_calls = choice.content.empty() && !choice.calls.empty();
-      Json message = {{"role", "assistant"},
-                      {"content", only_calls ? Json() : Json(choice.content)}};
-      if (!choice.reasoning.empty()) {
-        message["reasoning_content"] = choice.reasoning;
-      }
-      if (!choice.calls.empty()) {
-        message["tool_calls"] = choice.calls;
-      }
-      list.push_back(choice_with(static_cast<int>(list.size()), "message", std::move(message)));
+  void write_choice(int index, std::string& text) override {
+    const Choice& choice = choices_.at(index);
+    const bool only_calls = choice.content.empty() && !choice.calls.empty();
+    Json message = {{"role", "assistant"}, {"content", only_calls ? Json() : Json(choice.content)}};
+    if (!choice.reasoning.empty()) {
+      message["reasoning_content"] = choice.reasoning;
     }
-    return list;
+    write(index, "message",
+          choice.calls.empty() ? json_text(message)
+                               : open_object(message) + R"("tool_calls":[)" + choice.calls + "]}",
+          text);
   }
 
   std::vector<Choice> choices_;
@@ -110,27 +117,19 @@ class ChatReply : public ChoicesReply {
 
 }  // namespace
 
-Generation chat_completions(const ServedModel& model, const Field& body) {
-  refuse_constraints(body);
-  if (const Field functions = body["functions"]; !functions.items().empty()) {
-    functions.reject("is not supported: use 'tools'");
-  }
-  Json conversation;
-  conversation["reasoning_effort"] = body["reasoning_effort"].json();
-  conversation["chat_template_kwargs"] = body["chat_template_kwargs"].json();
+Generation chat_completions(const ApiRequest& request) {
+  const Field& body = request.body;
+  Json conversation = begin_conversation(request);
   conversation["tools"] = allows_tools(body["tool_choice"]) ? body["tools"].json() : Json();
   conversation["messages"] = body["messages"].json();
-  const ChatPrompt prompt = chat_prompt(model, std::move(conversation));
+  Generation generation =
+      chat_generation(request, std::move(conversation), "max_completion_tokens");
 
-  const Field limit = body[body["max_completion_tokens"] ? "max_completion_tokens" : "max_tokens"];
-  const Field stop = body["stop"];
-  Generation generation = chat_generation(model, body, {limit, stop}, prompt, read_copies(body));
-  const bool scores = body["logprobs"].flag_or(false);
   const int rivals = body["top_logprobs"] ? body["top_logprobs"].integer(0, kMaxTopLogprobs) : 0;
-  for (Request& choice : generation.choices) {
-    choice.top_logprobs = scores ? std::optional(rivals) : std::nullopt;
-  }
-  generation.reply = std::make_unique<ChatReply>(model, body, generation.choices.size(), scores);
+  const bool scores = body["logprobs"].flag_or(rivals > 0);
+  generation.options.top_logprobs = scores ? std::optional(rivals) : std::nullopt;
+  generation.options.copies = read_copies(body);
+  generation.reply = std::make_unique<ChatReply>(request, generation.options.copies, scores);
   return generation;
 }
 

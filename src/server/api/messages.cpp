@@ -1,153 +1,64 @@
-// Anthropic's /v1/messages.
+// The input of Anthropic's /v1/messages.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "server/api/api.h"
+#include "server/api/messages_reply.h"
+#include "server/conversation.h"
 
 namespace moerun::server {
 namespace {
 
-using Kind = ReplyEvent::Kind;
+// How the types of the tools that Anthropic runs begin.
+constexpr std::array kHostedTools{
+    "web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_",
+    "mcp_toolset", "wait_"};
 
-// Clients drop thinking that is not signed. Nothing reads this when it comes back.
-constexpr const char* kSignature = "bW9lcnVu";
+void add_content(Json& parts, const Field& content);
 
-class MessageReply : public Reply {
- public:
-  MessageReply(std::string model, bool streams)
-      : Reply(Dialect::anthropic, streams), model_(std::move(model)) {}
-
-  void add(const Delta& delta) override {
-    start();
-    for (const ReplyEvent& piece : delta.pieces) {
-      if (piece.kind == Kind::tool_call) {
-        add_call(piece);
-      } else {
-        add_text(piece);
-      }
-    }
-    if (delta.ending) {
-      stop_reason_ = reason_for(*delta.ending);
-      stop_sequence_ = delta.ending == Ending::stop_string ? Json(delta.stop_string) : Json();
+// What a document or a search result says of itself.
+void add_headings(Json& parts, const Field& block, std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    if (const std::string heading = block[name].text_or(""); !heading.empty()) {
+      parts.push_back(text_part(heading));
     }
   }
-
-  void ping() override {
-    start();
-    send_named({{"type", "ping"}});
-  }
-
-  void end() override {
-    close_block();
-    const Json change = {{"stop_reason", stop_reason_}, {"stop_sequence", stop_sequence_}};
-    send_named({{"type", "message_delta"}, {"delta", change}, {"usage", usage_json()}});
-    send_named({{"type", "message_stop"}});
-    send_whole(message());
-  }
-
- private:
-  static const char* reason_for(Ending ending) {
-    switch (ending) {
-      case Ending::stop_string:
-        return "stop_sequence";
-      case Ending::tool_calls:
-        return "tool_use";
-      case Ending::length:
-        return "max_tokens";
-      default:
-        return "end_turn";
-    }
-  }
-
-  // As late as it can be, since it tells how much of the prompt was cached.
-  void start() {
-    if (!std::exchange(has_started_, true)) {
-      send_named({{"type", "message_start"}, {"message", message()}});
-    }
-  }
-
-  void add_text(const ReplyEvent& piece) {
-    const bool thinks = piece.kind == Kind::reasoning;
-    const std::string name = thinks ? "thinking" : "text";
-    if (open_ != piece.kind) {
-      Json block = {{"type", name}, {name, ""}};
-      if (thinks) {
-        block["signature"] = "";
-      }
-      open_block(piece.kind, std::move(block));
-    }
-    blocks_.back()[name].get_ref<std::string&>() += piece.text;
-    send_delta({{"type", name + "_delta"}, {name, piece.text}});
-  }
-
-  void add_call(const ReplyEvent& call) {
-    open_block(Kind::tool_call, {{"type", "tool_use"},
-                                 {"id", new_id("toolu_")},
-                                 {"name", call.name},
-                                 {"input", Json::object()}});
-    blocks_.back()["input"] = parse_json(call.text, "a tool call");
-    send_delta({{"type", "input_json_delta"}, {"partial_json", call.text}});
-    close_block();
-  }
-
-  void open_block(Kind kind, Json block) {
-    close_block();
-    open_ = kind;
-    send_named(
-        {{"type", "content_block_start"}, {"index", blocks_.size()}, {"content_block", block}});
-    blocks_.push_back(std::move(block));
-  }
-
-  void send_delta(const Json& change) {
-    send_named({{"type", "content_block_delta"}, {"index", blocks_.size() - 1}, {"delta", change}});
-  }
-
-  void close_block() {
-    if (open_ == Kind::reasoning) {
-      blocks_.back()["signature"] = kSignature;
-      send_delta({{"type", "signature_delta"}, {"signature", kSignature}});
-    }
-    if (std::exchange(open_, std::nullopt)) {
-      send_named({{"type", "content_block_stop"}, {"index", blocks_.size() - 1}});
-    }
-  }
-
-  [[nodiscard]] Json usage_json() const {
-    return {{"input_tokens", usage.prompt - usage.cached},
-            {"cache_creation_input_tokens", 0},
-            {"cache_read_input_tokens", usage.cached},
-            {"output_tokens", usage.completion}};
-  }
-
-  [[nodiscard]] Json message() const {
-    return {{"id", id_},
-            {"type", "message"},
-            {"role", "assistant"},
-            {"model", model_},
-            {"content", blocks_},
-            {"stop_reason", stop_reason_},
-            {"stop_sequence", stop_sequence_},
-            {"usage", usage_json()}};
-  }
-
-  std::string model_;
-  std::string id_ = new_id("msg_");
-  bool has_started_ = false;
-  Json blocks_ = Json::array();
-  std::optional<Kind> open_;  // The kind of the last block, if it may grow.
-  Json stop_reason_;
-  Json stop_sequence_;
-};
+}
 
 // A block that is not text keeps only its type, from which ChatFormat writes a note.
-Json content_part(const Field& block) {
+void add_part(Json& parts, const Field& block) {
   const std::string type = block["type"].text();
-  if (type == "tool_reference") {  // What a search for tools found. All are offered from the start.
-    return text_part("Available tool: " + block["tool_name"].text());
+  const std::string source = type == "document" ? block["source"]["type"].text_or("") : "";
+  if (type == "text") {
+    parts.push_back(text_part(block["text"].text()));
+  } else if (type == "tool_reference") {
+    // What a search for tools found. All are offered from the start.
+    parts.push_back(text_part("Available tool: " + block["tool_name"].text()));
+  } else if (type == "search_result") {
+    add_headings(parts, block, {"title", "source"});
+    add_content(parts, block["content"]);
+  } else if (source == "text" || source == "content") {
+    add_headings(parts, block, {"title", "context"});
+    add_content(parts, block["source"][source == "text" ? "data" : "content"]);
+  } else if (type == "tool_addition" || type == "tool_removal") {
+    block["type"].reject("is not supported: list the tools that the model may call in 'tools'");
+  } else {
+    parts.push_back({{"type", type}});
   }
-  if (type == "document" && block["source"]["type"].text_or("") == "text") {
-    return text_part(block["source"]["data"].text());
+}
+
+void add_content(Json& parts, const Field& content) {
+  if (!content.is_list()) {
+    parts.push_back(text_part(content.text()));
+    return;
   }
-  return type == "text" ? text_part(block["text"].text()) : Json{{"type", type}};
+  for (const Field& block : content.items()) {
+    add_part(parts, block);
+  }
 }
 
 Json content_of(const Field& content) {
@@ -155,10 +66,15 @@ Json content_of(const Field& content) {
     return content.text_or("");
   }
   Json parts = Json::array();
-  for (const Field& block : content.items()) {
-    parts.push_back(content_part(block));
-  }
+  add_content(parts, content);
   return parts;
+}
+
+std::string thinking_of(const Field& block) {
+  const std::string& shown = block["thinking"].text();
+  const std::string signature = block["signature"].text_or("");
+  const bool is_hidden = shown.empty() && signature.starts_with(kSignature);
+  return is_hidden ? signature.substr(kSignature.size()) : shown;
 }
 
 void add_system(Json& messages, const Field& system) {
@@ -188,9 +104,9 @@ void add_blocks(Json& messages, const std::string& role, const Field& blocks) {
       message["tool_calls"].push_back(
           function_call(block["id"].text(), block["name"].text(), block["input"].json()));
     } else if (type == "thinking") {
-      reasoning += block["thinking"].text();
+      reasoning += thinking_of(block);
     } else if (type != "redacted_thinking") {
-      message["content"].push_back(content_part(block));
+      add_part(message["content"], block);
     }
   }
   if (!reasoning.empty()) {
@@ -224,50 +140,88 @@ Json read_messages(const Field& body) {
   return messages;
 }
 
-// A tool with a type of its own, such as web search, is one that Anthropic runs or defines.
+// Without those that Anthropic would run.
 Json read_tools(const Field& tools) {
   Json list = Json::array();
   for (const Field& tool : tools.items()) {
-    if (tool["type"].text_or("custom") == "custom") {
+    const std::string type = tool["type"].text_or("custom");
+    const auto starts_type = [&](const char* start) { return type.starts_with(start); };
+    if (type == "custom") {
       list.push_back(function_tool(tool["name"].text(), tool["description"].text_or(""),
                                    tool["input_schema"].json()));
+    } else if (std::ranges::none_of(kHostedTools, starts_type)) {
+      tool["type"].reject_value(fmt::format("that {}", kClientTool));
     }
   }
   return list;
 }
 
-ChatPrompt read_prompt(const ServedModel& model, const Field& body) {
-  Json conversation;
-  conversation["chat_template_kwargs"] = body["chat_template_kwargs"].json();
-  conversation["reasoning_effort"] = body["output_config"]["effort"].json();
-  if (const Field thinking = body["thinking"]) {
-    if (thinking["type"].text() == "disabled") {
-      conversation["reasoning_effort"] = "none";
-    } else if (!body["chat_template_kwargs"]["enable_thinking"]) {
-      conversation["chat_template_kwargs"]["enable_thinking"] = true;
+// Drops the reasoning of all but the assistant's last turns. Each follows a user's message.
+void keep_last_reasoning(Json& messages, int turns) {
+  bool has_reasoned = false;
+  for (Json& message : messages.get_ref<Json::array_t&>() | std::views::reverse) {
+    if (message["role"] == "user") {
+      turns -= std::exchange(has_reasoned, false) ? 1 : 0;
+    } else if (turns > 0) {
+      has_reasoned = has_reasoned || message.contains("reasoning_content");
+    } else {
+      message.erase("reasoning_content");
     }
   }
+}
+
+// Claude Code sends an edit that clears thinking.
+void apply_edits(Json& messages, const Field& edits) {
+  for (const Field& edit : edits.items()) {
+    if (!edit["type"].text().starts_with("clear_thinking_")) {
+      edit.reject("is not supported: only thinking can be cleared, and a prompt is never cut");
+    }
+    const Field keep = edit["keep"];
+    if (!keep.is_text() && keep["type"].text_or("") != "all") {
+      keep_last_reasoning(messages, keep ? keep["value"].integer(0) : 1);
+    }
+  }
+}
+
+// A last message of the assistant is continued, unless it has nothing to go on from.
+bool ends_in_prefill(Json& messages) {
+  if (messages.empty() || messages.back()["role"] != "assistant") {
+    return false;
+  }
+  const Json& last = messages.back();
+  const Json& content = last["content"];
+  if (last.size() > 2 || !(content.is_string() ? content == "" : content.empty())) {
+    return true;
+  }
+  messages.erase(messages.size() - 1);
+  return false;
+}
+
+Json read_conversation(const ApiRequest& request) {
+  const Field& body = request.body;
+  Json conversation = begin_conversation(request);
   conversation["tools"] = allows_tools(body["tool_choice"]) ? read_tools(body["tools"]) : Json();
-  conversation["messages"] = read_messages(body);
-  return chat_prompt(model, std::move(conversation));
+  Json messages = read_messages(body);
+  apply_edits(messages, body["context_management"]["edits"]);
+  if (ends_in_prefill(messages)) {
+    conversation["continue_final_message"] = true;
+  }
+  conversation["messages"] = std::move(messages);
+  return conversation;
 }
 
 }  // namespace
 
-Generation messages(const ServedModel& model, const Field& body) {
-  require_plain_text(body["output_config"]["format"]);
-  require_plain_text(body["output_format"]);
-  const ChatPrompt prompt = read_prompt(model, body);
-  const Field limit = body["max_tokens"];
-  const Field stop = body["stop_sequences"];
-  Generation generation = chat_generation(model, body, {limit, stop}, prompt);
-  generation.ends_at_first_call = body["tool_choice"]["disable_parallel_tool_use"].flag_or(false);
-  generation.reply = std::make_unique<MessageReply>(model.name, body["stream"].flag_or(false));
+Generation messages(const ApiRequest& request) {
+  const Field& body = request.body;
+  Generation generation = chat_generation(request, read_conversation(request), "max_tokens");
+  generation.reply = make_messages_reply(body["stream"].flag_or(false), request.model.name(),
+                                         body["thinking"]["display"].text_or("") != "omitted");
   return generation;
 }
 
-Json count_message_tokens(const ServedModel& model, const Field& body) {
-  const std::size_t count = read_prompt(model, body).tokens.size();
+Json count_message_tokens(const ApiRequest& request) {
+  const std::size_t count = chat_prompt(request, read_conversation(request)).tokens.size();
   return {{"input_tokens", count}};
 }
 

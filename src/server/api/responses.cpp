@@ -1,13 +1,31 @@
 // The input of OpenAI's /v1/responses.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "server/api/api.h"
 #include "server/api/responses_reply.h"
+#include "server/conversation.h"
 
 namespace moerun::server {
 namespace {
 
-constexpr const char* kStateless = "is not supported: nothing is stored, so send the whole input";
+// How the types begin of OpenAI's own tools that the client runs, and of their calls and results.
+constexpr std::array kClientTools{"apply_patch", "computer", "local_shell", "shell"};
+
+// Throws a FieldError for such a tool or item, since leaving it out would lose the client's work.
+void refuse_client_tool(const Field& tool) {
+  const std::string type = tool["type"].text();
+  const auto starts_type = [&](const char* start) { return type.starts_with(start); };
+  const bool is_hosted =
+      type == "shell" && tool["environment"]["type"].text_or("").starts_with("container");
+  if ((std::ranges::any_of(kClientTools, starts_type) && !is_hosted) ||
+      tool["execution"].text_or("") == "client") {
+    tool["type"].reject_value(fmt::format("that {}", kClientTool));
+  }
+}
 
 std::string flat_name(const std::string& name_space, const std::string& name) {
   return name_space.empty() ? name : name_space + "__" + name;
@@ -60,13 +78,22 @@ class Conversation {
       const std::string input = item["input"].text();
       add_call(item, {{kCustomInput, input}});
     } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-      messages_.push_back(tool_message(item["call_id"].text(), content_of(item["output"])));
-    } else if (type == "item_reference") {
+      add_result(item);
+    } else if (type == "configuration_update") {
+      apply_update(item);
+    } else if (type == "item_reference" || type.starts_with("compaction")) {
       item.reject(kStateless);
+    } else {
+      refuse_client_tool(item);
     }
   }
 
-  Json take() { return std::move(messages_); }
+  void move_into(Json& conversation) {
+    conversation["messages"] = std::move(messages_);
+    if (!effort_.is_null()) {
+      conversation["reasoning_effort"] = effort_;
+    }
+  }
 
  private:
   [[nodiscard]] bool is_in_turn() const {
@@ -95,10 +122,30 @@ class Conversation {
     turn()["tool_calls"].push_back(function_call(item["call_id"].text(), name, arguments));
   }
 
+  // Without an id, it answers the next open call, or else tells of an event from outside.
+  void add_result(const Field& item) {
+    Json message = tool_message(item["call_id"].text_or(""), content_of(item["output"]));
+    if (const std::string name = item["name"].text_or(""); !name.empty()) {
+      message["name"] = flat_name(item["namespace"].text_or(""), name);
+    }
+    messages_.push_back(std::move(message));
+  }
+
+  void apply_update(const Field& item) {
+    refuse_fields(item, Api::responses);
+    if (const Field tools = item["tools"]; !tools.json().empty()) {
+      tools.reject("is not supported: list the tools that the model may call in 'tools'");
+    }
+    if (const Field effort = item["reasoning"]["effort"]) {
+      effort_ = effort.json();
+    }
+  }
+
   Json messages_ = Json::array();
+  Json effort_;  // Of the last update that has one.
 };
 
-Json read_messages(const Field& body) {
+Conversation read_input(const Field& body) {
   Conversation conversation;
   if (const std::string instructions = body["instructions"].text_or(""); !instructions.empty()) {
     conversation.add_message("system", instructions);
@@ -113,7 +160,7 @@ Json read_messages(const Field& body) {
   } else {
     input.reject("must be a string or a list of items");
   }
-  return conversation.take();
+  return conversation;
 }
 
 Json custom_schema(const Field& tool) {
@@ -154,6 +201,8 @@ class Toolbox {
         add(tool["tools"], tool["name"].text());
       } else if (type == "function" || type == "custom") {
         add_one(tool, {name_space, tool["name"].text(), type == "custom"});
+      } else {
+        refuse_client_tool(tool);
       }
     }
   }
@@ -171,39 +220,48 @@ class Toolbox {
 };
 
 Json settings_of(const ServedModel& model, const Field& body) {
-  Json settings = {{"model", model.name}};
+  Json settings = {{"model", model.name()}};
   settings["parallel_tool_calls"] = body["parallel_tool_calls"].flag_or(true);
   settings["tool_choice"] = allows_tools(body["tool_choice"]) ? "auto" : "none";
   settings["tools"] = body["tools"] ? body["tools"].json() : Json::array();
   return settings;
 }
 
-}  // namespace
-
-Generation responses(const ServedModel& model, const Field& body) {
-  for (const char* name : {"previous_response_id", "conversation"}) {
-    if (body[name]) {
-      body[name].reject(kStateless);
+void refuse_scores(const Field& include) {
+  for (const Field& wanted : include.items()) {
+    if (wanted.text().ends_with("logprobs")) {
+      wanted.reject("is not supported: log-probabilities come with a chat completion");
     }
   }
-  require_plain_text(body["text"]["format"]);
-  Json conversation;
-  conversation["reasoning_effort"] = body["reasoning"]["effort"].json();
-  conversation["chat_template_kwargs"] = body["chat_template_kwargs"].json();
+}
+
+// Reasoning before the user's last message goes.
+void keep_current_reasoning(Json& messages) {
+  const auto is_users = [](const Json& message) { return message["role"] == "user"; };
+  const auto last = std::find_if(messages.rbegin(), messages.rend(), is_users);
+  std::for_each(last, messages.rend(), [](Json& message) { message.erase("reasoning_content"); });
+}
+
+}  // namespace
+
+Generation responses(const ApiRequest& request) {
+  const Field& body = request.body;
+  Json conversation = begin_conversation(request);
+  refuse_scores(body["include"]);
   Toolbox tools;
   if (allows_tools(body["tool_choice"])) {
     tools.add_all(body);
   }
   conversation["tools"] = std::move(tools.functions);
-  conversation["messages"] = read_messages(body);
-  const ChatPrompt prompt = chat_prompt(model, std::move(conversation));
+  read_input(body).move_into(conversation);
+  if (body["reasoning"]["context"].text_or("") == "current_turn") {
+    keep_current_reasoning(conversation["messages"]);
+  }
 
   const bool streams = body["stream"].flag_or(false);
-  const Field limit = body["max_output_tokens"];
-  const Field stop = body["stop"];
   Generation generation;
   try {
-    generation = chat_generation(model, body, {limit, stop}, prompt);
+    generation = chat_generation(request, std::move(conversation), "max_output_tokens");
   } catch (const ApiError& error) {
     // Codex recognises an overflow only in a stream that has begun.
     if (!streams || error.code != kOverflowCode) {
@@ -212,7 +270,7 @@ Generation responses(const ServedModel& model, const Field& body) {
     generation.refusal = error;
   }
   generation.reply =
-      make_responses_reply(streams, settings_of(model, body), std::move(tools.offered));
+      make_responses_reply(streams, settings_of(request.model, body), std::move(tools.offered));
   return generation;
 }
 

@@ -3,6 +3,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "server/json.h"
+
 namespace moerun::server {
 namespace {
 
@@ -17,27 +19,32 @@ std::string custom_input(const std::string& arguments) {
 
 class ResponsesReply : public Reply {
  public:
-  ResponsesReply(bool streams, Json settings, OfferedTools tools)
-      : Reply(Dialect::openai, streams), settings_(std::move(settings)), tools_(std::move(tools)) {}
+  ResponsesReply(bool streams, const Json& settings, OfferedTools tools)
+      : Reply(Dialect::openai, streams), settings_(json_text(settings)), tools_(std::move(tools)) {
+    settings_.erase(0, 1);
+    // A stream's first two events repeat them, and its last may follow at once.
+    hold((streams ? 6 : 2) * settings_.size());
+  }
 
   void begin() override {
-    send("created", {{"response", response("in_progress")}});
+    send_response("created", response("in_progress"));
     ping();
   }
 
   void add(const Delta& delta) override {
     for (const ReplyEvent& piece : delta.pieces) {
+      hold(piece);
       if (piece.kind == Kind::tool_call) {
         add_call(piece);
       } else {
         add_text(piece);
       }
     }
-    is_cut_ = delta.ending == Ending::length;
+    is_cut_ = is_cut(delta.ending);
   }
 
   // Codex takes only events as signs of life.
-  void ping() override { send("in_progress", {{"response", response("in_progress")}}); }
+  void ping() override { send_response("in_progress", response("in_progress")); }
 
   // A reply that was cut also ends in `completed`: on `incomplete`, Codex asks again.
   void end() override {
@@ -47,21 +54,23 @@ class ResponsesReply : public Reply {
     if (is_cut_) {
       last["incomplete_details"] = {{"reason", "max_output_tokens"}};
     }
-    const Json cache = {{"cached_tokens", usage.cached}, {"cache_write_tokens", 0}};
-    last["usage"] = {{"input_tokens", usage.prompt},
+    const Json cache = {{"cached_tokens", usage.cached_tokens}, {"cache_write_tokens", 0}};
+    last["usage"] = {{"input_tokens", usage.prompt_tokens},
                      {"input_tokens_details", cache},
-                     {"output_tokens", usage.completion},
-                     {"output_tokens_details", {{"reasoning_tokens", usage.reasoning}}},
-                     {"total_tokens", usage.prompt + usage.completion}};
-    send("completed", {{"response", last}});
-    send_whole(last);
+                     {"output_tokens", usage.tokens},
+                     {"output_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}},
+                     {"total_tokens", usage.prompt_tokens + usage.tokens}};
+    send_response("completed", last);
+    if (!streams()) {
+      send_whole(open_object(last) + settings_);
+    }
   }
 
   void fail(const ApiError& error) override {
     Json last = response("failed");
-    last["error"] = {{"code", error.code.empty() ? "server_error" : error.code},
-                     {"message", error.what()}};
-    send("failed", {{"response", last}});
+    const char* code = error.status == 429 ? "rate_limit_exceeded" : "server_error";
+    last["error"] = {{"code", error.code.empty() ? code : error.code}, {"message", error.what()}};
+    send_response("failed", last);
   }
 
  private:
@@ -166,15 +175,23 @@ class ResponsesReply : public Reply {
     }
   }
 
+  void send_response(const std::string& type, const Json& object) {
+    if (streams()) {
+      const std::string name = "response." + type;
+      const std::string event = open_object({{"type", name}, {"sequence_number", events_++}});
+      send_event(name, {event, R"("response":)", open_object(object), settings_, "}"});
+    }
+  }
+
+  // But for its settings.
   [[nodiscard]] Json response(const char* status) const {
     Json object = {{"id", id_},        {"object", "response"}, {"created_at", created_},
                    {"status", status}, {"error", nullptr},     {"incomplete_details", nullptr}};
-    object.update(settings_);
     object["output"] = items_;
     return object;
   }
 
-  Json settings_;
+  std::string settings_;  // The last members of a response, and its closing brace.
   OfferedTools tools_;
   std::string id_ = new_id("resp_");
   std::int64_t created_ = unix_time();
@@ -188,8 +205,9 @@ class ResponsesReply : public Reply {
 
 }  // namespace
 
-std::unique_ptr<Reply> make_responses_reply(bool streams, Json settings, OfferedTools tools) {
-  return std::make_unique<ResponsesReply>(streams, std::move(settings), std::move(tools));
+std::unique_ptr<Reply> make_responses_reply(bool streams, const Json& settings,
+                                            OfferedTools tools) {
+  return std::make_unique<ResponsesReply>(streams, settings, std::move(tools));
 }
 
 }  // namespace moerun::server

@@ -20,6 +20,6 @@ using OfferedTools = std::map<std::string, OfferedTool>;  // By the name that th
 constexpr const char* kCustomInput = "input";
 
 // `settings` are the fields of the request that a response repeats.
-std::unique_ptr<Reply> make_responses_reply(bool streams, Json settings, OfferedTools tools);
+std::unique_ptr<Reply> make_responses_reply(bool streams, const Json& settings, OfferedTools tools);
 
 }  // namespace moerun::server

@@ -28,14 +28,23 @@ def tool(number):
         f"field{index}": {"type": "string", "description": text(index, 60)} for index in range(5)
     }
     schema = {"type": "object", "properties": fields}
-    return {"name": f"tool{number}", "description": text(number), "parameters": schema}
+    return {"name": f"tool{number}", "description": text(number), "input_schema": schema}
 
 
 def overflows(path, make):
-    """The prompt is read, rendered and tokenized, and then refused. So the model does not count."""
+    """The request is read, and then refused for its length."""
 
     def send(server, size):
         assert "prompt is too long" in server.post(path, make(size)).text
+
+    return send
+
+
+def counted(make):
+    """The prompt is read, rendered and tokenized, so the model does not count."""
+
+    def send(server, size):
+        assert server.post(f"{MESSAGES}/count_tokens", make(size)).json["input_tokens"] > size
 
     return send
 
@@ -62,17 +71,11 @@ def thoughts(count):
 
 CASES = {
     "messages, chat": (500, overflows(CHAT, lambda n: {"messages": turns(n)})),
-    "messages, Messages": (500, overflows(MESSAGES, lambda n: {"messages": turns(n)})),
+    "messages, Messages": (500, counted(lambda n: {"messages": turns(n)})),
     "messages, Responses": (500, overflows(RESPONSES, lambda n: {"input": turns(n)})),
     "parts of reasoning": (500, overflows(RESPONSES, thoughts)),
-    "tools": (
-        100,
-        overflows(
-            CHAT,
-            lambda n: {"messages": user("h"), "tools": [{"function": tool(i)} for i in range(n)]},
-        ),
-    ),
-    "bytes of a message": (400_000, overflows(CHAT, lambda n: {"messages": user(text(0, n))})),
+    "tools": (100, counted(lambda n: {"messages": user("h"), "tools": list(map(tool, range(n)))})),
+    "bytes of a message": (300_000, counted(lambda n: {"messages": user(text(0, n))})),
     "token ids": (100_000, overflows(COMPLETIONS, lambda n: {"prompt": [1] * n})),
     "stop strings": (6, stops),
     "queued requests": (50, queue),
