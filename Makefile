@@ -28,7 +28,7 @@ SHELL_FILES = .ci/run $(filter-out %.py %/__pycache__,$(wildcard scripts/*))
 
 run: build
 	@printf '\n> %s\n\n' "$$PROMPT" >&2
-	@build/moerun generate "$$MODEL" --quantize q4 -p "$$PROMPT"
+	@build/moerun generate "$$MODEL" --quantize q4m -p "$$PROMPT"
 
 build: packages-build
 	@$(CONFIGURE) -B build -DMOERUN_TESTS=OFF -DMOERUN_PYTHON=OFF

@@ -1,28 +1,38 @@
 #!/usr/bin/env python3
-"""Write a GGUF with random 4-bit weights at a published model's shapes, for llama-bench.
+"""Write a GGUF file with random weights at a published model's shapes, for benchmarks.
 
-    synthetic_gguf.py configs/qwen3-30b-a3b.json out.gguf [--layers N]
+    synthetic_gguf.py configs/qwen3-30b-a3b.json out.gguf [--recipe Q4_K_M] [--layers N]
+    moerun bench out.gguf
     llama-bench -m out.gguf -fa 1 -p 512 -n 128
 
-Matrices are Q4_0 (4.5 bits a weight, the size of affine 4-bit in groups of 64); gpt-oss
-experts are MXFP4; routers and vectors are f32. Projections are small beside the embedding,
-so the routing follows the tokens and spreads over the experts. Needs numpy alone.
+A recipe gives each matrix the type that it has in published files of that name. gpt-oss's experts
+are always MXFP4, and routers and vectors f32. Projections are small beside the embedding, so the
+routing follows the tokens and spreads over the experts. There is no tokenizer. Needs numpy alone.
 """
 
 import argparse
 import json
 import math
+import os
 import struct
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from functools import cache
+from typing import Any
 
 import numpy as np
 
-F32, Q4_0, MXFP4 = 0, 2, 39
-BLOCK_BYTES = {Q4_0: 18, MXFP4: 17}
+F32, Q4_0, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K, MXFP4 = 0, 2, 6, 7, 8, 12, 13, 14, 39
+BY_RECIPE = -1
+# The weights and the bytes of a block.
+BLOCKS = {F32: (1, 4), Q4_0: (32, 18), Q5_0: (32, 22), Q5_1: (32, 24), Q8_0: (32, 34)}
+BLOCKS |= {Q4_K: (256, 144), Q5_K: (256, 176), Q6_K: (256, 210), MXFP4: (32, 17)}
+FALLBACKS = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}  # For rows that 256 does not divide.
+RECIPES = ["Q4_0", "Q4_K_M", "UD-Q4_K_XL"]
 ALIGN = 32
-POOL_BLOCKS = 3_000_017  # prime, so that no two experts get the same bytes
+# By a block's weights. They are prime, so that no two experts get the same bytes.
+POOL_BLOCKS = {32: 1_000_003, 256: 125_003}
 RNG = np.random.default_rng(0)
 
 Config = dict[str, Any]
@@ -36,7 +46,7 @@ class Model:
     keys: dict[str, Any] = field(default_factory=dict)
     tensors: list[Tensor] = field(default_factory=list)
 
-    def matrix(self, name: str, *dims: int, kind: int = Q4_0, std: float = 0.004) -> None:
+    def matrix(self, name: str, *dims: int, kind: int = BY_RECIPE, std: float = 0.004) -> None:
         self.tensors.append((name + ".weight", dims, kind, 0.0, std))
 
     def floats(self, name: str, *dims: int, mean: float = 0.0, std: float = 0.02) -> None:
@@ -56,7 +66,7 @@ def trunk(arch: str, c: Config, tied: bool = False, final_norm: str = "output_no
         arch,
         {
             "vocab_size": vocab,
-            "context_length": 32768,
+            "context_length": c["max_position_embeddings"],
             "embedding_length": hidden,
             "block_count": c["num_hidden_layers"],
             "feed_forward_length": c.get("intermediate_size", 0),
@@ -97,14 +107,14 @@ def attention(
 
 
 def mlp(
-    m: Model, b: str, suffix: str, hidden: int, dff: int, *stack: int, kind: int = Q4_0
+    m: Model, b: str, suffix: str, hidden: int, dff: int, *stack: int, kind: int = BY_RECIPE
 ) -> None:
     m.matrix(f"{b}ffn_gate{suffix}", hidden, dff, *stack, kind=kind)
     m.matrix(f"{b}ffn_up{suffix}", hidden, dff, *stack, kind=kind)
     m.matrix(f"{b}ffn_down{suffix}", dff, hidden, *stack, kind=kind)
 
 
-def experts(m: Model, c: Config, b: str, dff: int, kind: int = Q4_0) -> None:
+def experts(m: Model, c: Config, b: str, dff: int, kind: int = BY_RECIPE) -> None:
     m.keys["expert_feed_forward_length"] = dff
     m.floats(b + "ffn_gate_inp.weight", c["hidden_size"], m.keys["expert_count"])
     mlp(m, b, "_exps", c["hidden_size"], dff, m.keys["expert_count"], kind=kind)
@@ -288,13 +298,59 @@ FAMILIES: dict[str, Callable[[Config], Model]] = {
 }
 
 
+def recipe_type(recipe: str, name: str, m: Model) -> int:
+    if recipe == "Q4_0":
+        return Q4_0
+    if not name.startswith("blk."):
+        is_head = name == "output.weight" or all(t[0] != "output.weight" for t in m.tensors)
+        return Q8_0 if recipe == "UD-Q4_K_XL" else Q6_K if is_head else Q4_K
+    _, number, module = name.removesuffix(".weight").split(".", 2)
+    layer, layers = int(number), m.keys["block_count"]
+    is_late = layer >= 7 * layers // 8
+    if recipe == "UD-Q4_K_XL":
+        if module == "ffn_down_exps":
+            return Q6_K if is_late else Q5_K
+        return Q4_K if module.endswith("_exps") else Q8_0
+    has_more_bits = is_late or layer < layers // 8 or (layer - layers // 8) % 3 == 2
+    return Q6_K if has_more_bits and module.startswith(("ffn_down", "attn_v", "attn_qkv")) else Q4_K
+
+
+def apply_recipe(m: Model, recipe: str) -> None:
+    for index, (name, dims, kind, mean, std) in enumerate(m.tensors):
+        if kind == BY_RECIPE:
+            kind = recipe_type(recipe, name, m)
+            m.tensors[index] = (
+                name,
+                dims,
+                FALLBACKS[kind] if dims[0] % 256 and kind in FALLBACKS else kind,
+                mean,
+                std,
+            )
+
+
+@cache
 def block_pool(kind: int, std: float) -> np.ndarray:
-    pool = RNG.integers(0, 256, (POOL_BLOCKS, BLOCK_BYTES[kind]), dtype=np.uint8)
+    """Blocks of uniform codes, with scales that give their weights that deviation and no mean."""
+    weights, size = BLOCKS[kind]
+    count = POOL_BLOCKS[weights]
+    pool = np.frombuffer(bytearray(RNG.bytes(count * size)), np.uint8).reshape(count, size)
     if kind == MXFP4:
         pool[:, 0] = 127 + round(math.log2(std / 3))
-    else:  # scales of either sign cancel the mean of (q - 8)
-        scales = RNG.choice([-std / 4.6, std / 4.6], POOL_BLOCKS).astype(np.float16)
-        pool[:, :2] = scales.view(np.uint8).reshape(-1, 2)
+        return pool
+    levels = {Q4_0: 16, Q4_K: 16, Q6_K: 64, Q8_0: 256}.get(kind, 32)
+    step = RNG.choice([-1, 1], count) * std * math.sqrt(12) / levels
+    if kind in (Q4_K, Q5_K):  # Each group's scale and bias are one number, from 32 to 47.
+        step /= 40
+        pool[:, 4:8] = pool[:, 8:12] = pool[:, 4:8] & 15 | 0xA0
+        pool[:, 12:16] = (pool[:, 12:16] & 15) * 17
+    elif kind == Q6_K:  # Its groups' scales are any signed byte.
+        step /= 74
+    fields = [step]
+    if kind in (Q4_K, Q5_K, Q5_1):
+        fields.append(step * (levels - 1) / (-2 if kind == Q5_1 else 2))
+    halves = np.stack(fields, axis=1).astype(np.float16).view(np.uint8)
+    start = size - 2 if kind == Q6_K else 0
+    pool[:, start : start + halves.shape[1]] = halves
     return pool
 
 
@@ -315,38 +371,53 @@ def encode_value(value: object) -> bytes:
     return struct.pack(f"<IIQ{len(value)}i", 9, 5, len(value), *value)
 
 
-def write(m: Model, out: BinaryIO) -> None:
+def tensor_pieces(tensor: Tensor) -> Iterator[memoryview]:
+    _, dims, kind, mean, std = tensor
+    if kind == F32:
+        yield (mean + std * RNG.standard_normal(math.prod(dims), np.float32)).data.cast("B")
+        return
+    pool = block_pool(kind, std)
+    left, start = math.prod(dims) // BLOCKS[kind][0], int(RNG.integers(len(pool)))
+    while left:
+        piece = pool[start : start + left]
+        yield piece.data.cast("B")
+        left, start = left - len(piece), 0
+
+
+def write(m: Model, descriptor: int) -> None:
     keys: dict[str, object] = {"general.architecture": m.arch, "tokenizer.ggml.model": "no_vocab"}
     keys |= {f"{m.arch}.{key}": value for key, value in m.keys.items()}
-    out.write(b"GGUF" + struct.pack("<IQQ", 3, len(m.tensors), len(keys)))
-    out.writelines(encode_text(key) + encode_value(value) for key, value in keys.items())
-    offset = 0
-    for name, dims, kind, _, _ in m.tensors:
-        out.write(
-            encode_text(name) + struct.pack(f"<I{len(dims)}QIQ", len(dims), *dims, kind, offset)
+    header = b"GGUF" + struct.pack("<IQQ", 3, len(m.tensors), len(keys))
+    header += b"".join(encode_text(key) + encode_value(value) for key, value in keys.items())
+    pieces, offset = [], 0
+    for tensor in m.tensors:
+        name, dims, kind, _, _ = tensor
+        header += encode_text(name) + struct.pack(
+            f"<I{len(dims)}QIQ", len(dims), *dims, kind, offset
         )
-        size = math.prod(dims) * 4 if kind == F32 else math.prod(dims) // 32 * BLOCK_BYTES[kind]
-        offset += size + -size % ALIGN
-    pools: dict[tuple[int, float], np.ndarray] = {}
-    for _, dims, kind, mean, std in m.tensors:
-        out.write(bytes(-out.tell() % ALIGN))
-        if kind == F32:
-            out.write(RNG.normal(mean, std, math.prod(dims)).astype(np.float32).tobytes())
-            continue
-        if (kind, std) not in pools:
-            pools[kind, std] = block_pool(kind, std)
-        left, start = math.prod(dims) // 32, int(RNG.integers(POOL_BLOCKS))
-        while left:
-            piece = pools[kind, std][start : start + left]
-            out.write(piece.data)
-            left, start = left - len(piece), 0
-    out.write(bytes(-out.tell() % ALIGN))
+        for piece in tensor_pieces(tensor):
+            pieces.append((piece, offset))
+            offset += len(piece)
+        offset += -offset % ALIGN
+    start = len(header) + -len(header) % ALIGN
+
+    def write_at(data: memoryview, place: int) -> None:
+        while data:
+            written = os.pwrite(descriptor, data, place)
+            data, place = data[written:], place + written
+
+    # All that is left is the kernel's copying, which some file systems do on several cores.
+    os.ftruncate(descriptor, start + offset)
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        list(threads.map(lambda one: write_at(one[0], start + one[1]), pieces))
+    write_at(memoryview(header), 0)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("config")
     parser.add_argument("output")
+    parser.add_argument("--recipe", choices=RECIPES, default=RECIPES[0])
     parser.add_argument("--layers", type=int, help="keep only the first N layers")
     args = parser.parse_args()
     with open(args.config) as file:
@@ -356,8 +427,10 @@ def main() -> None:
     text = config.get("text_config", config)
     if args.layers:
         text["num_hidden_layers"] = args.layers
+    model = FAMILIES[config["model_type"]](text)
+    apply_recipe(model, args.recipe)
     with open(args.output, "wb") as out:
-        write(FAMILIES[config["model_type"]](text), out)
+        write(model, out.fileno())
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ void open(Runner* runner, const nb::bytes& model, const std::string& device,
   options.context = context;
   options.threads = threads;
   if (quantize) {
-    options.quantize = blaming_caller([&] { return parse_format(*quantize); });
+    options.quantize = blaming_caller([&] { return parse_quantization(*quantize); });
   }
   const auto file = chat_template ? std::optional(from_bytes(*chat_template)) : std::nullopt;
   new (runner) Runner(released([&] { return Runner::open(options, file, parallel); }));

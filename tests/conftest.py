@@ -1,6 +1,7 @@
 """The fixtures that every suite shares."""
 
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -33,6 +34,14 @@ def test_data() -> Path:
     if not folder:
         pytest.skip("set MOERUN_TEST_DATA to a folder that holds tokenizers/ and templates/")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def file_cases(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """The oracle's cases in GGUF and in makers' quantized formats."""
+    folder = tmp_path_factory.mktemp("file-cases")
+    shutil.unpack_archive(ROOT / "tests/oracle/files/cases.tar.xz", folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -83,7 +83,7 @@ ModelOptions model_options(const char* model, const moerun_load_options& options
   result.device = optional_text(options.device).value_or(result.device);
   result.threads = options.threads;
   if (options.quantize != nullptr) {
-    result.quantize = blaming_caller([&] { return parse_format(options.quantize); });
+    result.quantize = blaming_caller([&] { return parse_quantization(options.quantize); });
   }
   if (options.context != 0) {
     result.context = options.context;

@@ -128,7 +128,9 @@ std::string Field::place() const {
 
 std::string Field::shown() const {
   constexpr std::size_t kLongest = 80;
-  const std::string text = *this ? value_->dump(-1, ' ', /*ensure_ascii=*/true) : "missing";
+  const std::string text =
+      *this ? value_->dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace)
+            : "missing";
   return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
 }
 

@@ -41,9 +41,10 @@ void read(const Field& field, std::vector<T>& out) {
 
 }  // namespace
 
-Config::Config(const std::filesystem::path& file)
-    : root_(std::make_shared<const Json>(read_json_file(file))),
-      object_(*root_, "", file.string()) {
+Config::Config(const std::filesystem::path& file) : Config(read_json_file(file), file.string()) {}
+
+Config::Config(Json object, const std::string& name)
+    : root_(std::make_shared<const Json>(std::move(object))), object_(*root_, "", name) {
   if (!root_->is_object()) {
     object_.reject("is not a JSON object");
   }
@@ -62,6 +63,14 @@ Field Config::field(std::string_view key) const {
   static const Json absent;
   const auto found = fields_->find(key);
   return object_.member(key, found == fields_->end() ? absent : *found->second);
+}
+
+std::vector<std::string> Config::keys() const {
+  std::vector<std::string> names;
+  for (const auto& member : object_.json().get_ref<const Json::object_t&>()) {
+    names.push_back(member.first);
+  }
+  return names;
 }
 
 bool Config::is_null(std::string_view key) const {

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <vector>
 
 #include "base/json_field.h"
 
@@ -16,10 +17,14 @@ class Config {
  public:
   explicit Config(const std::filesystem::path& file);
 
+  // Errors call the object `name`.
+  Config(Json object, const std::string& name);
+
   [[nodiscard]] bool has(std::string_view key) const { return static_cast<bool>(field(key)); }
   [[nodiscard]] bool has_section(std::string_view key) const;
   [[nodiscard]] bool is_null(std::string_view key) const;
   [[nodiscard]] bool empty() const { return fields_->empty(); }
+  [[nodiscard]] std::vector<std::string> keys() const;
 
   // `key`, unless the object has the field under its other name alone.
   [[nodiscard]] std::string_view spelling(std::string_view key, std::string_view other) const {

@@ -6,6 +6,7 @@
 #include <system_error>
 #include <utility>
 
+#include "base/fail.h"
 #include "base/files.h"
 #include "checkpoint/new_folder.h"
 #include "checkpoint/output_file.h"
@@ -79,6 +80,11 @@ void Conversion::add(const LinearRequest& request, const Linear& linear, bool ne
   shape.push_back(request.shape.columns);
   tensors_.push_back({module + ".weight", shape, linear.weight});
   const Format& format = linear.weight->format();
+  if (format.has_row_scales || (format.encoding != Encoding::floats &&
+                                format.encoding != Encoding::affine && !format.has_byte_scales())) {
+    fail("{} is quantized already, in {}, which MLX's layout cannot hold. Run it as it is",
+         source_.string(), format_name(format));
+  }
   quantized_ += newly_quantized ? 1 : 0;
   if (format.encoding == Encoding::floats) {
     ++unfit_;

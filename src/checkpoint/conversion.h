@@ -15,7 +15,7 @@ namespace moerun {
 
 class Conversion {
  public:
-  // `source` is the checkpoint's folder, and `format` what it is being quantized to.
+  // `source` is the checkpoint's folder, and `format` what most of it is being quantized to.
   Conversion(std::filesystem::path source, Format format);
 
   void add(const LinearRequest& request, const Linear& linear, bool newly_quantized);

@@ -5,6 +5,9 @@
 #include <fmt/core.h>
 
 #include <cstdint>
+#include <map>
+#include <memory>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -20,10 +23,27 @@ template <class... Args>
   fail("{} {}. Download it again", file, fmt::format(fault, std::forward<Args>(args)...));
 }
 
-// Where the zeros that end a file's data begin. Throws an Error if there are too many for a model.
-std::int64_t start_of_zero_tail(const std::string& file, const StoredBytes& data);
+// All the tensors of one file.
+class FileData : public std::enable_shared_from_this<FileData> {
+ public:
+  // Throws an Error if the data ends in more zeros than a model has.
+  FileData(const std::string& file, StoredBytes data);
 
-// Throws an Error if one run of zeros covers more of the tensor than its role allows.
+  // Gives the tensor its bytes.
+  void place(Tensor& tensor, std::int64_t offset, std::int64_t bytes);
+
+  // Throws an Error that names the tensor, unless the zeros at that offset of it look meant.
+  void check_zeros(const Tensor& tensor, std::int64_t offset);
+
+ private:
+  [[nodiscard]] bool cuts_values(std::int64_t offset, std::int64_t values_start) const;
+
+  StoredBytes data_;
+  std::set<std::int64_t> edges_;                     // Where tensors start and end.
+  std::map<std::int64_t, std::int64_t> meant_runs_;  // Their starts, by their ends.
+};
+
+// Throws an Error if a hole covers more of the tensor than its role allows.
 void check_written(const Tensor& tensor, Role role);
 
 }  // namespace moerun

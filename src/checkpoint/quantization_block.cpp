@@ -1,7 +1,10 @@
 #include "checkpoint/quantization_block.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
+#include <cctype>
 
 #include "base/fail.h"
 
@@ -28,6 +31,64 @@ Format read_format(const Config& entry) {
   return format;
 }
 
+void read_block_shape(const Config& section, std::string_view key, MakersScheme& scheme) {
+  if (!section.has(key)) {
+    return;
+  }
+  const auto shape = section.get<std::vector<int>>(key);
+  if (shape.size() != 2 || shape[0] < 1 || shape[1] < 1) {
+    section.reject(key, "it must be two sizes");
+  }
+  scheme.block_rows = shape[0];
+  scheme.block_columns = shape[1];
+}
+
+// Rejects any other value of a field, in either case.
+void allow_words(const Config& section, std::string_view key,
+                 std::initializer_list<std::string_view> words) {
+  std::string value = section.get<std::string>(key, std::string(*words.begin()));
+  std::ranges::transform(value, value.begin(), [](unsigned char c) { return std::tolower(c); });
+  if (std::ranges::count(words, value) == 0) {
+    section.reject(key, fmt::format("moerun reads only {}. Use the unquantized checkpoint, with "
+                                    "--quantize q4m, or a GGUF file",
+                                    fmt::join(words, ", ")));
+  }
+}
+
+MakersScheme read_scheme(const Config& section) {
+  allow_words(section, "quant_method",
+              {"fp8", "fbgemm_fp8", "modelopt", "compressed-tensors", "awq", "gptq", "mxfp4"});
+  const auto method = section.get<std::string>("quant_method");
+  MakersScheme scheme{.is_awq = method == "awq"};
+  read_block_shape(section, "weight_block_size", scheme);
+  if (method == "awq" || method == "gptq") {
+    // Other layouts are those of particular kernels.
+    const std::string_view layout =
+        section.spelling(scheme.is_awq ? "version" : "checkpoint_format", "format");
+    if (scheme.is_awq) {
+      allow_words(section, layout, {"gemm"});
+    } else {
+      allow_words(section, layout, {"gptq", "gptq_v2"});
+      scheme.zeros_are_less_one = section.get<std::string>(layout, "") != "gptq_v2";
+    }
+    if (const int group = section.get<int>("group_size", -1); group > 0) {
+      scheme.block_columns = group;
+    }
+  }
+  if (section.has_section("config_groups")) {
+    const Config groups = section.section("config_groups");
+    for (const std::string& name : groups.keys()) {
+      if (groups.has_section(name) && groups.section(name).has_section("weights")) {
+        read_block_shape(groups.section(name).section("weights"), "block_structure", scheme);
+      }
+    }
+  }
+  if (section.has_section("transform_config") && !section.section("transform_config").empty()) {
+    section.reject("transform_config", "rotated weights are not supported");
+  }
+  return scheme;
+}
+
 }  // namespace
 
 std::string mlx_mode(const Format& format) {
@@ -43,12 +104,9 @@ QuantizationBlock::QuantizationBlock(const Config& config) : config_(config) {
     const Config section = owner.section(kMakers);
     if (!section.has("quant_method")) {
       block_ = section;
-    } else if (section.get<std::string>("quant_method") == "mxfp4") {
-      mxfp4_ = true;
     } else {
-      section.reject("quant_method",
-                     "only mxfp4 and MLX's formats are supported. Use the unquantized "
-                     "checkpoint, with --quantize q4, or an MLX conversion");
+      scheme_ = read_scheme(section);
+      mxfp4_ = section.get<std::string>("quant_method") == "mxfp4";
     }
   }
   if (block_) {

@@ -301,7 +301,7 @@ MatrixPtr quantized_matrix(MatrixPtr source, Format format) {
 Linear QuantizedWeights::linear(const LinearRequest& request) {
   Linear result = source_.linear(request);
   const MatrixPtr stored = result.weight;
-  result.weight = quantized_matrix(stored, format_for_role(request.role, format_));
+  result.weight = quantized_matrix(stored, quantization_.format_for(request.role));
   if (conversion_ != nullptr) {
     conversion_->add(request, result, result.weight != stored);
   }

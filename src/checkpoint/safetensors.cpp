@@ -81,7 +81,7 @@ std::string header_text(const std::string& file, const StoredBytes& bytes) {
   const std::string head = bytes.head(64);
   refuse_lfs_pointer(head, file);
   if (head.starts_with("GGUF")) {
-    refuse_gguf(file);
+    fail("{} is GGUF, despite its name. Give the file itself as the model", file);
   }
   if (bytes.size() < kLengthBytes) {
     refuse_damaged(file, "is cut short: it has {} bytes", bytes.size());
@@ -143,10 +143,9 @@ Tensors read_tensors(const std::string& file, const StoredBytes& bytes) {
                    data.size() < end ? "cut short" : "too long", bytes.size(),
                    static_cast<std::uint64_t>(end) + data_start);
   }
-  const std::int64_t zeros_start = start_of_zero_tail(file, data);
+  const auto home = std::make_shared<FileData>(file, data);
   for (const auto& [extent, tensor] : placed) {
-    tensor->data = data.part(extent.begin, extent.end - extent.begin);
-    tensor->tail_zeros = extent.end - std::clamp(zeros_start, extent.begin, extent.end);
+    home->place(*tensor, extent.begin, extent.end - extent.begin);
   }
   return tensors;
 }

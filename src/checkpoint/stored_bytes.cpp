@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstring>
 #include <stdexcept>
 #include <system_error>
 #include <utility>
@@ -23,53 +22,64 @@ void require_within(std::int64_t offset, std::int64_t count, std::int64_t size) 
   }
 }
 
-}  // namespace
+[[noreturn]] void refuse(const std::string& file, int reason) {
+  fail("cannot read {}: {}", file, std::generic_category().message(reason));
+}
 
-struct StoredBytes::Source {
-  Source() = default;
-  Source(const Source&) = delete;
-  Source& operator=(const Source&) = delete;
-  ~Source() {
-    if (descriptor >= 0) {
-      close(descriptor);
+class InputFile {
+ public:
+  explicit InputFile(std::string name)
+      : name_(std::move(name)), descriptor_(open(name_.c_str(), O_RDONLY | O_CLOEXEC)) {
+    if (descriptor_ < 0) {
+      refuse(name_, errno);
+    }
+  }
+  ~InputFile() { close(descriptor_); }
+  InputFile(const InputFile&) = delete;
+  InputFile& operator=(const InputFile&) = delete;
+
+  void read(std::int64_t offset, std::int64_t count, char* out) const {
+    for (std::int64_t done = 0; done < count;) {
+      const std::int64_t got = pread(descriptor_, out + done, count - done, offset + done);
+      if (got == 0) {
+        fail("{} was cut while it was being read. Run the command again when it is whole", name_);
+      }
+      if (got < 0 && errno != EINTR) {
+        refuse(name_, errno);
+      }
+      done += std::max<std::int64_t>(got, 0);
     }
   }
 
-  [[noreturn]] void refuse(int reason) const {
-    fail("cannot read {}: {}", file, std::generic_category().message(reason));
-  }
-
-  std::string file;
-  int descriptor = -1;
-  std::string memory;  // Where there is no descriptor.
+ private:
+  std::string name_;
+  int descriptor_;
 };
 
+}  // namespace
+
 StoredBytes StoredBytes::of_file(const std::filesystem::path& path) {
-  auto source = std::make_shared<Source>();
-  source->file = path.string();
   std::error_code error;
-  StoredBytes bytes;
-  bytes.size_ = static_cast<std::int64_t>(std::filesystem::file_size(path, error));
+  const auto size = static_cast<std::int64_t>(std::filesystem::file_size(path, error));
   if (error == std::errc::no_such_file_or_directory) {
-    refuse_damaged(source->file, "is missing");
+    refuse_damaged(path, "is missing");
   }
   if (error) {
-    source->refuse(error.value());
+    refuse(path, error.value());
   }
-  source->descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (source->descriptor < 0) {
-    source->refuse(errno);
-  }
-  bytes.source_ = std::move(source);
-  return bytes;
+  return of_reader(size, std::bind_front(&InputFile::read, std::make_shared<InputFile>(path)));
 }
 
 StoredBytes StoredBytes::of_memory(std::string bytes) {
-  auto source = std::make_shared<Source>();
-  source->memory = std::move(bytes);
+  const std::int64_t size = std::ssize(bytes);
+  return of_reader(size, [all = std::move(bytes)](std::int64_t offset, std::int64_t count,
+                                                  char* out) { all.copy(out, count, offset); });
+}
+
+StoredBytes StoredBytes::of_reader(std::int64_t size, Reader reader) {
   StoredBytes whole;
-  whole.size_ = std::ssize(source->memory);
-  whole.source_ = std::move(source);
+  whole.reader_ = std::make_shared<const Reader>(std::move(reader));
+  whole.size_ = size;
   return whole;
 }
 
@@ -84,21 +94,8 @@ StoredBytes StoredBytes::part(std::int64_t offset, std::int64_t count) const {
 void StoredBytes::read(std::int64_t offset, std::int64_t count, void* out) const {
   require_within(offset, count, size_);
   check_interruption();
-  if (count > 0 && source_->descriptor < 0) {
-    std::memcpy(out, &source_->memory[start_ + offset], count);
-    return;
-  }
-  for (std::int64_t done = 0; done < count;) {
-    const std::int64_t got = pread(source_->descriptor, static_cast<char*>(out) + done,
-                                   count - done, start_ + offset + done);
-    if (got == 0) {
-      fail("{} was cut while it was being read. Run the command again when it is whole",
-           source_->file);
-    }
-    if (got < 0 && errno != EINTR) {
-      source_->refuse(errno);
-    }
-    done += std::max<std::int64_t>(got, 0);
+  if (count > 0) {
+    (*reader_)(start_ + offset, count, static_cast<char*>(out));
   }
 }
 

@@ -2,14 +2,15 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 
 namespace moerun {
 
-// A stretch of a file, which it keeps open, or of memory. Cheap to copy, and safe to read from many
-// threads. A file is read and not mapped: its pages then never count as this process's memory, and
-// one that is cut meanwhile gives an Error in place of SIGBUS.
+// A stretch of a file, which it keeps open, or of other bytes. Cheap to copy, and safe to read from
+// many threads. A file is read and not mapped: its pages then never count as this process's memory,
+// and one that is cut meanwhile gives an Error in place of SIGBUS.
 class StoredBytes {
  public:
   StoredBytes() = default;
@@ -17,6 +18,10 @@ class StoredBytes {
   // Throws an Error that names a file that is missing or cannot be read.
   static StoredBytes of_file(const std::filesystem::path& path);
   static StoredBytes of_memory(std::string bytes);
+
+  // `reader` is given only ranges that are not empty, and lie within `size`.
+  using Reader = std::function<void(std::int64_t offset, std::int64_t count, char* out)>;
+  static StoredBytes of_reader(std::int64_t size, Reader reader);
 
   [[nodiscard]] std::int64_t size() const { return size_; }
 
@@ -29,9 +34,7 @@ class StoredBytes {
   [[nodiscard]] std::string head(std::int64_t most) const;
 
  private:
-  struct Source;
-
-  std::shared_ptr<const Source> source_;
+  std::shared_ptr<const Reader> reader_;
   std::int64_t start_ = 0;
   std::int64_t size_ = 0;
 };

@@ -27,19 +27,18 @@ struct RowSelection {
   [[nodiscard]] std::int64_t index(int expert, int row) const {
     return expert * stored_rows + first + std::int64_t{row} * step;
   }
-
-  // Copies `count` of the matrix's rows from such an array.
-  void read(const StoredBytes& array, std::int64_t row_bytes, int expert, int first_row, int count,
-            std::uint8_t* out) const;
 };
 
-// `arrays` has one entry for each expert, or one that holds them all.
-MatrixPtr stored_matrix(std::string name, MatrixShape shape, Format format,
-                        std::vector<StoredRows> arrays, RowSelection selection);
+// `arrays` hold one expert after another.
+MatrixPtr stored_matrix(std::string name, MatrixShape shape, Format format, StoredRows arrays,
+                        RowSelection selection);
 
 // `floats` is [experts, columns, stored rows].
 MatrixPtr transposed_matrix(std::string name, MatrixShape shape, FloatType type, StoredBytes floats,
                             RowSelection selection);
+
+// Single matrices of one shape and format, as experts.
+MatrixPtr stack_of(std::string name, std::vector<MatrixPtr> experts);
 
 // One matrix, of floats that are in memory.
 MatrixPtr matrix_of_floats(std::string name, MatrixShape shape, FloatType type, const void* floats);

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "checkpoint/quantize.h"
 
 namespace moerun {
 namespace {
@@ -149,7 +148,7 @@ Linear SyntheticWeights::linear(const LinearRequest& request) {
   // Without a bias, a family may still list the rows, to reorder them.
   count(request.name(), request.biased ? all_rows : shape.rows,
         static_cast<double>(all_rows) * shape.columns);
-  Format format = format_for_role(request.role, request.stacked() ? experts_ : dense_);
+  Format format = (request.stacked() ? experts_ : dense_).format_for(request.role);
   if (!format.fits(shape.columns)) {
     format = Format::floats(FloatType::bf16);
   }

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/format.h"
+#include "checkpoint/quantization.h"
 #include "checkpoint/weight_source.h"
 
 namespace moerun {
@@ -19,7 +19,7 @@ Format parse_synthetic_format(std::string_view name);
 class SyntheticWeights final : public WeightSource {
  public:
   // Routers get 8 bits, and a matrix that its format does not fit gets bf16.
-  SyntheticWeights(Format dense, Format experts) : dense_(dense), experts_(experts) {}
+  SyntheticWeights(Quantization dense, Quantization experts) : dense_(dense), experts_(experts) {}
 
   Linear linear(const LinearRequest& request) override;
   std::vector<float> vector(const VectorRequest& request) override;
@@ -27,8 +27,8 @@ class SyntheticWeights final : public WeightSource {
  private:
   void count(const std::string& name, std::int64_t in_vectors, double in_matrices);
 
-  Format dense_;
-  Format experts_;
+  Quantization dense_;
+  Quantization experts_;
   std::int64_t vector_values_ = 0;
   double matrix_values_ = 0;
 };

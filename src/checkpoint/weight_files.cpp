@@ -42,20 +42,11 @@ WeightFiles indexed_files(const fs::path& index_path) {
 // A shard's name tells how many there are, so a gap can be named without an index. Numbering starts
 // at 1, except in gpt-oss, where it starts at 0 and ends at the same number.
 void add_neighbouring_shards(const std::string& name, FileNames& names) {
-  constexpr std::string_view kEnding = "00000-of-00000.safetensors";
-  const auto fits = [](char found, char pattern) {
-    return pattern == '0' ? found >= '0' && found <= '9' : found == pattern;
-  };
-  const std::size_t start = name.size() - std::min(name.size(), kEnding.size());
-  if (!std::ranges::equal(name.substr(start), kEnding, fits)) {
-    return;
-  }
-  const int number = std::stoi(name.substr(start));
-  const int count = std::stoi(name.substr(name.rfind('-') + 1));
-  for (const int shard : {number - 1, number + 1}) {
-    if (shard >= 1 && shard <= count) {
-      names.insert(
-          fmt::format("{}{:05}-of-{:05}.safetensors", name.substr(0, start), shard, count));
+  if (const std::optional<ShardName> shard = shard_of(name, kExtension)) {
+    for (const int number : {shard->number - 1, shard->number + 1}) {
+      if (number >= 1 && number <= shard->count) {
+        names.insert(shard->sibling(number));
+      }
     }
   }
 }
@@ -85,21 +76,32 @@ FileNames names_in(const fs::path& folder) {
   return names;
 }
 
-void refuse_gguf(std::string_view file) {
-  fail(
-      "{} is GGUF, and moerun needs safetensors weights. Use the checkpoint that it was made from, "
-      "with --quantize q4, or an MLX conversion",
-      file);
+std::string ShardName::sibling(int other_number) const {
+  return fmt::format("{}{:05}-of-{:05}{}", stem, other_number, count, extension);
+}
+
+std::optional<ShardName> shard_of(const std::string& name, std::string_view extension) {
+  const std::string ending = fmt::format("00000-of-00000{}", extension);
+  const auto fits = [](char found, char pattern) {
+    return pattern == '0' ? found >= '0' && found <= '9' : found == pattern;
+  };
+  const std::size_t start = name.size() - std::min(name.size(), ending.size());
+  if (!std::ranges::equal(name.substr(start), ending, fits)) {
+    return std::nullopt;
+  }
+  return ShardName{name.substr(0, start), std::stoi(name.substr(start)),
+                   std::stoi(name.substr(name.rfind('-') + 1)), std::string(extension)};
+}
+
+bool has_safetensors(const FileNames& present) {
+  return std::ranges::any_of(present, [](const auto& name) { return name.ends_with(kExtension); });
 }
 
 void refuse_other_formats(const FileNames& present, const fs::path& model) {
-  if (std::ranges::any_of(present, [](const auto& name) { return name.ends_with(kExtension); })) {
+  if (has_safetensors(present)) {
     return;
   }
   for (const std::string& name : present) {
-    if (name.ends_with(".gguf")) {
-      refuse_gguf((model / name).string());
-    }
     if (name.ends_with(".pth") || name.ends_with(".pt") ||
         (name.starts_with("pytorch_model") && name.ends_with(".bin"))) {
       fail(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -23,9 +24,21 @@ struct WeightFiles {
 // The entries of a folder, links that lead nowhere included.
 FileNames names_in(const std::filesystem::path& folder);
 
-[[noreturn]] void refuse_gguf(std::string_view file);
+// A file that is named as in STEM00002-of-00005.EXTENSION.
+struct ShardName {
+  std::string stem;
+  int number = 0;
+  int count = 0;
+  std::string extension;
 
-// Throws an Error if the names have GGUF or PyTorch weights, and no safetensors.
+  [[nodiscard]] std::string sibling(int other_number) const;
+};
+
+std::optional<ShardName> shard_of(const std::string& name, std::string_view extension);
+
+bool has_safetensors(const FileNames& present);
+
+// Throws an Error if the names have PyTorch weights, and no safetensors.
 void refuse_other_formats(const FileNames& present, const std::filesystem::path& model);
 
 // Whether choose_weight_files will read the index.

@@ -78,6 +78,12 @@ struct VectorRequest {
   bool is_centred = false;  // A norm's gain that is stored less one, and so may be all zeros.
 };
 
+// What a source's files have arranged otherwise than MLX does, and the source cannot undo.
+struct StoredOrder {
+  bool splits_gate_and_up = false;  // Even where MLX has them in one matrix.
+  bool cycles_key_heads = false;    // As DeltaRule::cycles_keys.
+};
+
 class WeightSource {
  public:
   WeightSource() = default;
@@ -91,6 +97,8 @@ class WeightSource {
 
   // Says that the model has no use for this module, which a file may hold all the same.
   virtual void skip(const std::string& /*module*/) {}
+
+  [[nodiscard]] virtual StoredOrder order() const { return {}; }
 };
 
 }  // namespace moerun

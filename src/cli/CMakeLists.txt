@@ -7,7 +7,7 @@ foreach(name edit tinfo bsd md)
 endforeach()
 
 moerun_program(moerun
-  SOURCES bench.cpp chat.cpp compare.cpp console.cpp fields.cpp generate.cpp inspect.cpp
+  SOURCES bench.cpp chat.cpp compare.cpp compare_logits.cpp console.cpp fields.cpp generate.cpp inspect.cpp
           line_reader.cpp main.cpp npy_writer.cpp quantize.cpp reply_view.cpp serve.cpp speaker.cpp
           timing.cpp tokenize.cpp trace.cpp tune.cpp
   LINKS moerun_bench moerun_runner moerun_server CLI11::CLI11 ${line_editing})

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/format.h"
+#include "checkpoint/quantization.h"
 #include "runner/options.h"
 
 namespace moerun::cli {
@@ -45,7 +45,7 @@ struct TokenizeOptions {
 struct QuantizeOptions {
   std::string model;
   std::string output;
-  Format format = Format::affine(4);
+  Quantization format = Quantization::q4m();
 };
 
 struct TraceOptions {

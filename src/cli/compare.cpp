@@ -6,6 +6,7 @@
 #include "base/files.h"
 #include "base/parse_number.h"
 #include "cli/commands.h"
+#include "cli/compare_logits.h"
 #include "cli/console.h"
 #include "cli/fields.h"
 
@@ -105,6 +106,10 @@ double mean_nll(const std::vector<Row>& rows) {
 }  // namespace
 
 int compare(const CompareOptions& options) {
+  if (is_npy_file(options.first_file) || is_npy_file(options.second_file)) {
+    compare_logits(options.first_file, options.second_file);
+    return 0;
+  }
   const std::vector<Row> first = read_trace(options.first_file);
   const std::vector<Row> second = read_trace(options.second_file);
   require_same_input(first, second, options);

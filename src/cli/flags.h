@@ -13,7 +13,7 @@
 #include "backend/device.h"
 #include "base/fail.h"
 #include "base/parse_number.h"
-#include "checkpoint/format.h"
+#include "checkpoint/quantization.h"
 #include "checkpoint/synthetic_weights.h"
 #include "cli/commands.h"
 #include "engine/capacity.h"
@@ -22,7 +22,7 @@
 
 namespace moerun::cli {
 
-constexpr const char* kModelHelp = "A checkpoint folder, or a Hugging Face id";
+constexpr const char* kModelHelp = "A folder, a GGUF file, or a Hugging Face OWNER/NAME[:TAG]";
 constexpr const char* kTemplateHelp = "A Jinja chat template to use in place of the model's";
 
 // Takes a flag's value exactly as typed. An Error that it throws is wrong usage.
@@ -96,7 +96,7 @@ inline CLI::Option* add_threads(CLI::App& command, int& threads) {
 
 inline void add_device_flags(CLI::App& command, ModelOptions& options) {
   const auto read_format = [&](const std::string& name) {
-    options.quantize = options.synthetic ? parse_synthetic_format(name) : parse_format(name);
+    options.quantize = options.synthetic ? parse_synthetic_format(name) : parse_quantization(name);
   };
   for (CLI::Option* option : {
            add_device(command, options.device),
@@ -105,7 +105,7 @@ inline void add_device_flags(CLI::App& command, ModelOptions& options) {
                      "The longest sequence (default: the model's own, or the most that fits)",
                      count_into(options.context, 1)),
            add_value(command, "--quantize", "FORMAT",
-                     "Quantize float weights while loading: q4, q8, mxfp4, ...", read_format),
+                     "Quantize float weights while loading: q4m, q8, mxfp4, ...", read_format),
        }) {
     option->group("Model");
   }

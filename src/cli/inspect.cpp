@@ -7,6 +7,7 @@
 #include "backend/gpu/gpu.h"
 #include "backend/tuning_file.h"
 #include "base/size_text.h"
+#include "checkpoint/gguf/types.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "model/facts.h"
@@ -25,8 +26,8 @@ std::string field(std::string_view name, std::string_view value) {
 std::string matrix_line(std::string_view role, const Matrix& matrix, std::string_view note = "") {
   const std::string stack = matrix.experts() > 1 ? fmt::format("{} x ", matrix.experts()) : "";
   const std::string shape = fmt::format("{}{} x {}", stack, matrix.rows(), matrix.columns());
-  return fmt::format("  {:12}{:22}{:8}{:>10}{}\n", role, shape, format_name(matrix.format()),
-                     size_text(matrix.bytes()), note);
+  return fmt::format("  {:12}{:22}{:8}{:>10}{}{}\n", role, shape, format_name(matrix.format()),
+                     size_text(matrix.bytes()), note, gguf::widening_note(matrix.format()));
 }
 
 std::string linear_line(std::string_view role, const Linear& linear) {

@@ -76,7 +76,7 @@ class Program {
     CLI::App& command = add_command(
         "generate", "Stream one reply to a prompt",
         "Ctrl-C ends the reply. The rates go to standard error.\n\n"
-        "  moerun generate ibm-granite/granite-3.1-1b-a400m-instruct --quantize q4 -p 'Hello'");
+        "  moerun generate ibm-granite/granite-3.1-1b-a400m-instruct --quantize q4m -p 'Hello'");
     GenerateOptions& options = generate_;
     add_value(command, "MODEL", "", kModelHelp, text_into(options.model.model))->required();
     add_value(command, "-p,--prompt", "TEXT", "The user's message (required)",
@@ -94,7 +94,7 @@ class Program {
     CLI::App& command = add_command(
         "chat", "Talk to a model in the terminal",
         "Ctrl-C ends a reply, and Ctrl-D the chat. Each line of piped input is a message.\n\n"
-        "  moerun chat ibm-granite/granite-3.1-1b-a400m-instruct --quantize q4");
+        "  moerun chat ibm-granite/granite-3.1-1b-a400m-instruct --quantize q4m");
     add_value(command, "MODEL", "", kModelHelp, text_into(chat_.model.model))->required();
     add_device_flags(command, chat_.model);
     add_reply_flags(command, chat_);
@@ -106,7 +106,7 @@ class Program {
         "serve", "Serve the OpenAI and Anthropic APIs, and a chat page",
         "The flags for a reply and its sampling are defaults, which a request may override;\n"
         "but -n also caps what a request may ask.\n\n"
-        "  moerun serve ibm-granite/granite-3.1-1b-a400m-instruct --quantize q4");
+        "  moerun serve ibm-granite/granite-3.1-1b-a400m-instruct --quantize q4m");
     ServeOptions& options = serve_;
     add_value(command, "--host", "ADDRESS", "Where to listen (default: 127.0.0.1)",
               nonempty_into(options.host));
@@ -151,7 +151,7 @@ class Program {
     CLI::App& command =
         add_command("inspect", "Show a model's shapes, formats, memory and kernels",
                     "Loads no weights. The MOERUN_ variables apply, as in a run.\n\n"
-                    "  moerun inspect MODEL --quantize q4 --context 8192");
+                    "  moerun inspect MODEL --quantize q4m --context 8192");
     add_model_or_synthetic(command, inspect_);
     command.final_callback([this] { status_ = inspect(inspect_); });
   }
@@ -160,12 +160,12 @@ class Program {
     CLI::App& command =
         add_command("quantize", "Write a quantized checkpoint, which mlx-lm loads too",
                     "OUT appears only once it is whole.\n\n"
-                    "  moerun quantize MODEL model-q4 --format q4");
+                    "  moerun quantize MODEL model-q4m");
     add_value(command, "MODEL", "", kModelHelp, text_into(quantize_.model))->required();
     add_value(command, "OUT", "", "A folder that does not exist yet", text_into(quantize_.output))
         ->required();
-    add_value(command, "--format", "FORMAT", quantized_format_names() + " (default: q4)",
-              [this](const std::string& name) { quantize_.format = parse_format(name); });
+    add_value(command, "--format", "FORMAT", quantization_names() + " (default: q4m)",
+              [this](const std::string& name) { quantize_.format = parse_quantization(name); });
     command.final_callback([this] { status_ = quantize(quantize_); });
   }
 
@@ -197,8 +197,9 @@ class Program {
 
   void add_compare() {
     CLI::App& command = add_command(
-        "compare", "Compare two traces of the same tokens",
-        "Exits 1 if the best tokens differ at a decided position, or if none is decided.\n\n"
+        "compare", "Compare two traces, or two files of logits, of the same tokens",
+        "Traces: exits 1 if the best tokens differ at a decided position, or if none is decided.\n"
+        "Logits (.npy): prints the mean KL divergence of B from A.\n\n"
         "  moerun compare reference.tsv cpu.tsv");
     CompareOptions& options = compare_;
     add_value(command, "A", "", "The trace to trust", text_into(options.first_file))->required();

@@ -1,5 +1,4 @@
 #include <csignal>
-#include <filesystem>
 
 #include "base/fail.h"
 #include "base/size_text.h"
@@ -17,16 +16,18 @@ namespace {
 constexpr int kPercentPerLine = 5;
 
 Conversion checked_conversion(const QuantizeOptions& options) {
-  const std::filesystem::path folder =
-      locate_model(options.model, ModelFiles::all, require_supported);
-  Conversion conversion = plan_conversion(folder, options.format);
+  const Checkpoint checkpoint = locate_model(options.model, ModelFiles::all, require_supported);
+  Conversion conversion = plan_conversion(checkpoint, options.format);
   if (conversion.quantized() == 0) {
     fail("{} has no float matrix that {} fits, so there is nothing to quantize", options.model,
-         format_name(options.format));
+         options.format.name());
   }
   if (conversion.unfit() > 0) {
     tell(fmt::format("warning: {} will stay as floats, since {} does not divide their width",
-                     count_text(conversion.unfit(), "module"), options.format.group));
+                     count_text(conversion.unfit(), "module"), options.format.feed_forward.group));
+  }
+  if (const std::string warning = options.format.warning(); !warning.empty()) {
+    tell(warning);
   }
   return conversion;
 }
@@ -37,7 +38,7 @@ int quantize(const QuantizeOptions& options) {
   NewFolder::require_absent(options.output);  // Before any download.
   const Conversion conversion = checked_conversion(options);
   const std::int64_t total = conversion.bytes();
-  tell(fmt::format("quantizing {} to {}", options.model, format_name(options.format)));
+  tell(fmt::format("quantizing {} to {}", options.model, options.format.name()));
   // All become Errors, so that the unfinished folder is removed.
   catch_interrupt();
   catch_termination();

@@ -27,17 +27,17 @@ auto naming_file(const std::string& file, const Work& work) {
 int tokenize(const TokenizeOptions& options) {
   const std::string& file = options.text_file ? *options.text_file : *options.request_file;
   std::string text = read_file(file);
-  const std::filesystem::path folder = locate_model(options.model, ModelFiles::text);
+  const Checkpoint checkpoint = locate_model(options.model, ModelFiles::text);
   if (options.request_file) {
     const Json request = parse_json(text, file);
-    const ChatTemplate chat_template = ChatTemplate::load(folder, options.chat_template);
+    const ChatTemplate chat_template = ChatTemplate::load(checkpoint, options.chat_template);
     text = naming_file(file, [&] { return chat_template.render(request); });
   }
   if (options.render) {
     print(text);
     return 0;
   }
-  const Tokenizer tokenizer = Tokenizer::load(folder);
+  const Tokenizer tokenizer = Tokenizer::load(checkpoint);
   const std::vector<TokenId> ids = naming_file(file, [&] { return tokenizer.encode(text); });
   print(fmt::format("{}\n", fmt::join(ids, " ")));
   return 0;

@@ -149,7 +149,7 @@ int trace(const TraceOptions& options) {
   }
   for (const std::vector<TokenId>& tokens : sequences) {
     check_token_ids(tokens, vocab_size,
-                    options.ids_file ? file : (setup.folder / "tokenizer.json").string());
+                    options.ids_file ? file : setup.checkpoint.place_of("tokenizer.json"));
   }
 
   const ForcingSchedule schedule{options.prefill, options.width, options.batch.value_or(1)};

@@ -144,7 +144,7 @@ std::string what_to_try(const Device& device, const ModelDescription& model,
   }
   const Format& format = main_mlp(model).gate.weight->format();
   return fmt::format("{}{}a smaller model",
-                     format.encoding == Encoding::floats ? "--quantize q4, or " : "",
+                     format.encoding == Encoding::floats ? "--quantize q4m, or " : "",
                      is_gpu(device.kind) ? "--device cpu, or " : "");
 }
 

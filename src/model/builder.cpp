@@ -177,7 +177,7 @@ GatedMlp ModelBuilder::gated_mlp(const MlpOptions& options, int count) {
   };
   const MatrixShape in{count, options.width, model_.hidden_size};
   const MatrixShape out{count, model_.hidden_size, options.width};
-  if (options.fused) {
+  if (options.fused && !weights_.order().splits_gate_and_up) {
     const Linear both = project(".input_linear", {1, 2 * in.rows, in.columns}, Role::up, {});
     return {half_of_rows(both, false), half_of_rows(both, true),
             project(".output_linear", out, Role::down, {}), options.activation};

@@ -143,6 +143,7 @@ DeltaRule ModelBuilder::delta_rule() {
   DeltaRule block;
   block.heads = config_.size("linear_num_value_heads");
   block.key_heads = divisor_of(config_, "linear_num_key_heads", block.heads, block.heads);
+  block.cycles_keys = weights_.order().cycles_key_heads;
   block.key_size = config_.size("linear_key_head_dim");
   block.value_size = config_.size("linear_value_head_dim");
   const int inner = times(config_, block.heads, "linear_value_head_dim");

@@ -6,6 +6,7 @@
 #include "base/fail.h"
 #include "checkpoint/conversion.h"
 #include "checkpoint/file_weights.h"
+#include "checkpoint/gguf/weights.h"
 #include "checkpoint/quantize.h"
 #include "checkpoint/synthetic_weights.h"
 #include "checkpoint/weight_files.h"
@@ -59,58 +60,83 @@ ModelDescription describe(const Config& config, WeightSource& weights, int conte
   return model;
 }
 
-// The last part of the path as the user would name it, also for "." and "model/".
-std::string folder_name(const std::filesystem::path& folder) {
-  return (std::filesystem::absolute(folder) / "").lexically_normal().parent_path().filename();
+struct Request {
+  const Checkpoint& checkpoint;
+  std::optional<Quantization> quantize;
+  int context = 0;
+  Conversion* conversion = nullptr;
+};
+
+// Files say whether they held anything that the model did not ask for.
+template <class Files>
+ModelDescription describe_whole(const Config& config, const Files& files, WeightSource& weights,
+                                const Request& request) {
+  std::optional<QuantizedWeights> quantized;
+  if (request.quantize) {
+    quantized.emplace(weights, *request.quantize, request.conversion);
+  }
+  ModelDescription model = describe(config, quantized ? *quantized : weights, request.context);
+  files.check_all_used();
+  model.name = request.checkpoint.name();
+  return model;
 }
 
-ModelDescription describe_folder(const std::filesystem::path& folder,
-                                 std::optional<Format> quantize, int context,
-                                 Conversion* conversion) {
+Config folder_config(const std::filesystem::path& folder) {
   const FileNames names = names_in(folder);
   refuse_other_formats(names, folder);
   if (!names.contains("config.json")) {
     fail("{} has no config.json. Give the folder that holds it and the weights", folder.string());
   }
-  const Config config(folder / "config.json");
-  const Family& family = find_family(config);
-  FileWeights files(folder, config);
-  MlxView view(files, family.layout);
-  ModelDescription model;
-  if (quantize) {
-    QuantizedWeights quantized(view, *quantize, conversion);
-    model = describe(config, quantized, context);
-  } else {
-    model = describe(config, view, context);
+  return Config(folder / "config.json");
+}
+
+ModelDescription describe_checkpoint(const Request& request) {
+  if (const gguf::File* file = request.checkpoint.gguf()) {
+    const gguf::Translation translation = gguf::translate(*file);
+    gguf::Weights weights(*file, translation);
+    return describe_whole(translation.config, weights, weights, request);
   }
-  files.check_all_used();
-  model.name = folder_name(folder);
-  return model;
+  const Config config = folder_config(request.checkpoint.path());
+  const Family& family = find_family(config);
+  FileWeights files(request.checkpoint.path(), config);
+  MlxView view(files, family.layout);
+  return describe_whole(config, files, view, request);
 }
 
 }  // namespace
 
-void require_supported(const std::filesystem::path& folder) {
-  const Config config(folder / "config.json");
+void require_supported(const Checkpoint& checkpoint) {
+  if (const gguf::File* file = checkpoint.gguf()) {
+    gguf::translate(*file);
+    return;
+  }
+  const Config config = folder_config(checkpoint.path());
   find_family(config);
   const QuantizationBlock checked_as_it_is_read(config);
 }
 
-ModelDescription load_checkpoint(const std::filesystem::path& folder,
-                                 std::optional<Format> quantize, int context) {
-  return describe_folder(folder, quantize, context, nullptr);
+ModelDescription load_checkpoint(const Checkpoint& checkpoint, std::optional<Quantization> quantize,
+                                 int context) {
+  return describe_checkpoint({checkpoint, quantize, context});
 }
 
-Conversion plan_conversion(const std::filesystem::path& folder, Format format) {
-  Conversion conversion(folder, format);
-  describe_folder(folder, format, 0, &conversion);
+Conversion plan_conversion(const Checkpoint& checkpoint, Quantization quantization) {
+  if (checkpoint.gguf() != nullptr) {
+    fail(
+        "{} is GGUF, and only safetensors can be written as a quantized folder. Run it as it is, "
+        "or "
+        "with --quantize",
+        checkpoint.path().string());
+  }
+  Conversion conversion(checkpoint.path(), quantization.feed_forward);
+  describe_checkpoint({checkpoint, quantization, 0, &conversion});
   return conversion;
 }
 
 ModelDescription load_synthetic(const std::filesystem::path& config_file, int layers,
-                                std::optional<Format> quantize, int context) {
+                                std::optional<Quantization> quantize, int context) {
   const Config config(config_file);
-  const Format dense = quantize.value_or(Format::affine(4));
+  const Quantization dense = quantize.value_or(Format::affine(4));
   const bool mxfp4_experts = !quantize && QuantizationBlock(config).declares_mxfp4();
   SyntheticWeights weights(dense, mxfp4_experts ? Format::mxfp4() : dense);
   ModelDescription model = describe(config, weights, context);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "checkpoint/makers_formats.h"
 #include "model/row_view.h"
 
 namespace moerun {
@@ -36,7 +37,7 @@ std::size_t wrapping_of(std::string_view name) {
 MlxView::MlxView(FileWeights& files, const MakersLayout& layout) : files_(files), layout_(layout) {
   bool has_mlx_convolution = false;
   bool has_original_convolution = false;
-  for (const auto& [name, tensor] : files.tensors()) {
+  for (const auto& [name, tensor] : files.tensors().all()) {
     const std::string& wrapping = *wrappings_.insert(name.substr(0, wrapping_of(name))).first;
     const std::string_view bare = std::string_view(name).substr(wrapping.size());
     if (bare.starts_with("layers.")) {
@@ -52,7 +53,7 @@ MlxView::MlxView(FileWeights& files, const MakersLayout& layout) : files_(files)
   layout_.centred_norms &= has_original_convolution || !(has_mlx_convolution || has_mlx_names);
   head_ = head_.value_or(std::string(has_mlx_names ? kMlxText : ""));
   for (const Respelling& respelling : kRespellings) {
-    if (std::ranges::any_of(files.tensors(), [&](const auto& entry) {
+    if (std::ranges::any_of(files.tensors().all(), [&](const auto& entry) {
           return entry.first.find(respelling.sign) != std::string::npos;
         })) {
       respellings_.push_back(respelling);
@@ -71,8 +72,7 @@ Linear MlxView::linear(const LinearRequest& request) {
     stack->tensor = stored_name(stack->tensor);
   } else if (auto* other = std::get_if<OtherModule>(&stored.fallback)) {
     other->module = stored_name(other->module);
-    if (other->module == layout_.gate_and_up &&
-        !files_.tensors().contains(stored.name() + ".weight")) {
+    if (other->module == layout_.gate_and_up && !has_matrix(files_.tensors(), stored.name())) {
       stored.module = other->module;
       stored.shape.rows *= 2;
       return half_of_rows(files_.linear(stored), request.role == Role::up);

@@ -11,14 +11,11 @@
 namespace moerun {
 namespace {
 
-namespace fs = std::filesystem;
-
 // An absent file has no fields.
 class ConfigFile {
  public:
-  explicit ConfigFile(const fs::path& path)
-      : name_(path.string()),
-        root_(fs::exists(fs::symlink_status(path)) ? read_json_file(path) : Json::object()) {}
+  ConfigFile(const Checkpoint& checkpoint, const std::string& name)
+      : name_(checkpoint.place_of(name)), root_(checkpoint.document(name)) {}
 
   [[nodiscard]] Field fields() const { return Field(root_, "", name_); }
 
@@ -51,10 +48,11 @@ SamplingRule default_rule(const Field& config) {
 
 }  // namespace
 
-GenerationConfig read_generation_config(const fs::path& folder, const TokenFinder& find_token) {
-  const ConfigFile model(folder / "config.json");
-  const ConfigFile generation(folder / "generation_config.json");
-  const ConfigFile tokenizer(folder / "tokenizer_config.json");
+GenerationConfig read_generation_config(const Checkpoint& checkpoint,
+                                        const TokenFinder& find_token) {
+  const ConfigFile model(checkpoint, "config.json");
+  const ConfigFile generation(checkpoint, "generation_config.json");
+  const ConfigFile tokenizer(checkpoint, "tokenizer_config.json");
   std::vector<TokenId> stops;
   for (const Field& config : {model.fields(), model.fields()["text_config"], generation.fields()}) {
     add_stop_ids(config, stops);

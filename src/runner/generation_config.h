@@ -2,13 +2,13 @@
 #pragma once
 
 #include <array>
-#include <filesystem>
 #include <functional>
 #include <optional>
 #include <string_view>
 #include <vector>
 
 #include "backend/sampling.h"
+#include "checkpoint/checkpoint.h"
 
 namespace moerun {
 
@@ -42,7 +42,7 @@ using TokenFinder = std::function<std::optional<TokenId>(std::string_view token_
 
 // Reads generation_config.json, and the stop tokens of config.json and tokenizer_config.json too.
 // Any of them may be absent. Throws an Error that names the file and the field of a bad value.
-GenerationConfig read_generation_config(const std::filesystem::path& folder,
+GenerationConfig read_generation_config(const Checkpoint& checkpoint,
                                         const TokenFinder& find_token);
 
 }  // namespace moerun

@@ -25,17 +25,17 @@ std::vector<TokenId> find_header(const ChatFormat& chat) {
 }  // namespace
 
 Tokenizer load_tokenizer(const Setup& setup) {
-  return setup.options.synthetic ? Tokenizer::of_bytes() : Tokenizer::load(setup.folder);
+  return setup.options.synthetic ? Tokenizer::of_bytes() : Tokenizer::load(setup.checkpoint);
 }
 
 ModelText::ModelText(const Setup& setup, const std::optional<std::string>& chat_template)
     : is_synthetic(setup.options.synthetic), tokenizer(load_tokenizer(setup)) {
   if (!is_synthetic) {
-    config = read_generation_config(setup.folder,
+    config = read_generation_config(setup.checkpoint,
                                     [this](std::string_view text) { return tokenizer.find(text); });
   }
   try {
-    chat = ChatFormat::load(setup.folder, tokenizer, chat_template);
+    chat = ChatFormat::load(setup.checkpoint, tokenizer, chat_template);
     header = find_header(*chat);
   } catch (const Error& error) {
     if (chat_template) {

@@ -11,7 +11,7 @@
 #include "backend/sampling.h"
 #include "base/error.h"
 #include "base/json_field.h"
-#include "checkpoint/format.h"
+#include "checkpoint/quantization.h"
 
 namespace moerun {
 
@@ -40,10 +40,10 @@ auto blaming_caller(const Work& work) {
 }
 
 struct ModelOptions {
-  std::string model;  // A folder or a hub id; empty if synthetic.
+  std::string model;  // A path or a hub id; empty if synthetic.
   std::optional<std::string> synthetic;
   int layers = 0;
-  std::optional<Format> quantize;
+  std::optional<Quantization> quantize;
   std::string device = "auto";
   int threads = 0;
   std::optional<int> context;

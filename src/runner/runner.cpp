@@ -88,7 +88,7 @@ ChatPrompt Runner::raw_prompt(std::string_view text) const {
 
 ChatPrompt Runner::checked(ChatPrompt prompt) const {
   check_token_ids(prompt.tokens, setup_.model.vocab_size,
-                  (setup_.folder / "tokenizer.json").string());
+                  setup_.checkpoint.place_of("tokenizer.json"));
   return prompt;
 }
 

@@ -17,15 +17,16 @@ Setup::Setup(const ModelOptions& given, Teller teller)
       tell(std::move(teller)),
       device(find_device(given.device, given.threads)),
       policy(tuned_policy(tuning_file_path(), device, overrides_from_environment())),
-      folder(given.synthetic ? "" : locate_model(given.model, ModelFiles::all, require_supported)),
+      checkpoint(given.synthetic ? ""
+                                 : locate_model(given.model, ModelFiles::all, require_supported)),
       model(describe(given.context.value_or(0))) {}
 
 ModelDescription Setup::describe(int context) const {
   if (options.synthetic) {
     return load_synthetic(*options.synthetic, options.layers, options.quantize, context);
   }
-  ModelDescription described = load_checkpoint(folder, options.quantize, context);
-  if (!std::filesystem::is_directory(options.model)) {
+  ModelDescription described = load_checkpoint(checkpoint, options.quantize, context);
+  if (!std::filesystem::exists(options.model)) {
     described.name = options.model;  // A snapshot's folder is named by its commit.
   }
   return described;
@@ -47,11 +48,13 @@ Capacity Setup::plan(Demand demand) const {
 
 std::unique_ptr<Backend> Setup::load(const Capacity& capacity) const {
   require_memory(device, model, capacity);
-  if (options.quantize && expert_format() != format_name(*options.quantize)) {
-    tell(
-        fmt::format("warning: the feed-forward stays {}: {} applies only to float matrices whose "
-                    "width is a multiple of {}",
-                    expert_format(), format_name(*options.quantize), options.quantize->group));
+  if (options.quantize && expert_format() != format_name(options.quantize->feed_forward)) {
+    tell(fmt::format(
+        "warning: the feed-forward stays {}: {} applies only to float matrices whose "
+        "width is a multiple of {}",
+        expert_format(), options.quantize->name(), options.quantize->feed_forward.group));
+  } else if (options.quantize && !options.synthetic && !options.quantize->warning().empty()) {
+    tell(options.quantize->warning());
   }
   tell(fmt::format("loading {} ({}, {}) on {}", model.name, expert_format(),
                    size_text(weight_bytes(model)), device_text(device, policy.tier)));

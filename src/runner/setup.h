@@ -1,13 +1,13 @@
 // From a user's options to a model on a device.
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
 
 #include "backend/device.h"
+#include "checkpoint/checkpoint.h"
 #include "engine/capacity.h"
 #include "engine/engine.h"
 #include "runner/options.h"
@@ -45,7 +45,7 @@ struct Setup {
   Teller tell;
   Device device;
   KernelPolicy policy;
-  std::filesystem::path folder;  // Empty for a synthetic model.
+  Checkpoint checkpoint;  // Empty for a synthetic model.
   ModelDescription model;
 };
 

@@ -13,8 +13,8 @@ struct ServedModel {
   ServedModel(Runner loaded, ConversationOptions flags)
       : runner(std::move(loaded)),
         defaults(std::move(flags)),
-        bos_token(named_token(runner.setup().folder, "bos_token")),
-        eos_token(named_token(runner.setup().folder, "eos_token")) {}
+        bos_token(named_token(runner.setup().checkpoint, "bos_token")),
+        eos_token(named_token(runner.setup().checkpoint, "eos_token")) {}
 
   [[nodiscard]] const std::string& name() const { return runner.setup().model.name; }
 

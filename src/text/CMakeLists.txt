@@ -8,7 +8,8 @@ moerun_library(moerun_tokenizer
     tokenizer.cpp bpe/added_tokens.cpp bpe/decoder.cpp bpe/file.cpp bpe/merger.cpp
     bpe/normalizer.cpp bpe/pattern.cpp bpe/post_processor.cpp bpe/pre_tokenizer.cpp
     bpe/regex_syntax.cpp bpe/rewrite.cpp bpe/stretch_cache.cpp bpe/unicode.cpp
-  LINKS moerun_utf8 ${MOERUN_PCRE2_LIBRARY})
+    bpe/gguf_vocabulary.cpp
+  LINKS moerun_checkpoint moerun_utf8 ${MOERUN_PCRE2_LIBRARY})
 
 add_subdirectory(jinja)
 

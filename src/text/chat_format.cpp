@@ -137,11 +137,11 @@ struct ChatFormat::Parts {
   chat::Conventions conventions;
 };
 
-ChatFormat ChatFormat::load(const std::filesystem::path& folder, Tokenizer tokenizer,
+ChatFormat ChatFormat::load(const Checkpoint& checkpoint, Tokenizer tokenizer,
                             const std::optional<std::filesystem::path>& file) {
   const ChatTemplate chat_template =
-      folder.empty() && !file ? ChatTemplate::of_source(kPlainTemplate, "the plain template")
-                              : ChatTemplate::load(folder, file);
+      checkpoint.empty() && !file ? ChatTemplate::of_source(kPlainTemplate, "the plain template")
+                              : ChatTemplate::load(checkpoint, file);
   return ChatFormat(std::make_shared<const Parts>(chat_template, std::move(tokenizer)));
 }
 

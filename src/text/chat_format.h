@@ -32,10 +32,10 @@ struct ChatPrompt {
 // and safe to share among threads.
 class ChatFormat {
  public:
-  // Takes the template from `file`, or else from the folder. A synthetic model has an empty
-  // `folder`, and gets a plain template of our own. Throws an Error if there is no template, as for
+  // Takes the template from `file`, or else from the checkpoint. A synthetic model has an empty
+  // one, and gets a plain template of our own. Throws an Error if there is no template, as for
   // a base model, or if it does not parse.
-  static ChatFormat load(const std::filesystem::path& folder, Tokenizer tokenizer,
+  static ChatFormat load(const Checkpoint& checkpoint, Tokenizer tokenizer,
                          const std::optional<std::filesystem::path>& file = std::nullopt);
 
   // Reads these fields of an OpenAI chat request, where null means absent, and ignores the rest:

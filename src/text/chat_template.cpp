@@ -38,27 +38,7 @@ struct SourcedTemplate {
 using Templates = std::map<std::string, SourcedTemplate>;
 using SpecialTokens = std::map<std::string, std::string>;
 
-// A broken link counts, so that an unfinished download is reported and not passed over.
-bool is_present(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
-Json read_optional_object(const fs::path& path) {
-  if (!is_present(path)) {
-    return Json::object();
-  }
-  Json object = read_json_file(path);
-  if (!object.is_object()) {
-    fail("{} is not a JSON object", path.string());
-  }
-  return object;
-}
-
-// An empty path is no folder, rather than the current one.
-Json read_config(const fs::path& folder, const char* name = "tokenizer_config.json") {
-  return folder.empty() ? Json::object() : read_optional_object(folder / name);
-}
+constexpr const char* kConfig = "tokenizer_config.json";
 
 void add_template_file(Templates& templates, const std::string& name, const fs::path& path) {
   // The path may be that of the weights, by mistake.
@@ -99,26 +79,30 @@ Templates templates_in_json(const Json& config, const fs::path& path) {
   return templates;
 }
 
-Templates find_templates(const fs::path& folder, const Json& config) {
+Templates find_templates(const Checkpoint& checkpoint, const Json& config) {
   Templates templates;
   for (const auto& [name, file] : {std::pair("default", "chat_template.jinja"),
                                    {"tool_use", "additional_chat_templates/tool_use.jinja"}}) {
-    if (is_present(folder / file)) {
-      add_template_file(templates, name, folder / file);
+    if (const std::optional<fs::path> path = checkpoint.file(file)) {
+      add_template_file(templates, name, *path);
     }
   }
   if (templates.empty()) {
-    templates = templates_in_json(config, folder / "tokenizer_config.json");
+    templates = templates_in_json(config, checkpoint.place_of(kConfig));
   }
   if (templates.empty()) {
-    const fs::path path = folder / "chat_template.json";
-    templates = templates_in_json(read_optional_object(path), path);
+    constexpr const char* kName = "chat_template.json";
+    templates = templates_in_json(checkpoint.document(kName), checkpoint.place_of(kName));
+  }
+  if (templates.empty() && checkpoint.gguf() != nullptr) {
+    fail("{} has no Jinja chat template: give one with --chat-template, or use generate --raw",
+         checkpoint.path().string());
   }
   if (templates.empty()) {
     fail(
         "{} has no default chat template in chat_template.jinja, tokenizer_config.json or "
         "chat_template.json: give one with --chat-template, or use generate --raw",
-        folder.string());
+        checkpoint.path().string());
   }
   return templates;
 }
@@ -143,11 +127,11 @@ void add_special_tokens(SpecialTokens& tokens, const Json& config) {
 }
 
 // As in transformers, special_tokens_map.json wins only over a config of the older layout.
-SpecialTokens find_special_tokens(const fs::path& folder, const Json& config) {
+SpecialTokens find_special_tokens(const Checkpoint& checkpoint, const Json& config) {
   SpecialTokens tokens;
   add_special_tokens(tokens, config);
   if (!config.contains("added_tokens_decoder")) {
-    add_special_tokens(tokens, read_config(folder, "special_tokens_map.json"));
+    add_special_tokens(tokens, checkpoint.document("special_tokens_map.json"));
   }
   return tokens;
 }
@@ -165,15 +149,15 @@ struct ChatTemplate::Parts {
   }
 };
 
-ChatTemplate ChatTemplate::load(const fs::path& folder, const std::optional<fs::path>& file) {
-  const Json config = read_config(folder);
+ChatTemplate ChatTemplate::load(const Checkpoint& checkpoint, const std::optional<fs::path>& file) {
+  const Json config = checkpoint.document(kConfig);
   auto parts = std::make_shared<Parts>();
   if (file) {
     add_template_file(parts->templates, "default", *file);
   } else {
-    parts->templates = find_templates(folder, config);
+    parts->templates = find_templates(checkpoint, config);
   }
-  parts->special_tokens = find_special_tokens(folder, config);
+  parts->special_tokens = find_special_tokens(checkpoint, config);
   return ChatTemplate(std::move(parts));
 }
 
@@ -215,8 +199,8 @@ const std::string& ChatTemplate::source(bool with_tools) const {
   return chosen == nullptr ? none : chosen->source;
 }
 
-std::optional<std::string> named_token(const fs::path& folder, const std::string& name) {
-  const SpecialTokens tokens = find_special_tokens(folder, read_config(folder));
+std::optional<std::string> named_token(const Checkpoint& checkpoint, const std::string& name) {
+  const SpecialTokens tokens = find_special_tokens(checkpoint, checkpoint.document(kConfig));
   const auto found = tokens.find(name);
   return found == tokens.end() ? std::nullopt : std::optional(found->second);
 }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/files.h"
+#include "checkpoint/checkpoint.h"
 #include "text/jinja/budget.h"
 
 namespace moerun {
@@ -16,9 +17,9 @@ namespace moerun {
 // A checkpoint's Jinja chat template, with the special tokens that it may name.
 class ChatTemplate {
  public:
-  // Finds the template in any of its usual places in the folder, or takes it from `file`. Throws an
+  // Finds the template in any of its usual places, or takes it from `file`. Throws an
   // Error if there is none, or if it does not parse.
-  static ChatTemplate load(const std::filesystem::path& folder,
+  static ChatTemplate load(const Checkpoint& checkpoint,
                            const std::optional<std::filesystem::path>& file = std::nullopt);
 
   // A template that belongs to no checkpoint, and so has no special tokens to name.
@@ -43,9 +44,7 @@ class ChatTemplate {
   std::shared_ptr<const Parts> parts_;
 };
 
-// The text of a token that the folder's tokenizer files name, such as "bos_token" or "eos_token".
-// An empty `folder` has none.
-std::optional<std::string> named_token(const std::filesystem::path& folder,
-                                       const std::string& name);
+// The text of a token that the tokenizer's files name, such as "bos_token" or "eos_token".
+std::optional<std::string> named_token(const Checkpoint& checkpoint, const std::string& name);
 
 }  // namespace moerun

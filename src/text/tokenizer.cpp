@@ -11,6 +11,7 @@
 #include "text/bpe/added_tokens.h"
 #include "text/bpe/decoder.h"
 #include "text/bpe/file.h"
+#include "text/bpe/gguf_vocabulary.h"
 #include "text/bpe/merger.h"
 #include "text/bpe/normalizer.h"
 #include "text/bpe/post_processor.h"
@@ -55,7 +56,7 @@ struct Tokenizer::Parts {
     for (const auto& [content, token] : added_tokens) {
       const std::string spelling = token.normalized ? normalizer.apply(content) : content;
       (token.normalized ? normalized_tokens : raw_tokens).add(spelling, token);
-      if (!merger.find(content)) {
+      if (file.spells_added_as_text || !merger.find(content)) {
         set_bytes(token.id, decoder.bytes_of_added(spelling));
       }
       if (token.special) {
@@ -118,8 +119,11 @@ struct Tokenizer::Parts {
   mutable bpe::StretchCache cache;
 };
 
-Tokenizer Tokenizer::load(const std::filesystem::path& folder) {
-  const std::filesystem::path path = folder / "tokenizer.json";
+Tokenizer Tokenizer::load(const Checkpoint& checkpoint) {
+  if (const gguf::File* file = checkpoint.gguf()) {
+    return Tokenizer(std::make_shared<const Parts>(bpe::read_gguf_vocabulary(*file)));
+  }
+  const std::filesystem::path path = checkpoint.place_of("tokenizer.json");
   std::error_code ignored;
   if (!std::filesystem::exists(path, ignored)) {
     fail(

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <memory>
 #include <optional>
 #include <span>
@@ -9,14 +8,15 @@
 #include <vector>
 
 #include "base/numeric.h"
+#include "checkpoint/checkpoint.h"
 
 namespace moerun {
 
 // Byte-level or SentencePiece BPE, as a tokenizer.json describes it. Safe to share among threads.
 class Tokenizer {
  public:
-  // Reads tokenizer.json in the folder. Throws an Error that names the file and the field.
-  static Tokenizer load(const std::filesystem::path& folder);
+  // Reads tokenizer.json, or a GGUF file's vocabulary. An Error names the file and the field.
+  static Tokenizer load(const Checkpoint& checkpoint);
 
   // From the text of such a file, which errors call `name`.
   static Tokenizer of_json(std::string_view json, std::string name);

@@ -4,3 +4,5 @@ target_include_directories(checkpoint_fixtures PUBLIC ${PROJECT_SOURCE_DIR}/test
 moerun_test(checkpoint_test
   SOURCES files_test.cpp formats_test.cpp
   LINKS checkpoint_fixtures rapidcheck)
+
+moerun_program(gguf_values SOURCES gguf_values.cpp LINKS moerun_checkpoint)

@@ -252,8 +252,8 @@ TEST_F(Layouts, TheBlockMustAgreeWithTheTensors) {
     config = R"({"quantization": )" + block + "}";
     EXPECT_TRUE(q4_refused({"config.json", complaint}));
   }
-  config = R"({"quantization_config": {"quant_method": "gptq", "bits": 4}})";
-  EXPECT_TRUE(q4_refused({"quant_method", "gptq"}));
+  config = R"({"quantization_config": {"quant_method": "bitsandbytes", "bits": 4}})";
+  EXPECT_TRUE(q4_refused({"quant_method", "bitsandbytes"}));
   config = R"({"quantization": {"l.m": true}})";
   tensors.erase("l.m.scales");
   EXPECT_TRUE(q4_refused({"calls for tensor l.m.scales"}));
@@ -262,7 +262,7 @@ TEST_F(Layouts, TheBlockMustAgreeWithTheTensors) {
 }
 
 TEST_F(Layouts, ATransposedStackOfSeveralBands) {
-  constexpr int kStoredRows = 1100;
+  constexpr int kStoredRows = 400'000;
   tensors["l.f"] = counting({2, 3, kStoredRows});
   const MatrixShape shape{2, kStoredRows / 2, 3};
   const MatrixPtr odd = read(shape, FusedStack{"f", RowShare::odd, true}).weight;

@@ -52,7 +52,7 @@ def file_of(tensors: dict[str, Tensor], misalignment: int = 0) -> bytes:
 
 
 class ModelFolder:
-    def __init__(self, case: str, path: Path) -> None:
+    def __init__(self, case: str | Path, path: Path) -> None:
         self.path = Path(shutil.copytree(CASES / case, path, copy_function=shutil.copyfile))
         self.config_file = path / "config.json"
         self.weights = path / WEIGHTS

@@ -177,18 +177,9 @@ class TestDownloads:
 
 
 class TestOtherFormats:
-    GGUF = b"GGUF\3\0\0\0" + bytes(64)
-
-    @pytest.mark.parametrize("name", ["q4_k_m.gguf", WEIGHTS])
-    def test_gguf_in_a_folder(self, model, refused, name):
-        model.weights.unlink()
-        (model.path / name).write_bytes(self.GGUF)
-        refused(model.path, f"{name} is GGUF", "--quantize q4")
-
-    def test_gguf_alone(self, refused, tmp_path):
-        (tmp_path / "a.gguf").write_bytes(self.GGUF)
-        for path in (tmp_path, tmp_path / "a.gguf"):
-            refused(path, f"{tmp_path}/a.gguf is GGUF", "--quantize q4")
+    def test_gguf_under_the_name_of_safetensors(self, model, refused):
+        model.weights.write_bytes(b"GGUF\3\0\0\0" + bytes(64))
+        refused(model.path, f"{WEIGHTS} is GGUF", "Give the file itself")
 
     @pytest.mark.parametrize("name", ["pytorch_model-00001-of-00002.bin", "consolidated.00.pth"])
     def test_pytorch_files(self, model, refused, name):
@@ -196,7 +187,7 @@ class TestOtherFormats:
         refused(model.path, name, "save_pretrained")
 
     @pytest.mark.parametrize("case", ["qwen3_moe-hf", "qwen3_5_moe-hf"])
-    @pytest.mark.parametrize("method", ["gptq", "awq", "fp8", "compressed-tensors"])
+    @pytest.mark.parametrize("method", ["bitsandbytes", "exl2"])
     def test_a_quantization(self, copy_of, refused, case, method):
         model = copy_of(case)
         model.configure(quantization_config={"quant_method": method, "bits": 4})

@@ -273,6 +273,17 @@ def test_zeros_that_real_models_have_may_end_a_file(copy_of, logits, case, name,
     assert np.array_equal(logits(model.path), expected)
 
 
+def test_whole_tensors_and_sparse_ones_may_be_zeros(copy_of, logits):
+    model = copy_of("llama-hf")
+    for name, tensor in model.tensors.items():
+        if name.startswith("model.layers.0.") and name.endswith("_proj.weight"):
+            tensor.data = bytes(len(tensor.data))
+    gate = model.tensors["model.layers.1.mlp.gate_proj.weight"]
+    gate.data = (b"\x80\x3f".ljust(256, b"\0") * 9).ljust(len(gate.data), b"\0")
+    model.save_last("model.norm.weight")
+    assert np.isfinite(logits(model.path)).all()
+
+
 def test_a_gain_that_is_stored_less_one_may_be_zeros(copy_of, logits):
     model = copy_of("qwen3_5_moe-hf")
     name = next(name for name in model.tensors if name.endswith("q_norm.weight"))

@@ -66,6 +66,25 @@ def test_each_format_gives_the_logits_of_quantizing_on_load(quantize, logits, fa
     )
 
 
+@pytest.mark.parametrize("case", FLOAT_CASES, ids=lambda case: case.name)
+def test_the_default_gives_all_but_feed_forwards_more_bits(moerun, logits, tmp_path, case):
+    subprocess.run([moerun, "quantize", case, tmp_path / "out"], check=True)
+    assert np.array_equal(logits("out"), logits(case, "--quantize", "q4m"))
+    block = json.loads((tmp_path / "out/config.json").read_text())["quantization"]
+    for name in [name for name in layout(tmp_path / "out") if name.endswith(".scales")]:
+        module = name.removesuffix(".scales")
+        is_feed_forward = module.endswith(("gate_proj", "up_proj", "down_proj", "put_linear"))
+        is_router = module.endswith(("gate", "router", "router.layer"))
+        assert block.get(module, block)["bits"] == (4 if is_feed_forward else 8 if is_router else 6)
+
+
+@pytest.mark.parametrize(("name", "warns"), [("q2", True), ("q3g32", True), ("q4", False)])
+def test_few_bits_come_with_a_warning(moerun, quantize, name, warns):
+    assert ("perplexity" in quantize(MIXTRAL, name=name)) == warns
+    command = [moerun, "generate", MIXTRAL, "--quantize", name, "-p", "Hi", "-n", "1"]
+    assert (b"perplexity" in subprocess.run(command, capture_output=True).stderr) == warns
+
+
 def test_a_gain_that_bf16_cannot_hold_is_not_rounded(quantize, logits, copy_of):
     tiny = struct.pack("<f", 2**-9)[2:]
     norm = "model.language_model.norm.weight"  # Stored less 1.

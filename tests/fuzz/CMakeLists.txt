@@ -27,6 +27,7 @@ function(moerun_fuzzer name library)
   add_dependencies(fuzzers ${target})
 endfunction()
 
+moerun_fuzzer(gguf "moerun_model;moerun_tokenizer")
 moerun_fuzzer(reply moerun_chat)
 moerun_fuzzer(safetensors moerun_checkpoint)
 moerun_fuzzer(template moerun_chat)

@@ -1,5 +1,4 @@
 // Any bytes are refused with an Error, or are tensors that lie within them and fill their data.
-#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -24,11 +23,7 @@ void read_file_of(std::string_view file) {
   std::memcpy(&used, file.data(), kLengthBytes);
   used += kLengthBytes;
   for (const auto& [name, tensor] : tensors) {
-    const std::string bytes = tensor.data.head(tensor.data.size());
-    if (std::ranges::count(bytes, 0) < tensor.tail_zeros) {
-      std::abort();
-    }
-    used += bytes.size();
+    used += tensor.data.head(tensor.data.size()).size();
   }
   if (used != file.size()) {
     std::abort();

@@ -14,7 +14,7 @@ PAGE_ENTRIES = 5
 
 
 def is_lfs(name: str) -> bool:
-    return name.endswith((".safetensors", ".bin", ".onnx"))
+    return name.endswith((".safetensors", ".gguf", ".bin", ".onnx"))
 
 
 def git_digest(content: bytes, git_hash: str = "sha1") -> str:

@@ -494,7 +494,6 @@ def test_a_model_that_lacks_a_file_downloads_no_weights(user, hub, name):
     ("files", "cause"),
     [
         (TEXT | {"pytorch_model.bin": b""}, "pytorch_model.bin is PyTorch's format"),
-        ({"Q4/a.gguf": b""}, "Q4/a.gguf is GGUF"),
         (TEXT, "has no model.safetensors"),
     ],
 )
@@ -584,7 +583,7 @@ def test_progress_on_a_terminal_is_a_bar_that_fits(user, columns):
     ("config", "field"),
     [
         ({"model_type": "bert"}, "model_type"),
-        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "quant_method"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}, "quant_method"),
     ],
 )
 def test_an_unsupported_model_is_refused_before_its_weights(moerun, hub, tmp_path, config, field):

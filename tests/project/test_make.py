@@ -32,7 +32,7 @@ def test_a_prompt_stays_text(tmp_path, text):
     make = ["make", "-f", ROOT / "Makefile", "--assume-old=build", "run"]
     as_arguments = run([*make, f"MODEL={text}", f"PROMPT={text}"], tmp_path)
     as_variables = run(make, tmp_path, MODEL=text, PROMPT=text)
-    expected = ["generate", text, "--quantize", "q4", "-p", text, ""]
+    expected = ["generate", text, "--quantize", "q4m", "-p", text, ""]
     assert as_arguments.stdout.split("\0") == expected
     assert as_variables.stdout.split("\0") == expected
     assert not (tmp_path / "made").exists()

@@ -1,5 +1,6 @@
 #include "checkpoint/hub/cache.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <fstream>
 #include <system_error>
@@ -54,6 +55,18 @@ fs::path Cache::snapshot(const std::string& commit) const {
   return folder_ / "snapshots" / commit;
 }
 
+std::vector<fs::path> Cache::snapshots() const {
+  std::error_code ignored;
+  std::vector<fs::path> all(fs::directory_iterator(folder_ / "snapshots", ignored), {});
+  const fs::path main = snapshot(main_commit().value_or(""));
+  std::ranges::sort(all, {}, [&](const fs::path& one) { return std::pair(one != main, one); });
+  return all;
+}
+
+bool Cache::has_blob(const RemoteFile& file) const {
+  return size_of(blob(file)) == file.size;
+}
+
 fs::path Cache::blob(const RemoteFile& file) const {
   return folder_ / "blobs" / file.digest;
 }
@@ -94,7 +107,7 @@ void Cache::fill(Remote& remote, const std::string& commit, std::vector<RemoteFi
       fmt::print(stderr, "Waiting for another process that is downloading {}\n", file.name);
       wait_for(lock);
     }
-    if (size_of(blob(file)) != file.size) {
+    if (!has_blob(file)) {
       download(remote, commit, file);
     }
     if (!present(file)) {
@@ -112,7 +125,7 @@ void Cache::fill(Remote& remote, const std::string& commit, std::vector<RemoteFi
 void Cache::announce(const std::vector<RemoteFile>& files) const {
   double missing = 0;
   for (const RemoteFile& file : files) {
-    if (size_of(blob(file)) != file.size) {
+    if (!has_blob(file)) {
       const std::uint64_t begun = size_of(partial_blob(file)).value_or(0);
       missing += static_cast<double>(begun <= file.size ? file.size - begun : file.size);
     }
@@ -155,7 +168,7 @@ void Cache::download(Remote& remote, const std::string& commit, const RemoteFile
       partial.sync();  // So that a power cut cannot leave wrong bytes under the final name.
       std::error_code error;
       fs::rename(path, blob(file), error);
-      check_unless(size_of(blob(file)) == file.size, error, blob(file));
+      check_unless(has_blob(file), error, blob(file));
       return;
     }
     fs::remove(path);

@@ -23,6 +23,9 @@ class Cache {
   Cache(const std::filesystem::path& root, const std::string& id);
 
   [[nodiscard]] std::filesystem::path snapshot(const std::string& commit) const;
+  // Those that there are, the main branch's first.
+  [[nodiscard]] std::vector<std::filesystem::path> snapshots() const;
+  [[nodiscard]] bool has_blob(const RemoteFile& file) const;
   [[nodiscard]] std::optional<std::string> main_commit() const;
   void set_main_commit(const std::string& commit) const;
 

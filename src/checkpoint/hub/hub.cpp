@@ -1,5 +1,7 @@
 #include "checkpoint/hub/hub.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <cctype>
@@ -7,6 +9,8 @@
 #include <map>
 
 #include "base/fail.h"
+#include "checkpoint/gguf/file.h"
+#include "checkpoint/gguf/names.h"
 #include "checkpoint/hub/cache.h"
 #include "checkpoint/hub/remote.h"
 #include "checkpoint/hub/settings.h"
@@ -48,10 +52,61 @@ bool is_plain_path(const fs::path& path) {
                              [](const fs::path& part) { return is_plain_name(part.native()); });
 }
 
-bool is_hub_id(std::string_view model) {
+struct HubName {
+  std::string id;
+  std::string tag;  // Empty if there is none.
+};
+
+std::optional<HubName> hub_name(const std::string& model) {
   const std::size_t slash = model.find('/');
-  return slash != model.npos && is_plain_name(model.substr(0, slash)) &&
-         is_plain_name(model.substr(slash + 1)) && model.find("--") == model.npos;
+  const std::size_t colon = model.find(':');
+  const HubName name{model.substr(0, colon), colon == model.npos ? "" : model.substr(colon + 1)};
+  if (slash < colon && is_plain_name(name.id.substr(0, slash)) &&
+      is_plain_name(name.id.substr(slash + 1)) && name.id.find("--") == name.id.npos &&
+      (colon == model.npos || is_plain_name(name.tag))) {
+    return name;
+  }
+  return std::nullopt;
+}
+
+// A repository's files at one commit.
+struct Listing {
+  Listing(hub::Remote& remote, const std::string& commit) : files(remote.list(commit)) {
+    for (const auto& [name, file] : files) {
+      names.insert(name);
+    }
+  }
+
+  [[nodiscard]] const hub::RemoteFile& needed(const std::string& name) const {
+    if (!is_plain_path(name)) {
+      fail("the weights are said to be in '{}', which is not a plain file name", name);
+    }
+    if (!files.contains(name)) {
+      fail("the model has no {}; moerun needs GGUF files, or safetensors weights, {} and {}", name,
+           kConfig, kTokenizer);
+    }
+    return files.at(name);
+  }
+
+  std::map<std::string, hub::RemoteFile> files;
+  FileNames names;
+};
+
+// Each file of a repository is fetched when it is wanted, so they may be of different commits.
+std::optional<fs::path> cached_gguf(const hub::Cache& cache, const std::string& tag) {
+  for (const fs::path& snapshot : cache.snapshots()) {
+    FileNames names;
+    std::error_code ignored;
+    for (const fs::path& path : fs::recursive_directory_iterator(snapshot, ignored)) {
+      names.insert(path.lexically_relative(snapshot));
+    }
+    const auto has = [&](const std::string& name) { return fs::exists(snapshot / name); };
+    const std::optional<std::string> first = gguf::choose_model(names, tag);
+    if (first && std::ranges::all_of(gguf::part_names(*first), has)) {
+      return snapshot / *first;
+    }
+  }
+  return std::nullopt;
 }
 
 // The snapshot of the main branch, if it holds what is asked for.
@@ -75,43 +130,53 @@ std::optional<fs::path> cached_snapshot(const hub::Cache& cache, ModelFiles file
   return std::nullopt;
 }
 
-fs::path download(hub::Remote& remote, const std::string& commit, const hub::Cache& cache,
-                  ModelFiles files, const ConfigCheck& check) {
-  const std::map<std::string, hub::RemoteFile> listing = remote.list(commit);
-  FileNames names;
-  for (const auto& [name, file] : listing) {
-    names.insert(name);
+fs::path download_gguf(hub::Remote& remote, const std::string& commit, const Listing& listing,
+                       const hub::Cache& cache, const std::string& tag, const ConfigCheck& check) {
+  const std::optional<std::string> first = gguf::choose_model(listing.names, tag);
+  if (!first) {
+    const std::vector<std::string> models = gguf::models_among(listing.names);
+    fail("the model has no GGUF file with the tag {}{}{}", tag, models.empty() ? "" : ". It has ",
+         fmt::join(models, ", "));
   }
+  std::vector<hub::RemoteFile> parts;
+  for (const std::string& name : gguf::part_names(*first)) {
+    parts.push_back(listing.needed(name));
+  }
+  if (check && !std::ranges::all_of(parts, std::bind_front(&hub::Cache::has_blob, &cache))) {
+    check(Checkpoint(gguf::File::open(*first, [&](const std::string& name) {
+      return remote.peek(commit, listing.needed(name));
+    })));
+  }
+  cache.fill(remote, commit, parts);
+  if (!cached_snapshot(cache, ModelFiles::all)) {
+    cache.set_main_commit(commit);
+  }
+  return cache.snapshot(commit) / *first;
+}
+
+fs::path download_folder(hub::Remote& remote, const std::string& commit, const Listing& listing,
+                         const hub::Cache& cache, ModelFiles files, const ConfigCheck& check) {
+  const FileNames& names = listing.names;
   if (files == ModelFiles::all) {
     refuse_other_formats(names, {});
   }
-  const auto listed = [&](const std::string& name) {
-    if (!listing.contains(name)) {
-      fail("the model has no {}; moerun needs safetensors weights, {} and {}", name, kConfig,
-           kTokenizer);
-    }
-    return listing.at(name);
-  };
   std::vector<hub::RemoteFile> wanted;
   for (const std::string name : kTextFiles) {
-    if (listing.contains(name) || name == kTokenizer ||
+    if (names.contains(name) || name == kTokenizer ||
         (name == kConfig && files == ModelFiles::all)) {
-      wanted.push_back(listed(name));
+      wanted.push_back(listing.needed(name));
     }
   }
   if (check) {
-    cache.fill(remote, commit, {listed(kConfig)});
+    cache.fill(remote, commit, {listing.needed(kConfig)});
     check(cache.snapshot(commit));
   }
   if (files == ModelFiles::all) {
     if (needs_index(names)) {
-      cache.fill(remote, commit, {listed(kWeightIndex)});
+      cache.fill(remote, commit, {listing.needed(kWeightIndex)});
     }
     for (const std::string& name : choose_weight_files(names, cache.snapshot(commit)).names) {
-      if (!is_plain_path(name)) {
-        fail("the weights are said to be in '{}', which is not a plain file name", name);
-      }
-      wanted.push_back(listed(name));
+      wanted.push_back(listing.needed(name));
     }
   }
   cache.fill(remote, commit, wanted);
@@ -122,10 +187,14 @@ fs::path download(hub::Remote& remote, const std::string& commit, const hub::Cac
   return cache.snapshot(commit);
 }
 
-fs::path locate_on_hub(const std::string& id, ModelFiles files, const ConfigCheck& check) {
+fs::path locate_on_hub(const HubName& name, ModelFiles files, const ConfigCheck& check) {
+  const auto& [id, tag] = name;
   hub::Settings settings = hub::Settings::from_environment();
   const hub::Cache cache(settings.cache, id);
-  const std::optional<fs::path> cached = cached_snapshot(cache, files);
+  std::optional<fs::path> cached = tag.empty() ? cached_snapshot(cache, files) : std::nullopt;
+  if (!cached) {
+    cached = cached_gguf(cache, tag);
+  }
   if (settings.offline) {
     if (!cached) {
       fail("HF_HUB_OFFLINE is set, and the cache {} has no whole copy", settings.cache.string());
@@ -141,7 +210,12 @@ fs::path locate_on_hub(const std::string& id, ModelFiles files, const ConfigChec
     const std::string commit = asked_first.head(cached ? 1 : kAttempts);
     settings.token = asked_first.token();
     hub::Remote remote(settings, id);
-    return download(remote, commit, cache, files, check);
+    const Listing listing(remote, commit);
+    if (!tag.empty() ||
+        (!has_safetensors(listing.names) && gguf::choose_model(listing.names, ""))) {
+      return download_gguf(remote, commit, listing, cache, tag, check);
+    }
+    return download_folder(remote, commit, listing, cache, files, check);
   } catch (const std::runtime_error& error) {
     if (!cached) {
       throw;
@@ -156,23 +230,26 @@ fs::path locate_on_hub(const std::string& id, ModelFiles files, const ConfigChec
 fs::path locate_model(const std::string& model, ModelFiles files, const ConfigCheck& check) {
   std::error_code error;
   const fs::file_status status = fs::status(model, error);
-  if (fs::is_directory(status)) {
+  if (fs::is_directory(status) || gguf::find_file(model)) {
     return model;
   }
   if (fs::exists(status)) {
     refuse_other_formats({fs::path(model).filename()}, fs::path(model).parent_path());
-    fail("{} is a file; give the folder that holds the model", model);
+    fail("{} is not a GGUF file; give the folder that holds the model", model);
   }
   if (!fs::status_known(status)) {
     fail("cannot open the folder {}: {}", model, error.message());
   }
-  if (!is_hub_id(model)) {
-    fail("there is no folder {}, and it is not a Hugging Face id (owner/name)", model);
+  const char* const kind = model.ends_with(".gguf") ? "file" : "folder";
+  const std::optional<HubName> name = hub_name(model);
+  if (!name) {
+    fail("there is no {} {}, and it is not a Hugging Face id (owner/name, or owner/name:tag)", kind,
+         model);
   }
   try {
-    return locate_on_hub(model, files, check);
+    return locate_on_hub(*name, files, check);
   } catch (const std::runtime_error& cause) {
-    fail("there is no folder {}, and it cannot be downloaded: {}", model, cause.what());
+    fail("there is no {} {}, and it cannot be downloaded: {}", kind, model, cause.what());
   }
 }
 

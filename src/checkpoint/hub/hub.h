@@ -5,6 +5,8 @@
 #include <functional>
 #include <string>
 
+#include "checkpoint/checkpoint.h"
+
 namespace moerun {
 
 enum class ModelFiles : std::uint8_t {
@@ -12,11 +14,12 @@ enum class ModelFiles : std::uint8_t {
   all,   // And the weights.
 };
 
-// Sees a folder with the model's config before any weights are downloaded, and may throw.
-using ConfigCheck = std::function<void(const std::filesystem::path& folder)>;
+// Sees a model's config, or its GGUF headers, before any weights are downloaded, and may throw.
+using ConfigCheck = std::function<void(const Checkpoint& unfinished)>;
 
-// The folder that holds a model: `model` itself if it is a folder, or else the snapshot of that
-// Hugging Face id in the hub cache, after downloading what is missing. Progress goes to stderr.
+// The path of a model's Checkpoint: `model` itself if it exists, or else the snapshot of that
+// Hugging Face id in the hub cache, or a GGUF file there, after downloading what is missing.
+// OWNER/NAME:TAG picks among GGUF files. Progress goes to stderr.
 std::filesystem::path locate_model(const std::string& model, ModelFiles files,
                                    const ConfigCheck& check = {});
 

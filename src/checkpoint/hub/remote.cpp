@@ -134,6 +134,25 @@ void Remote::read(const std::string& commit, const RemoteFile& file, std::uint64
   }
 }
 
+StoredBytes Remote::peek(const std::string& commit, const RemoteFile& file) {
+  struct Enough : std::exception {};
+  const auto reader = [=, this](std::int64_t offset, std::int64_t count, char* out) {
+    try {
+      read(commit, file, offset, [&](std::string_view bytes) {
+        const auto copied = static_cast<std::int64_t>(bytes.copy(out, count));
+        out += copied;
+        count -= copied;
+        if (count == 0) {
+          throw Enough();
+        }
+      });
+    } catch (const Enough&) {
+      return;
+    }
+  };
+  return StoredBytes::of_reader(static_cast<std::int64_t>(file.size), reader);
+}
+
 // A login expires, and the hub then refuses it even for a model that anyone may read.
 Reply Remote::get(const std::string& url, std::uint64_t offset, const ByteSink& sink) {
   Reply reply = http_.get(url, offset, sink);

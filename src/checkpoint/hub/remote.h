@@ -6,6 +6,7 @@
 
 #include "checkpoint/hub/http.h"
 #include "checkpoint/hub/settings.h"
+#include "checkpoint/stored_bytes.h"
 
 namespace moerun::hub {
 
@@ -33,6 +34,9 @@ class Remote {
   // Gives `sink` the file's bytes from `offset` to its listed size, each once and in order.
   void read(const std::string& commit, const RemoteFile& file, std::uint64_t offset,
             const ByteSink& sink);
+
+  // The same bytes, fetched as they are read and not kept. This must outlive them.
+  StoredBytes peek(const std::string& commit, const RemoteFile& file);
 
   [[nodiscard]] const std::string& token() const { return settings_.token; }
 

@@ -38,6 +38,8 @@ class File {
   [[nodiscard]] Field root() const { return Field(*document_, "", name_); }
 
   Tables tables;
+  // Whether added tokens are plain text in the vocabulary too, and not spelled as the rest of it.
+  bool spells_added_as_text = false;
 
  private:
   std::shared_ptr<Json> document_;
