@@ -51,7 +51,8 @@ void FileData::place(Tensor& tensor, std::int64_t offset, std::int64_t bytes) {
   edges_.insert({offset, offset + bytes});
 }
 
-// Whoever zeroes weights on purpose, as in a merge, zeroes whole tensors. A download stops anywhere.
+// Whoever zeroes weights on purpose, as in a merge, zeroes whole tensors. A download stops
+// anywhere.
 void FileData::check_zeros(const Tensor& tensor, std::int64_t offset) {
   const std::int64_t at = tensor.offset + offset;
   if (const auto run = meant_runs_.upper_bound(at); run != meant_runs_.end() && run->second <= at) {

@@ -23,9 +23,9 @@ class FileData;
 struct Tensor {
   std::string name;
   std::string file;
-  std::string type;             // As its kind of file spells it: "BF16", "U32", "Q4_K".
-  TensorShape shape;            // The slowest dimension first.
-  StoredBytes data;             // All that the type and shape call for.
+  std::string type;                  // As its kind of file spells it: "BF16", "U32", "Q4_K".
+  TensorShape shape;                 // The slowest dimension first.
+  StoredBytes data;                  // All that the type and shape call for.
   std::shared_ptr<FileData> home{};  // What holds those bytes, at `offset`.
   std::int64_t offset = 0;
 };

@@ -62,6 +62,10 @@ FileNames unindexed_files(const FileNames& present) {
   return names;
 }
 
+bool has_safetensors(const FileNames& present) {
+  return std::ranges::any_of(present, [](const auto& name) { return name.ends_with(kExtension); });
+}
+
 }  // namespace
 
 FileNames names_in(const fs::path& folder) {
@@ -93,8 +97,8 @@ std::optional<ShardName> shard_of(const std::string& name, std::string_view exte
                    std::stoi(name.substr(name.rfind('-') + 1)), std::string(extension)};
 }
 
-bool has_safetensors(const FileNames& present) {
-  return std::ranges::any_of(present, [](const auto& name) { return name.ends_with(kExtension); });
+bool is_safetensors_model(const FileNames& present) {
+  return has_safetensors(present) && present.contains("config.json");
 }
 
 void refuse_other_formats(const FileNames& present, const fs::path& model) {

@@ -36,7 +36,8 @@ struct ShardName {
 
 std::optional<ShardName> shard_of(const std::string& name, std::string_view extension);
 
-bool has_safetensors(const FileNames& present);
+// Whether safetensors are the model, so that any GGUF files beside them are not.
+bool is_safetensors_model(const FileNames& present);
 
 // Throws an Error if the names have PyTorch weights, and no safetensors.
 void refuse_other_formats(const FileNames& present, const std::filesystem::path& model);

@@ -96,7 +96,8 @@ inline CLI::Option* add_threads(CLI::App& command, int& threads) {
 
 inline void add_device_flags(CLI::App& command, ModelOptions& options) {
   const auto read_format = [&](const std::string& name) {
-    options.quantize = options.synthetic ? parse_synthetic_format(name) : parse_quantization(name);
+    const bool is_any_format = options.synthetic && name != Quantization::q4m().name();
+    options.quantize = is_any_format ? parse_synthetic_format(name) : parse_quantization(name);
   };
   for (CLI::Option* option : {
            add_device(command, options.device),

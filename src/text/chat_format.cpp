@@ -141,7 +141,7 @@ ChatFormat ChatFormat::load(const Checkpoint& checkpoint, Tokenizer tokenizer,
                             const std::optional<std::filesystem::path>& file) {
   const ChatTemplate chat_template =
       checkpoint.empty() && !file ? ChatTemplate::of_source(kPlainTemplate, "the plain template")
-                              : ChatTemplate::load(checkpoint, file);
+                                  : ChatTemplate::load(checkpoint, file);
   return ChatFormat(std::make_shared<const Parts>(chat_template, std::move(tokenizer)));
 }
 

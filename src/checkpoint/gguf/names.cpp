@@ -70,7 +70,7 @@ std::optional<fs::path> ollama_blob(const fs::path& manifest) {
 
 std::optional<fs::path> only_model_in(const fs::path& folder) {
   const FileNames names = names_in(folder);
-  if (has_safetensors(names)) {
+  if (is_safetensors_model(names)) {
     return std::nullopt;
   }
   const std::vector<std::string> models = models_among(names);

@@ -23,7 +23,7 @@ std::vector<std::string> models_among(const FileNames& names);
 std::optional<std::string> choose_model(const FileNames& names, const std::string& tag);
 
 // The GGUF file that a path stands for: itself, the blob that a manifest of Ollama's names, or the
-// one model in a folder that has no safetensors. Throws an Error if a folder has several.
+// one model in a folder that has no other. Throws an Error if a folder has several.
 std::optional<std::filesystem::path> find_file(const std::filesystem::path& path);
 
 // What to call the model at a path that find_file knows, and whose file that is.

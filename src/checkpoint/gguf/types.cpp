@@ -30,7 +30,8 @@ void unpack_plain(Bytes block, const RowBuffers& out) {
     Codes<32> codes;
     read_planes<16, 4>(rest + 4, codes);
     for (int i = 0; i < 4; ++i) {
-      const std::uint64_t word = word_at<std::uint64_t>(&codes[8 * i]) | bits_as_bytes(rest[i]) << 4;
+      const std::uint64_t word = word_at<std::uint64_t>(&codes[8 * i]) | bits_as_bytes(rest[i])
+                                                                             << 4;
       std::memcpy(&codes[8 * i], &word, sizeof word);
     }
     write_stream<kBits>(codes, out.codes);

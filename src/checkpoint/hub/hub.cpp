@@ -212,7 +212,7 @@ fs::path locate_on_hub(const HubName& name, ModelFiles files, const ConfigCheck&
     hub::Remote remote(settings, id);
     const Listing listing(remote, commit);
     if (!tag.empty() ||
-        (!has_safetensors(listing.names) && gguf::choose_model(listing.names, ""))) {
+        (!is_safetensors_model(listing.names) && gguf::choose_model(listing.names, ""))) {
       return download_gguf(remote, commit, listing, cache, tag, check);
     }
     return download_folder(remote, commit, listing, cache, files, check);
