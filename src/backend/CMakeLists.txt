@@ -1,5 +1,5 @@
 moerun_library(moerun_backend_core
-  SOURCES host_backend.cpp host_info.cpp host_sampling.cpp kernel_choice.cpp
+  SOURCES host_backend.cpp host_info.cpp host_sampling.cpp kernel_choice.cpp logprobs.cpp
   LINKS moerun_base moerun_model)
 
 add_subdirectory(reference)

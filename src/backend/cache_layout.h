@@ -1,7 +1,9 @@
 // Where the keys and values of a position live. Device code includes this file.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "base/numeric.h"
@@ -9,6 +11,10 @@
 namespace moerun {
 
 constexpr int kPageTokens = 64;
+
+// How keys and values are stored. q8 is int8, with a bf16 scale for each kCacheGroup of a head.
+enum class CacheType : std::uint8_t { bf16, q8 };
+constexpr int kCacheGroup = 32;
 
 struct BlockRange {
   int first = 0;
@@ -18,21 +24,33 @@ struct BlockRange {
 // One card's part of a model.
 struct StagePlan {
   BlockRange blocks;
+  // If set, routed experts live on the host, and the card keeps at least so many of each layer.
+  std::optional<int> berths{};
+  int whole_layers = 0;  // The first so many layers of experts stay on the card all the same.
 };
 
 // What a backend allocates for.
 struct Capacity {
-  int context = 0;                  // Positions of the longest sequence.
-  int slots = 1;                    // Sequences alive at once.
-  int pages = 0;                    // In the pool that all sequences share.
-  int step_tokens = 0;              // The most tokens in a step.
-  std::vector<StagePlan> stages{};  // For GPUs. With none, one card holds the whole model.
+  int context = 0;      // Positions of the longest sequence.
+  int slots = 1;        // Sequences alive at once.
+  int pages = 0;        // In the pool that all sequences share.
+  int step_tokens = 0;  // The most tokens in a step.
+  CacheType cache_type = CacheType::bf16;
+
+  // For GPUs.
+  std::vector<StagePlan> stages{};  // With none, one card holds the whole model.
+  int host_pages = 0;  // Numbered from `pages` on. No step uses them: they are only copied.
+  int host_slots = 0;  // Likewise, from `slots` on.
 
   [[nodiscard]] int stage_count() const {
     return stages.empty() ? 1 : static_cast<int>(stages.size());
   }
-  [[nodiscard]] BlockRange blocks_of(int stage, int blocks) const {
-    return stages.empty() ? BlockRange{0, blocks} : stages.at(stage).blocks;
+  [[nodiscard]] bool has_experts_on_host() const {
+    return std::ranges::any_of(stages,
+                               [](const StagePlan& plan) { return plan.berths.has_value(); });
+  }
+  [[nodiscard]] StagePlan stage(int index, int model_blocks) const {
+    return stages.empty() ? StagePlan{{0, model_blocks}} : stages.at(index);
   }
 };
 

@@ -11,10 +11,10 @@ namespace moerun {
 namespace {
 
 int output_rows(const StepSequence& sequence) {
-  if (sequence.output == StepOutput::logits) {
+  if (sequence.output == StepOutput::logits || sequence.scores_tokens) {
     return static_cast<int>(sequence.tokens.size());
   }
-  return sequence.output == StepOutput::sample ? 1 : 0;
+  return sequence.sampled_rows();
 }
 
 }  // namespace
@@ -22,10 +22,12 @@ int output_rows(const StepSequence& sequence) {
 HostBackend::HostBackend(int vocab_size, const Capacity& capacity, const KernelPolicy& policy)
     : vocab_size_(vocab_size), policy_(policy), slots_(capacity.slots) {}
 
-void HostBackend::begin_sampling(int slot, const SamplingRule& rule, const TokensSoFar& tokens) {
+void HostBackend::begin_sampling(int slot, const SamplingRule& rule, const TokensSoFar& tokens,
+                                 std::span<const TokenBias> biases) {
   Slot& state = slots_.at(slot);
   state.rule = rule;
   state.uses = token_uses(rule, tokens, vocab_size_);
+  state.biases.assign(biases.begin(), biases.end());
 }
 
 void HostBackend::submit(Step step) {
@@ -46,14 +48,13 @@ void HostBackend::submit(Step step) {
   result.logits.resize(outputs.size() * vocab_size_);
   forward(rows, outputs, result.logits);
 
-  // Rows that were only sampled are squeezed out, in place: logits can be large.
+  // Rows whose logits were not asked for are squeezed out, in place: logits can be large.
   auto unread = result.logits.begin();
   auto kept_end = result.logits.begin();
   for (const StepSequence& sequence : step) {
     const std::span<float> logits(unread, std::int64_t{output_rows(sequence)} * vocab_size_);
-    if (sequence.output == StepOutput::sample) {
-      result.sampled.push_back(sample(sequence, logits));
-    } else {
+    read_rows(sequence, logits, result);
+    if (sequence.output == StepOutput::logits) {
       if (kept_end != unread) {
         std::ranges::copy(logits, kept_end);
       }
@@ -63,19 +64,66 @@ void HostBackend::submit(Step step) {
   }
   result.logits.erase(kept_end, result.logits.end());
   results_.push_back(std::move(result));
+  if (std::ranges::none_of(step, &StepSequence::is_masked)) {
+    apply_masks({});
+  }
 }
 
-TokenId HostBackend::sample(const StepSequence& sequence, std::span<float> logits) {
+void HostBackend::read_rows(const StepSequence& sequence, std::span<const float> logits,
+                            StepResult& result) {
+  for (int row = 0; row < sequence.scored_rows(); ++row) {
+    result.scores.push_back(logprobs_of(logits.first(vocab_size_), sequence.token_after(row),
+                                        sequence.top_logprobs.value_or(0)));
+    logits = logits.subspan(vocab_size_);
+  }
+  if (sequence.output == StepOutput::sample) {
+    const std::span<const TokenId> drafts = sequence.tokens.last(sequence.drafts);
+    const int end = sequence.position + static_cast<int>(sequence.tokens.size());
+    draws_.push_back({sequence,
+                      end - sequence.sampled_rows(),
+                      {drafts.begin(), drafts.end()},
+                      {logits.begin(), logits.end()}});
+  }
+}
+
+void HostBackend::apply_masks(std::span<const MaskWord> masks) {
+  for (Draw& draw : std::exchange(draws_, {})) {
+    const int words =
+        draw.sequence.is_masked ? draw.sequence.sampled_rows() * mask_words(vocab_size_) : 0;
+    sample(draw, masks.first(words), results_.back());
+    masks = masks.subspan(words);
+  }
+}
+
+void HostBackend::sample(Draw& draw, std::span<const MaskWord> masks, StepResult& result) {
+  const StepSequence& sequence = draw.sequence;
   Slot& slot = slots_.at(sequence.slot);
-  const int position = sequence.position + static_cast<int>(sequence.tokens.size()) - 1;
-  const TokenId token = sample_token(logits, slot.uses, slot.rule, position);
-  if (token != kNotFinite) {
+  const std::size_t words = masks.size() / sequence.sampled_rows();
+  bool is_reached = true;
+  for (int row = 0; row < sequence.sampled_rows(); ++row) {
+    const auto logits =
+        std::span(draw.logits).subspan(std::int64_t{row} * vocab_size_, vocab_size_);
+    std::vector<float> raw(logits.begin(), sequence.top_logprobs ? logits.end() : logits.begin());
+    const TokenId token = is_reached
+                              ? sample_token(logits, slot.uses, slot.rule, draw.position + row,
+                                             slot.biases, masks.subspan(row * words, words))
+                              : kNotFinite;
+    result.sampled.push_back(token);
+    if (sequence.top_logprobs) {
+      result.sampled_logprobs.push_back(
+          token == kNotFinite ? std::nullopt : logprobs_of(raw, token, *sequence.top_logprobs));
+    }
+    if (token == kNotFinite) {
+      is_reached = false;
+      continue;
+    }
+    is_reached = row < sequence.drafts && (sequence.simulated_kept ? row < *sequence.simulated_kept
+                                                                   : token == draw.drafts[row]);
     slot.last_sampled = token;
     if (slot.rule.penalizes()) {
-      slot.uses[token] += kUsedInReply;
+      slot.uses[is_reached ? draw.drafts[row] : token] += kUsedInReply;
     }
   }
-  return token;
 }
 
 StepResult HostBackend::collect() {

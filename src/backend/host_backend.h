@@ -20,8 +20,10 @@ struct HostRow {
 // A step runs inside `submit`.
 class HostBackend : public Backend {
  public:
-  void begin_sampling(int slot, const SamplingRule& rule, const TokensSoFar& tokens) final;
+  void begin_sampling(int slot, const SamplingRule& rule, const TokensSoFar& tokens,
+                      std::span<const TokenBias> biases) final;
   void submit(Step step) final;
+  void apply_masks(std::span<const MaskWord> masks) final;
   StepResult collect() final;
   void set_policy(const KernelPolicy& policy) final { policy_ = policy; }
   [[nodiscard]] BackendReport report() const final;
@@ -43,14 +45,26 @@ class HostBackend : public Backend {
   struct Slot {
     SamplingRule rule;
     std::vector<TokenUse> uses;  // [vocab_size] if the rule penalizes.
+    std::vector<TokenBias> biases;
     TokenId last_sampled = 0;
   };
 
-  TokenId sample(const StepSequence& sequence, std::span<float> logits);
+  // A sequence whose rows have yet to be sampled.
+  struct Draw {
+    StepSequence sequence;  // Without its spans.
+    int position = 0;       // Of the first of those rows.
+    std::vector<TokenId> drafts;
+    std::vector<float> logits;  // [sampled rows, vocab_size]
+  };
+
+  // Takes what the sequence asked of its output rows, but for their logits.
+  void read_rows(const StepSequence& sequence, std::span<const float> logits, StepResult& result);
+  void sample(Draw& draw, std::span<const MaskWord> masks, StepResult& result);
 
   int vocab_size_;
   KernelPolicy policy_;
   std::vector<Slot> slots_;
+  std::vector<Draw> draws_;  // Of the last step.
   std::deque<StepResult> results_;
   BackendReport report_;
 };

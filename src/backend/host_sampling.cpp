@@ -12,20 +12,6 @@ namespace {
 // random_unit stays 2^-24 below one, so gumbel_noise stays below 24 ln 2.
 constexpr float kMoreThanAnyNoise = 16.7F;
 
-TokenId largest_or_not_finite(std::span<const float> logits) {
-  std::size_t winner = 0;
-  float largest = logits[0];
-  bool finite = true;
-  for (std::size_t token = 0; token < logits.size(); ++token) {
-    finite &= std::isfinite(logits[token]);
-    if (logits[token] > largest) [[unlikely]] {
-      largest = logits[token];
-      winner = token;
-    }
-  }
-  return finite ? static_cast<TokenId>(winner) : kNotFinite;
-}
-
 // Turns a logit into the logarithm of its probability over the largest one's.
 struct Tempering {
   float largest;
@@ -106,14 +92,27 @@ std::vector<TokenUse> token_uses(const SamplingRule& rule, const TokensSoFar& to
 }
 
 TokenId sample_token(std::span<float> logits, std::span<const TokenUse> uses,
-                     const SamplingRule& rule, int position) {
+                     const SamplingRule& rule, int position, std::span<const TokenBias> biases,
+                     std::span<const MaskWord> mask) {
+  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
+    return kNotFinite;
+  }
   if (rule.penalizes()) {
     for (std::size_t token = 0; token < logits.size(); ++token) {
       logits[token] = penalized(logits[token], uses[token], rule);
     }
   }
-  TokenId winner = largest_or_not_finite(logits);
-  if (winner == kNotFinite || rule.temperature == 0) {
+  for (const TokenBias& bias : biases) {
+    logits[bias.token] += position < bias.end_position ? bias.bias : 0;
+  }
+  for (TokenId token = 0; !mask.empty() && token < std::ssize(logits); ++token) {
+    logits[token] = allows(mask.data(), token) ? logits[token] : -INFINITY;
+  }
+  auto winner = static_cast<TokenId>(std::ranges::max_element(logits) - logits.begin());
+  if (!std::isfinite(logits[winner])) {
+    return kNotFinite;
+  }
+  if (rule.temperature == 0) {
     return winner;
   }
   const Tempering tempering{logits[winner], rule.temperature};

@@ -1,6 +1,6 @@
 // The sampling rule, which every backend follows. Device code includes this file.
 //
-// 1. Penalties change the logits.
+// 1. Penalties change the logits, biases are added, and a mask drops the tokens that it forbids.
 // 2. At temperature 0 the largest logit wins, and the lowest id wins a tie. Otherwise:
 // 3. top_k keeps a token if fewer than k logits are larger.
 // 4. Of those, top_p keeps a token if the larger ones hold less than p of the probability that
@@ -30,6 +30,30 @@ struct SamplingRule {
     return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
   }
 };
+
+// A token has at most two.
+struct TokenBias {
+  TokenId token = 0;
+  float bias = 0;
+  int end_position = INT32_MAX;  // It counts for the logits of tokens before this position.
+};
+
+constexpr int kMaxBiases = 1024;
+
+// A bias that no logit outweighs. Such a token is still drawn if a mask allows no other.
+constexpr float kBanningBias = -1e30F;
+
+// A mask allows token t if bit t % 32 of word t / 32 is set.
+using MaskWord = std::uint32_t;
+constexpr int kMaskWordBits = 32;
+
+MOERUN_HOST_DEVICE constexpr int mask_words(int vocab_size) {
+  return ceil_div(vocab_size, kMaskWordBits);
+}
+
+MOERUN_HOST_DEVICE inline bool allows(const MaskWord* mask, TokenId token) {
+  return (mask[token / kMaskWordBits] >> token % kMaskWordBits & 1) != 0;
+}
 
 // A token's use so far: bit 0 is set if the prompt has it, and the rest counts it in the reply.
 using TokenUse = std::uint32_t;

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 namespace moerun {
 
@@ -16,5 +17,8 @@ inline std::string size_text(std::int64_t bytes) {
   return value >= 1e6 ? fmt::format("{:.1f} MB", value / 1e6)
                       : fmt::format("{:.1f} kB", value / 1e3);
 }
+
+// Reads "10GB", "7.5 GiB", "800MB" or "512MiB", in any case. Throws an Error that names `what`.
+std::int64_t parse_size(std::string_view text, std::string_view what);
 
 }  // namespace moerun

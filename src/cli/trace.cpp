@@ -4,6 +4,7 @@
 #include <functional>
 #include <utility>
 
+#include "backend/logprobs.h"
 #include "base/fail.h"
 #include "base/files.h"
 #include "base/parse_number.h"
@@ -11,7 +12,6 @@
 #include "cli/console.h"
 #include "cli/fields.h"
 #include "cli/npy_writer.h"
-#include "engine/logprobs.h"
 #include "engine/sequence.h"
 #include "engine/teacher_forcing.h"
 #include "runner/model_text.h"

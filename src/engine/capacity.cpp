@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/size_text.h"
+#include "engine/placement.h"
 #include "engine/sequence_cache.h"
 #include "model/facts.h"
 
@@ -11,39 +12,42 @@ namespace moerun {
 namespace {
 
 // Enough tokens that reading the weights is a small part of a step, and few enough to bound scratch
-// memory and the wait for a cancellation.
-int max_step_tokens(DeviceKind device) {
-  return is_gpu(device) ? 4096 : 512;
-}
+// memory and the wait for a cancellation. With experts on the host, a step must outlast the link.
+constexpr int kHostStepTokens = 512;
+constexpr int kGpuStepTokens = 4096;
+constexpr int kOffloadStepTokens = 8192;
 
-// A cache that took the last free byte would leave none for the rest of the machine.
-std::int64_t budget_of(const Device& device) {
-  return device.free_bytes - device.free_bytes / 16;
-}
+// What an agent needs. Experts leave the card rather than let it have less.
+constexpr int kAgentContext = 32768;
 
-// The largest number in the range that fits, or else `low`. If one fits, so do the smaller.
-template <class Fits>
-int largest_that(const Fits& fits, int low, int high) {
-  while (low < high) {
-    const int middle = high - (high - low) / 2;
-    if (fits(middle)) {
-      low = middle;
-    } else {
-      high = middle - 1;
-    }
+// What every capacity that a plan tries starts from.
+Capacity outline_of(const MemoryBudget& budget, const Demand& demand) {
+  Capacity outline{.context = 1, .pages = 1, .step_tokens = kHostStepTokens};
+  outline.cache_type = demand.cache_type;
+  if (is_gpu(budget.device().kind)) {
+    outline.step_tokens = kGpuStepTokens;
+    outline.stages = split_over_cards(budget);
   }
-  return low;
+  return outline;
+}
+
+Capacity pool_of(Capacity outline, int context, int slots, int pages) {
+  outline.context = context;
+  outline.slots = slots;
+  outline.pages = pages;
+  outline.step_tokens = std::max(std::min(outline.step_tokens, pages * kPageTokens), slots);
+  return outline;
 }
 
 // Sizes a pool that sequences and cached prefixes share: first the slots, then the context, and
 // then further pages.
 class PoolPlanner {
  public:
-  PoolPlanner(const Device& device, const ModelDescription& model, int parallel)
-      : device_(device), model_(model), parallel_(parallel) {
+  PoolPlanner(const MemoryBudget& budget, Capacity outline, int parallel)
+      : budget_(budget), outline_(std::move(outline)), parallel_(parallel) {
     const std::int64_t least = bytes(capacity(1, 1));
     // Cached prefixes fill any pool in time, and a host has other programs to run.
-    room_ = std::max<std::int64_t>(budget_of(device) - least, 0) / (is_host() ? 2 : 1);
+    room_ = std::max<std::int64_t>(budget.total() - least, 0) / (is_host() ? 2 : 1);
     most_bytes_ = least + room_;
   }
 
@@ -66,15 +70,14 @@ class PoolPlanner {
   // On a host, a pool is larger than this only to hold one whole context.
   static constexpr std::int64_t kHostPoolBytes = std::int64_t{2} << 30;
 
-  [[nodiscard]] bool is_host() const { return !is_gpu(device_.kind); }
+  [[nodiscard]] bool is_host() const { return budget_.is_host(); }
 
   [[nodiscard]] Capacity capacity(int context, int pages) const {
-    const int step_tokens = std::min(max_step_tokens(device_.kind), pages * kPageTokens);
-    return {context, slots_, pages, std::max(step_tokens, slots_)};
+    return pool_of(outline_, context, slots_, pages);
   }
 
   [[nodiscard]] std::int64_t bytes(const Capacity& capacity) const {
-    return memory_need(device_, model_, capacity).total();
+    return budget_.bytes(capacity);
   }
 
   // A whole context for each sequence, and one more that is cached.
@@ -86,15 +89,15 @@ class PoolPlanner {
   // The states of a recurrent model could leave no room for a context: they get a third at most.
   [[nodiscard]] int running_slots() const {
     const std::int64_t limit = most_bytes_ - room_ + room_ / 3;
-    return largest_that([&](int slots) { return bytes({1, slots, 1, slots}) <= limit; }, 1,
-                        parallel_);
+    return largest_that([&](int slots) { return bytes(pool_of(outline_, 1, slots, 1)) <= limit; },
+                        1, parallel_);
   }
 
   // A turn of a conversation leaves up to three snapshots. They get an eighth of the room at most,
   // and on a host no more than half of what the pool may take.
   [[nodiscard]] int spare_slots(int context) const {
     Capacity tried = capacity(context, useful_pages(context));
-    if (!needs_snapshots(model_, tried)) {
+    if (!needs_snapshots(budget_.model(), tried)) {
       return 0;
     }
     const std::int64_t share = is_host() ? std::min(room_ / 8, kHostPoolBytes / 2) : room_ / 8;
@@ -106,15 +109,15 @@ class PoolPlanner {
     return largest_that(fits, 2, 4 * (slots_ + 1));
   }
 
-  const Device& device_;
-  const ModelDescription& model_;
+  const MemoryBudget& budget_;
+  Capacity outline_;
   int parallel_;
   int slots_ = 1;
   std::int64_t room_ = 0;  // For the cache, past the least that could run.
   std::int64_t most_bytes_ = 0;
 };
 
-Capacity capacity_at(int context, DeviceKind device, const Demand& demand) {
+Capacity capacity_at(int context, Capacity outline, const Demand& demand) {
   std::int64_t pages = 0;
   std::int64_t tokens = 0;
   for (const std::int64_t positions : demand.positions) {
@@ -126,26 +129,110 @@ Capacity capacity_at(int context, DeviceKind device, const Demand& demand) {
   if (pages > kMaxContext / kPageTokens) {
     fail("{} sequences with a context of {} tokens are more than a cache holds", slots, context);
   }
-  const auto step_tokens =
-      std::min<std::int64_t>({demand.step_tokens, tokens, max_step_tokens(device)});
-  return {.context = context,
-          .slots = slots,
-          .pages = static_cast<int>(pages),
-          .step_tokens = std::max(static_cast<int>(step_tokens), slots)};
+  outline.step_tokens =
+      static_cast<int>(std::min<std::int64_t>({demand.step_tokens, tokens, outline.step_tokens}));
+  return pool_of(std::move(outline), context, slots, static_cast<int>(pages));
 }
 
-std::string what_to_try(const Device& device, const ModelDescription& model,
-                        const Capacity& capacity) {
+// The contexts that would meet a demand.
+struct ContextRange {
+  int low;
+  int high;
+};
+
+Capacity plan_resident(const MemoryBudget& budget, const Demand& demand, ContextRange contexts) {
+  const Capacity outline = outline_of(budget, demand);
+  if (demand.parallel > 0) {
+    return PoolPlanner(budget, outline, demand.parallel).plan(contexts.low, contexts.high);
+  }
+  const auto fits = [&](int context) { return budget.fits(capacity_at(context, outline, demand)); };
+  return capacity_at(largest_that(fits, contexts.low, contexts.high), outline, demand);
+}
+
+// Every byte that the cache or the scratch takes is one less for experts, so a pool has just one
+// context, and cached prefixes make way by moving to the host.
+Capacity plan_offloaded(const MemoryBudget& budget, const Demand& demand, ContextRange contexts) {
+  Capacity outline = outline_of(budget, demand);
+  for (StagePlan& stage : outline.stages) {
+    stage.berths = 0;
+  }
+  int slots = 1;
+  const auto capacity_for = [&](int context) {
+    return demand.parallel > 0 ? pool_of(outline, context, slots, pages_for(context))
+                               : capacity_at(context, outline, demand);
+  };
+  Capacity tried = pool_of(outline, 1, 1, 1);
+  tried.step_tokens = 1;
+  const std::int64_t least = budget.bytes(tried);
+  const std::int64_t room = budget.total() - least;
+
+  // Steps take up to half of the room, but leave the least context its own.
+  const auto is_too_long = [&] {
+    tried.step_tokens = outline.step_tokens;
+    return budget.bytes(tried) > least + room / 2 ||
+           budget.bytes(capacity_for(contexts.low)) > budget.total();
+  };
+  for (outline.step_tokens = kOffloadStepTokens;
+       outline.step_tokens > kPageTokens && is_too_long();) {
+    outline.step_tokens /= 2;
+  }
+  const std::int64_t with_steps = budget.bytes(tried);
+
+  // An agent's context takes up to two thirds of the rest, and a longer one a quarter of the room.
+  const auto longest_in = [&](std::int64_t bytes, int most) {
+    return largest_that(
+        [&](int context) { return budget.bytes(capacity_for(context)) <= with_steps + bytes; },
+        contexts.low, std::max(most, contexts.low));
+  };
+  const int context = std::max(
+      longest_in((budget.total() - with_steps) / 3 * 2, std::min(kAgentContext, contexts.high)),
+      longest_in(room / 4, contexts.high));
+
+  // Further sequences and their snapshots take up to a twelfth.
+  if (demand.parallel > 0) {
+    constexpr int kLeastSpares = 2;
+    const int spares = needs_snapshots(budget.model(), capacity_for(context)) ? kLeastSpares : 0;
+    const std::int64_t limit = budget.bytes(capacity_for(context)) + room / 12;
+    const auto fits_in = [&](std::int64_t bytes) {
+      return [&, bytes](int count) {
+        slots = count;
+        return budget.bytes(capacity_for(context)) <= bytes;
+      };
+    };
+    const int fewest = largest_that(fits_in(budget.total()), 1, 1 + spares);
+    slots = largest_that(fits_in(std::min(limit, budget.total())), fewest,
+                         std::max(fewest, demand.parallel * (1 + spares)));
+  }
+  Capacity capacity = capacity_for(context);
+  place_experts(budget, capacity);
+  return capacity;
+}
+
+Capacity plan_within(const MemoryBudget& budget, const Demand& demand, ContextRange contexts) {
+  Capacity resident = plan_resident(budget, demand, contexts);
+  const bool fits = budget.fits(resident);
+  const bool suffices = fits && resident.context >= std::min(kAgentContext, contexts.high);
+  if (suffices || budget.is_host() || !has_routed_experts(budget.model())) {
+    return resident;
+  }
+  Capacity offloaded = plan_offloaded(budget, demand, contexts);
+  const bool is_better = budget.fits(offloaded) && offloaded.context > resident.context;
+  return fits && !is_better ? resident : offloaded;
+}
+
+std::string what_to_try(const MemoryBudget& budget, const Capacity& capacity) {
   // Recurrent state and scratch do not shrink with the context alone.
-  const Capacity least{.context = 1, .slots = 1, .pages = 1, .step_tokens = 1};
-  if (memory_need(device, model, least).total() <= device.free_bytes) {
+  Capacity least = pool_of(capacity, 1, 1, 1);
+  least.step_tokens = 1;
+  if (budget.fits(least)) {
     return capacity.slots > 1 ? "a shorter context, or fewer sequences at once"
                               : "a shorter context";
   }
-  const Format& format = main_mlp(model).gate.weight->format();
-  return fmt::format("{}{}a smaller model",
-                     format.encoding == Encoding::floats ? "--quantize q4m, or " : "",
-                     is_gpu(device.kind) ? "--device cpu, or " : "");
+  const bool has_floats = main_mlp(budget.model()).up.weight->format().encoding == Encoding::floats;
+  const bool may_use_cpu = is_gpu(budget.device().kind) &&
+                           weight_bytes(budget.model()) < budget.device().host_free_bytes;
+  return fmt::format("{}{}a smaller model", has_floats ? "--quantize q4m, or " : "",
+                     may_use_cpu ? "--device cpu, or " : "");
 }
 
 }  // namespace
@@ -163,27 +250,40 @@ Capacity plan_capacity(const Device& device, const ModelDescription& model, cons
   }
   const int high = static_cast<int>(std::min<std::int64_t>(longest + demand.growth, limit));
   const int low = demand.context ? high : static_cast<int>(longest);
-  if (demand.parallel > 0) {
-    return PoolPlanner(device, model, demand.parallel).plan(low, high);
+  // A model that leaves no useful context with the wide margin gets the tight one.
+  constexpr int kUsefulContext = 4096;
+  const MemoryBudget budget(device, model, Margin::wide);
+  Capacity capacity = plan_within(budget, demand, {low, high});
+  if (!budget.is_host() &&
+      (!budget.fits(capacity) || capacity.context < std::min(kUsefulContext, high))) {
+    capacity = plan_within({device, model, Margin::tight}, demand, {low, high});
   }
-  const auto fits = [&](int context) {
-    const Capacity capacity = capacity_at(context, device.kind, demand);
-    return memory_need(device, model, capacity).total() <= budget_of(device);
-  };
-  return capacity_at(largest_that(fits, low, high), device.kind, demand);
+  if (!budget.is_host() && demand.parallel > 0) {
+    allow_host_prefixes(budget, capacity);
+  }
+  return capacity;
+}
+
+bool fits_in_memory(const Device& device, const ModelDescription& model, const Capacity& capacity) {
+  return MemoryBudget(device, model, Margin::none).fits(capacity);
 }
 
 void require_memory(const Device& device, const ModelDescription& model, const Capacity& capacity) {
-  const MemoryNeed need = memory_need(device, model, capacity);
-  if (need.total() <= device.free_bytes) {
+  const MemoryBudget budget(device, model, Margin::none);
+  if (budget.fits(capacity)) {
     return;
   }
+  const MemoryNeed need = memory_need(device, model, capacity);
+  const std::string on_host =
+      need.host == 0 ? ""
+                     : fmt::format("; its experts need {} of host memory, which has {} free",
+                                   size_text(need.host), size_text(budget.host_room()));
   fail(
       "{} does not fit in memory: it needs {} ({} of weights, {} of cache for a context of {}, "
-      "{} of scratch), and {} has {} free. Try {}",
+      "{} of scratch), and {} has {} free{}. Try {}",
       model.name, size_text(need.total()), size_text(need.weights), size_text(need.cache),
-      capacity.context, size_text(need.scratch), device.name, size_text(device.free_bytes),
-      what_to_try(device, model, capacity));
+      capacity.context, size_text(need.scratch), device.name, size_text(budget.total()), on_host,
+      what_to_try(budget, capacity));
 }
 
 }  // namespace moerun

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "backend/host_sampling.h"
+#include "backend/logprobs.h"
 #include "base/fail.h"
-#include "engine/logprobs.h"
 
 namespace moerun {
 namespace {

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/logprobs.h"
 #include "backend/sampling.h"
 
 namespace moerun {
@@ -45,17 +46,6 @@ struct Request {
 };
 
 using RequestId = std::int64_t;
-
-struct Candidate {
-  TokenId token = 0;
-  float logprob = 0;
-};
-
-// From the log-softmax of the raw logits, before penalties and temperature.
-struct Logprobs {
-  float chosen = 0;              // Of the token that stands there.
-  std::vector<Candidate> top{};  // The likeliest first, and the lowest id first in a tie.
-};
 
 // A request got its turn. It comes once, before the request's tokens.
 struct StartEvent {

@@ -163,7 +163,7 @@ TEST(HostBackend, ASlotPenalizesItsReplyUntilItBeginsAgain) {
     return backend.collect().sampled.at(0);
   };
   for (int reply = 0; reply < 2; ++reply) {
-    backend.begin_sampling(0, {.presence_penalty = 5}, {Tokens{1}});
+    backend.begin_sampling(0, {.presence_penalty = 5}, {Tokens{1}}, {});
     EXPECT_EQ((Tokens{sample(), sample(), sample()}), (Tokens{1, 0, 2}));
   }
 }

@@ -28,6 +28,7 @@ struct Case {
   float temperature = 0;
   std::optional<Format> gate{};
   bool layer_norm = false;
+  CacheType cache_type = CacheType::bf16;
   Schedule schedule = alone();
   int first_checked = 0;  // The position before which no logits are asked for.
 };
@@ -93,8 +94,12 @@ Subject subject_of(const Conformance& target, const Case& test) {
     label << ", gate " << describe(*test.gate);
     products.push_back({*test.gate, 0.5});  // The slope of a sigmoid, over its value.
   }
+  // In q8 the largest of 32 values, about 2.4 deviations, becomes 127. That step has 11 times the
+  // variance of bf16's, in keys and in values. The reference's cache stays bf16.
+  const double roundings_of_cache = test.cache_type == CacheType::q8 ? 11 : 0;
+  const double key_and_value = kScoreDeviation * kScoreDeviation + 1;
   return {label.GetString(), model_of(test),
-          target.error_limit(products, 2 * kScoreDeviation * kScoreDeviation + 2)};
+          target.error_limit(products, (2 + roundings_of_cache) * key_and_value), test.cache_type};
 }
 
 void check(const Conformance& target, const Case& test) {
@@ -249,6 +254,34 @@ TEST_P(Conformance, AttentionAtThousandsOfPositions) {
                 .window = 1100,
                 .schedule = then_one_by_one({{{0, 700}}, {{0, 700}}, {{0, 630}}, {{0, 16}}}, 5),
                 .first_checked = 2030});
+}
+
+// Runs of every length on a long prefix, whose positions are split beside those of short ones.
+TEST_P(Conformance, AttentionOfShortRunsOnALongPrefix) {
+  const Schedule schedule{{{0, 900}},       {{1, 3}, {0, 4}}, {{0, 1}, {1, 1}, {2, 1}},
+                          {{0, 40}, {1, 1}}, {{0, 2, 5}},      {{0, 1}, {1, 20}}};
+  for (const auto& [head_size, heads] : {std::pair(64, 8), {128, 5}, {256, 4}}) {
+    check(*this, {.heads = heads, .kv_heads = 1, .head_size = head_size, .sinks = true,
+                  .gate = kBf16, .schedule = schedule});
+  }
+  check(*this, {.heads = 1, .kv_heads = 1, .window = 600, .schedule = schedule});
+  check(*this, {.heads = 1, .kv_heads = 1, .segment = 930, .schedule = schedule});
+}
+
+TEST_P(Conformance, AttentionForgetsWrongDrafts) {
+  check(*this, {.schedule = with_drafts()});
+  check(*this, {.window = 5, .schedule = with_drafts()});
+}
+
+TEST_P(Conformance, AttentionWithAQuantizedCache) {
+  constexpr CacheType kType = CacheType::q8;
+  const Schedule deep = then_one_by_one({{{0, 600}}, {{0, 3}}}, 2);
+  for (const int size : {64, 128, 256}) {
+    check(*this, {.heads = 6, .head_size = size, .cache_type = kType});
+    check(*this, {.kv_heads = 1, .head_size = size, .cache_type = kType, .schedule = deep, .first_checked = 600});
+  }
+  check(*this, {.window = 70, .cache_type = kType, .schedule = round_a_ring()});
+  check_after_nans(*this, subject_of(*this, {.heads = 4, .cache_type = kType}), alone());
 }
 
 // A masked position must be left out, since a probability of zero does not cancel a NaN.

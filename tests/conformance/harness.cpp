@@ -174,6 +174,9 @@ std::unique_ptr<Backend> Conformance::load(const ModelDescription& model, const 
                                            int threads) const {
   Device device = device_;
   device.threads = threads;
+  if (on_gpu()) {
+    device.cards.assign(capacity.stage_count(), device_.cards.front());
+  }
   return make_backend(device, model, capacity, policy());
 }
 

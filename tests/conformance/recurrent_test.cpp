@@ -138,9 +138,19 @@ void check(const Conformance& target, const Case& test, const Schedule& schedule
   check_schedule(target, subject_of(target, test), schedule);
 }
 
-// Prefill past the edge of a scan's chunk, two tokens, and decode.
+// Prefill past the edge of a scan's leg, two tokens, and decode.
 Schedule brief() {
   return then_one_by_one({{{0, 37}}, {{0, 2}}}, 5);
+}
+
+TEST_P(Conformance, RecurrentMixersForgetWrongDrafts) {
+  if (!on_gpu()) {
+    GTEST_SKIP() << "the CPU takes no drafts yet";
+  }
+  for (const Kind kind : kKinds) {
+    check(*this, {.kind = kind}, with_drafts());
+  }
+  check(*this, {.kind = Kind::delta_rule, .heads = 2, .head_size = 128, .key_heads = 1}, with_drafts());
 }
 
 TEST_P(Conformance, RecurrentMixersOfEveryShape) {

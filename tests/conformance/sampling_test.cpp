@@ -71,13 +71,14 @@ class Drawer {
 
   [[nodiscard]] std::span<const TokenId> prompt() const { return prompt_; }
 
-  TokenId draw(int position) {
+  // `additions` is what biases and a mask add to each logit, or empty.
+  TokenId draw(int position, std::span<const float> additions = {}) {
     std::vector<float> scores(logits_.size());
     for (std::size_t token = 0; token < scores.size(); ++token) {
-      scores[token] = penalized(logits_[token], uses_[token], rule_);
+      scores[token] = penalized(logits_[token], uses_[token], rule_) + (additions.empty() ? 0 : additions[token]);
     }
     if (rule_.temperature > 0) {
-      if (!lowest_ || rule_.penalizes()) {
+      if (!lowest_ || rule_.penalizes() || !additions.empty()) {
         lowest_ = lowest_kept(scores, rule_);
       }
       for (TokenId token = 0; token < std::ssize(scores); ++token) {
@@ -124,7 +125,7 @@ void check_rules(Backend& backend, std::span<const SamplingRule> rules) {
   std::vector<Drawer> drawers;
   for (const int slot : numbers) {
     drawers.emplace_back(std::span(logits).subspan(slot * kLargeVocab, kLargeVocab), rules[slot]);
-    backend.begin_sampling(slot, rules[slot], {drawers.back().prompt()});
+    backend.begin_sampling(slot, rules[slot], {drawers.back().prompt()}, {});
   }
   for (int position = 1; position <= kDraws; ++position) {
     std::vector<TokenId> expected;
@@ -159,6 +160,150 @@ TEST_P(Conformance, SamplingKeepsTiesTogether) {
   check_rules(*backend, std::span(kRules).first(5));
 }
 
+constexpr int kSmallVocab = 9001;
+
+// A backend with one slot, and the logits that it gives for each of the first tokens.
+struct SmallSampler {
+  explicit SmallSampler(const Conformance& target, const MatrixPtr& head = random_matrix({1, kSmallVocab, kHidden}, kQ8, 43))
+      : backend(target.load(sampling_model(kSmallVocab, head), one_page_each(1))) {}
+
+  [[nodiscard]] StepSequence feed(std::span<const TokenId> tokens, int position, StepOutput output) const {
+    return {0, position, tokens, {&page, 1}, output};
+  }
+  [[nodiscard]] StepResult run(const StepSequence& sequence) const {
+    return run_step(*backend, {&sequence, 1});
+  }
+
+  std::unique_ptr<Backend> backend;
+  int page = 0;
+};
+
+void expect_logprobs(const std::optional<Logprobs>& got, std::span<const float> logits, TokenId chosen, int top) {
+  std::vector<int> order = first_numbers(static_cast<int>(logits.size()));
+  std::ranges::stable_sort(order, std::greater(), [&](int token) { return logits[token]; });
+  double mass = 0;
+  for (const float logit : logits) {
+    mass += std::exp(double{logit});
+  }
+  ASSERT_TRUE(got.has_value());
+  EXPECT_NEAR(got->chosen, logits[chosen] - std::log(mass), 1e-4);
+  ASSERT_EQ(std::ssize(got->top), top);
+  for (int rank = 0; rank < top; ++rank) {
+    EXPECT_EQ(got->top[rank].token, order[rank]) << "at rank " << rank;
+    EXPECT_NEAR(got->top[rank].logprob, logits[order[rank]] - std::log(mass), 1e-4);
+  }
+}
+
+TEST_P(Conformance, SamplingWithBiasesAndMasksLeavesLogprobsRaw) {
+  const SmallSampler sampler(*this);
+  const std::array<TokenId, 1> fed{5};
+  const std::vector<float> logits = sampler.run(sampler.feed(fed, 0, StepOutput::logits)).logits;
+  const auto best = static_cast<TokenId>(std::ranges::max_element(logits) - logits.begin());
+  const std::vector<TokenBias> biases{{best, 3}, {kSmallVocab - 1, 9}, {best, kBanningBias, 3}};
+  for (const SamplingRule& rule : kRules) {
+    Drawer drawer(logits, rule);
+    sampler.backend->begin_sampling(0, rule, {drawer.prompt()}, biases);
+    // One token in so many is allowed.
+    for (int position = 1; const int rarity : {1, 2, 1, 2000, 7}) {
+      std::vector<MaskWord> mask(mask_words(kSmallVocab));
+      std::vector<float> additions(kSmallVocab, -kInfinity);
+      for (TokenId token = position % rarity; token < kSmallVocab; token += rarity) {
+        mask[token / kMaskWordBits] |= 1U << token % kMaskWordBits;
+        additions[token] = 0;
+      }
+      for (const TokenBias& bias : biases) {
+        additions[bias.token] += position < bias.end_position ? bias.bias : 0;
+      }
+      StepSequence sequence = sampler.feed(fed, position, StepOutput::sample);
+      sequence.is_masked = rarity > 1;
+      sequence.top_logprobs = 3;
+      sampler.backend->submit({&sequence, 1});
+      if (sequence.is_masked) {
+        sampler.backend->apply_masks(mask);
+      }
+      const StepResult result = sampler.backend->collect();
+      ASSERT_EQ(result.sampled, std::vector{drawer.draw(position, additions)}) << position;
+      expect_logprobs(result.sampled_logprobs.at(0), logits, result.sampled[0], 3);
+      ++position;
+    }
+  }
+}
+
+TEST_P(Conformance, SamplingUnderAMaskOfOneBannedTokenOrOfNone) {
+  const SmallSampler sampler(*this);
+  const std::array<TokenId, 1> fed{5};
+  StepSequence sequence = sampler.feed(fed, 0, StepOutput::sample);
+  sequence.is_masked = true;
+  for (const SamplingRule& rule : kRules) {
+    sampler.backend->begin_sampling(0, rule, {}, std::array{TokenBias{2, kBanningBias}});
+    for (const auto& [word, expected] : {std::pair(4U, 2), {0U, kNotFinite}}) {
+      std::vector<MaskWord> mask(mask_words(kSmallVocab));
+      mask[0] = word;
+      sampler.backend->submit({&sequence, 1});
+      sampler.backend->apply_masks(mask);
+      EXPECT_EQ(sampler.backend->collect().sampled, std::vector{expected});
+    }
+  }
+}
+
+// The selector repeats each logit, so the best are ties that few threads share.
+TEST_P(Conformance, SamplingScoresAPrompt) {
+  for (const MatrixPtr& head : {random_matrix({1, kSmallVocab, kHidden}, kQ8, 43),
+                                selector_matrix({1, kSmallVocab, kHidden}, kBf16)}) {
+    const SmallSampler sampler(*this, head);
+    const std::vector<TokenId> tokens = random_tokens(13, kSmallVocab, 3);
+    const auto fed = std::span(tokens).first(12);
+    const std::vector<float> logits = sampler.run(sampler.feed(fed, 0, StepOutput::logits)).logits;
+    StepSequence sequence = sampler.feed(fed, 0, StepOutput::none);
+    sequence.top_logprobs = kMaxTopLogprobs;
+    sequence.scores_tokens = true;
+    sequence.next_token = tokens.back();
+    const StepResult result = sampler.run(sequence);
+    ASSERT_EQ(result.scores.size(), fed.size());
+    for (std::size_t row = 0; row < fed.size(); ++row) {
+      expect_logprobs(result.scores[row], std::span(logits).subspan(row * kSmallVocab, kSmallVocab),
+                      tokens[row + 1], kMaxTopLogprobs);
+    }
+    sampler.backend->begin_sampling(0, {}, {}, {});
+    sequence.output = StepOutput::sample;
+    const StepResult ending = sampler.run(sequence);
+    EXPECT_EQ(ending.scores.size(), fed.size() - 1);
+    EXPECT_EQ(ending.sampled_logprobs.size(), 1U);
+  }
+}
+
+// The logits are the head's bias alone, so that no kernel's rounding can change a draw.
+TEST_P(Conformance, SamplingGivesTheSameTokensWithDrafts) {
+  constexpr int kDrafts = 3;
+  ModelDescription model = sampling_model(kSmallVocab, zero_matrix({1, kSmallVocab, kHidden}));
+  model.head.bias = random_values(kSmallVocab, 1, 44);
+  const auto backend = load(model, one_page_each(1));
+  const int zero = 0;
+  const StepSequence first{0, 0, {&zero, 1}, {&zero, 1}, StepOutput::logits};
+  const std::vector<float> logits = run_step(*backend, {&first, 1}).logits;
+  for (const SamplingRule& rule : kRules) {
+    Drawer drawer(logits, rule);
+    std::vector<TokenId> reply{0};
+    for (int position = 0; position < 16; ++position) {
+      reply.push_back(drawer.draw(position));
+    }
+    backend->begin_sampling(0, rule, {drawer.prompt()}, {});
+    for (int position = 0; const int kept : {2, 0, 3, 1, 0}) {
+      std::vector<TokenId> fed(reply.begin() + position, reply.begin() + position + 1 + kDrafts);
+      fed[0] = position == 0 ? 0 : kLastSampled;
+      if (kept < kDrafts) {
+        fed[kept + 1] = (fed[kept + 1] + 1) % kSmallVocab;
+      }
+      const StepSequence sequence{0, position, fed, {&zero, 1}, StepOutput::sample, kDrafts};
+      const std::vector<TokenId> sampled = run_step(*backend, {&sequence, 1}).sampled;
+      ASSERT_EQ(std::ssize(sampled), kDrafts + 1);
+      for (int row = 0; row <= kept; ++row) {
+        ASSERT_EQ(sampled[row], reply[++position]) << "at position " << position;
+      }
+    }
+  }
+}
+
 // The likeliest token is always kStride after the last one.
 constexpr int kStride = 7;
 
@@ -174,7 +319,7 @@ TEST_P(Conformance, SamplingFeedsAStepThatWasQueuedAhead) {
   const std::array pages{2, 0};
   const std::array<TokenId, 3> prompt{9, 30, 1};
   for (const int slot : {2, 0}) {
-    backend->begin_sampling(slot, {}, {});
+    backend->begin_sampling(slot, {}, {}, {});
   }
   std::vector<StepSequence> step{
       {2, 0, prompt, {&pages[0], 1}, StepOutput::sample},
@@ -196,6 +341,20 @@ TEST_P(Conformance, SamplingFeedsAStepThatWasQueuedAhead) {
   EXPECT_EQ(backend->collect().sampled.size(), 2U);
 }
 
+TEST_P(Conformance, SamplingGoesOnFromTheLastDraftThatIsKept) {
+  const auto backend = load(counting_model(), one_page_each(1));
+  const int page = 0;
+  const std::array<TokenId, 4> fed{1, 1 + kStride, 30, 30 + kStride};
+  for (const std::optional<int> simulated : {std::optional<int>(), {0}, {3}}) {
+    backend->begin_sampling(0, {}, {}, {});
+    const StepSequence drafted{0, 0, fed, {&page, 1}, StepOutput::sample, 3, simulated};
+    run_step(*backend, {&drafted, 1});
+    const int kept = simulated.value_or(1);
+    const StepSequence next{0, 1 + kept, {&kLastSampled, 1}, {&page, 1}, StepOutput::sample};
+    EXPECT_EQ(run_step(*backend, {&next, 1}).sampled, std::vector{fed[kept] + 2 * kStride});
+  }
+}
+
 TEST_P(Conformance, SamplingAmongOtherOutputs) {
   const auto backend = load(counting_model(), one_page_each(5));
   const std::vector<int> numbers = first_numbers(kHidden);
@@ -203,7 +362,7 @@ TEST_P(Conformance, SamplingAmongOtherOutputs) {
                            StepOutput::sample, StepOutput::logits};
   std::vector<StepSequence> step;
   for (int index = 0; index < 5; ++index) {
-    backend->begin_sampling(4 - index, {}, {});
+    backend->begin_sampling(4 - index, {}, {}, {});
     step.push_back({4 - index, 0, std::span(numbers).subspan(10 * index, 2 + index),
                     std::span(numbers).subspan(index, 1), outputs[index]});
   }
@@ -226,7 +385,7 @@ TEST_P(Conformance, SamplingReportsOneLogitThatIsNotFinite) {
     const int zero = 0;
     const StepSequence sequence{0, 0, {&zero, 1}, {&zero, 1}, StepOutput::sample};
     for (const SamplingRule& rule : kRules) {
-      backend->begin_sampling(0, rule, {});
+      backend->begin_sampling(0, rule, {}, {});
       EXPECT_EQ(run_step(*backend, {&sequence, 1}).sampled, std::vector{kNotFinite}) << bad;
     }
   }
@@ -251,8 +410,8 @@ TEST_P(Conformance, SamplingReportsANanForItsOwnSequenceAlone) {
     const std::vector<TokenId> good(length, 1);
     std::vector<StepSequence> step{{0, 0, bad, {&numbers[0], 1}, StepOutput::sample},
                                    {1, 0, good, {&numbers[1], 1}, StepOutput::sample}};
-    backend->begin_sampling(0, {.presence_penalty = 1}, {});
-    backend->begin_sampling(1, {}, {});
+    backend->begin_sampling(0, {.presence_penalty = 1}, {}, {});
+    backend->begin_sampling(1, {}, {}, {});
     backend->submit(step);
     step[0].position = length;
     step[0].tokens = {&kLastSampled, 1};
@@ -266,7 +425,7 @@ TEST_P(Conformance, SamplingReportsANanForItsOwnSequenceAlone) {
 StepResult greedy_reply(Backend& backend, const std::vector<TokenId>& prompt, int tokens) {
   const int start = static_cast<int>(prompt.size());
   const std::vector<int> pages = first_numbers(capacity_for(start + tokens).pages);
-  backend.begin_sampling(0, {}, {prompt});
+  backend.begin_sampling(0, {}, {prompt}, {});
   StepSequence sequence{0, 0, prompt, pages, StepOutput::sample};
   backend.submit({&sequence, 1});
   std::vector<TokenId> reply;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <limits>
 
 namespace moerun::conformance {
@@ -55,18 +56,33 @@ Schedule mixed() {
   };
 }
 
+Schedule with_drafts() {
+  Schedule schedule{{{0, 1, 2}, {1, 40}}};
+  for (int kept = 0; kept <= kMaxDrafts; ++kept) {
+    const Piece drafted{0, 1 + kept, kMaxDrafts - kept};
+    for (const int next : {1, 8, 9}) {
+      schedule.push_back({drafted});
+      schedule.push_back({{1, 2, 1}, {0, next}});
+    }
+    schedule.push_back({drafted, {1, 1}});
+  }
+  schedule.push_back({{kSlots, 1}, {1, 1}});
+  schedule.push_back({{kSlots, 1}});
+  return schedule;
+}
+
 Capacity capacity_for(const Schedule& schedule) {
   Capacity capacity;
+  std::map<int, int> positions;
   for (const std::vector<Piece>& pieces : schedule) {
     int step_tokens = 0;
     for (const Piece& piece : pieces) {
-      step_tokens += piece.tokens;
+      step_tokens += piece.rows();
+      capacity.context = std::max(capacity.context, positions[piece.sequence] + piece.rows());
+      capacity.slots = std::max(capacity.slots, piece.sequence % kSlots + 1);
+      positions[piece.sequence] += piece.tokens;
     }
     capacity.step_tokens = std::max(capacity.step_tokens, step_tokens);
-  }
-  for (const auto& [index, length] : lengths_of(schedule)) {
-    capacity.context = std::max(capacity.context, length);
-    capacity.slots = std::max(capacity.slots, index % kSlots + 1);
   }
   capacity.pages = capacity.slots * ceil_div(capacity.context, kPageTokens);
   return capacity;
@@ -85,16 +101,19 @@ std::map<int, Sequence> run_schedule(Backend& backend, const ModelDescription& m
   std::map<int, int> positions;
   for (const std::vector<Piece>& pieces : schedule) {
     std::vector<StepSequence> step;
+    std::deque<std::vector<TokenId>> fed;
     std::size_t logits = 0;
     for (const Piece& piece : pieces) {
       int& position = positions[piece.sequence];
       const int slot = piece.sequence % kSlots;
-      const int pages_used = ceil_div(position + piece.tokens, kPageTokens);
-      step.push_back({slot, position,
-                      std::span(sequences[piece.sequence].tokens).subspan(position, piece.tokens),
+      const int pages_used = ceil_div(position + piece.rows(), kPageTokens);
+      const auto own = sequences[piece.sequence].tokens.begin() + position;
+      fed.push_back(random_tokens(piece.rows(), kScheduleVocab - 1, 1000 + position));
+      std::copy_n(own, piece.tokens, fed.back().begin());
+      step.push_back({slot, position, fed.back(),
                       std::span(pages).subspan(slot * slot_pages, pages_used),
-                      unseen.output_at(position)});
-      logits += step.back().output == StepOutput::logits ? piece.tokens * model.vocab_size : 0;
+                      unseen.output_at(position), piece.wrong_drafts ? piece.rows() - 1 : 0});
+      logits += step.back().output == StepOutput::logits ? piece.rows() * model.vocab_size : 0;
       position += piece.tokens;
     }
     const StepResult result = run_step(backend, step);
@@ -105,9 +124,9 @@ std::map<int, Sequence> run_schedule(Backend& backend, const ModelDescription& m
     std::span<const float> rest = result.logits;
     for (std::size_t index = 0; index < pieces.size(); ++index) {
       if (step[index].output == StepOutput::logits) {
-        const std::size_t count = step[index].tokens.size() * model.vocab_size;
-        append(sequences[pieces[index].sequence].logits, rest.first(count));
-        rest = rest.subspan(count);
+        const Piece& piece = pieces[index];
+        append(sequences[piece.sequence].logits, rest.first(piece.tokens * model.vocab_size));
+        rest = rest.subspan(piece.rows() * model.vocab_size);
       }
     }
   }
@@ -116,7 +135,9 @@ std::map<int, Sequence> run_schedule(Backend& backend, const ModelDescription& m
 
 void check_schedule(const Conformance& target, const Subject& subject, const Schedule& schedule,
                     Unseen unseen) {
-  check_on(*target.load(subject.model, capacity_for(schedule)), subject, schedule, unseen);
+  Capacity capacity = capacity_for(schedule);
+  capacity.cache_type = subject.cache_type;
+  check_on(*target.load(subject.model, capacity), subject, schedule, unseen);
 }
 
 void check_after_nans(const Conformance& target, Subject subject, const Schedule& schedule) {
@@ -126,6 +147,7 @@ void check_after_nans(const Conformance& target, Subject subject, const Schedule
   model.embedding = embedding_table(embedding, model.hidden_size);
   Capacity capacity = capacity_for(schedule);
   const int slot_pages = capacity.pages / capacity.slots;
+  capacity.cache_type = subject.cache_type;
   capacity.context = slot_pages * kPageTokens;
   capacity.step_tokens = std::max(capacity.step_tokens, capacity.context);
   const auto backend = target.load(model, capacity);
@@ -140,15 +162,18 @@ void check_after_nans(const Conformance& target, Subject subject, const Schedule
   check_on(*backend, subject, schedule, {});
 }
 
+std::vector<float> logits_of(Backend& backend, const ModelDescription& model,
+                             const Schedule& schedule) {
+  std::vector<float> all;
+  for (const auto& [index, sequence] : run_schedule(backend, model, schedule)) {
+    append(all, sequence.logits);
+  }
+  return all;
+}
+
 void check_repeats(const Conformance& target, const ModelDescription& model,
                    const Schedule& schedule) {
-  const auto logits_on = [&](Backend& backend) {
-    std::vector<float> all;
-    for (const auto& [index, sequence] : run_schedule(backend, model, schedule)) {
-      append(all, sequence.logits);
-    }
-    return all;
-  };
+  const auto logits_on = [&](Backend& backend) { return logits_of(backend, model, schedule); };
   const Capacity capacity = capacity_for(schedule);
   const auto backend = target.load(model, capacity, 1);
   const std::vector<float> first = logits_on(*backend);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,10 @@ constexpr int kScheduleVocab = 509;
 struct Piece {
   int sequence = 0;
   int tokens = 0;
+  // If set, all its tokens but the first are drafts, and so many wrong ones follow them.
+  std::optional<int> wrong_drafts{};
+
+  [[nodiscard]] int rows() const { return tokens + wrong_drafts.value_or(0); }
 };
 
 // Steps. Sequence s has slot s % kSlots and its pages, so a later one finds an earlier one's cache.
@@ -30,6 +35,9 @@ Schedule alone();
 
 // Prefill and decode in the same steps, and slots that are used again.
 Schedule mixed();
+
+// Every count of kept drafts, followed by every kind of step, alone and among others.
+Schedule with_drafts();
 
 Capacity capacity_for(const Schedule& schedule);
 
@@ -47,6 +55,7 @@ struct Subject {
   std::string label;
   ModelDescription model;
   double limit = 0;
+  CacheType cache_type = CacheType::bf16;
 };
 
 void check_schedule(const Conformance& target, const Subject& subject, const Schedule& schedule,
@@ -54,6 +63,10 @@ void check_schedule(const Conformance& target, const Subject& subject, const Sch
 
 // The same, after sequences of NaNs have filled every slot and page.
 void check_after_nans(const Conformance& target, Subject subject, const Schedule& schedule);
+
+// Those of all its sequences, one after another.
+std::vector<float> logits_of(Backend& backend, const ModelDescription& model,
+                             const Schedule& schedule);
 
 // The logits are the same bits on a used backend, and on a new one with other threads.
 void check_repeats(const Conformance& target, const ModelDescription& model,

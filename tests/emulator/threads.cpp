@@ -50,8 +50,8 @@ struct Fiber {
 struct Meeting {
   std::vector<Fiber*> waiting;
   int arrived = 0;
-  bool votes = false;
-  bool outcome = false;
+  int votes = 0;
+  int outcome = 0;
 };
 
 struct Warp {
@@ -112,7 +112,7 @@ void release_if_complete(Meeting& meeting, int threads) {
     block->ready.insert(block->ready.begin(), meeting.waiting.begin(), meeting.waiting.end());
     meeting.waiting.clear();
     meeting.arrived = 0;
-    meeting.outcome = std::exchange(meeting.votes, false);
+    meeting.outcome = std::exchange(meeting.votes, 0);
   }
 }
 
@@ -255,9 +255,9 @@ const Gift* exchange(const Gift& own) {
   return gifts;
 }
 
-bool meet(int barrier, int threads, bool vote, bool waits) {
+int meet(int barrier, int threads, bool vote, bool waits) {
   Meeting& meeting = block->barriers[barrier];
-  meeting.votes |= vote;
+  meeting.votes += vote ? 1 : 0;
   attend(meeting, barrier == 0 ? block->alive : threads, waits);
   return meeting.outcome;
 }
@@ -308,6 +308,9 @@ void wait(Unit unit, int pending) {
 }
 
 std::function<void()> take_last(Unit unit) {
+  if (unfinished(unit).empty() || !unfinished(unit).back()) {
+    return {};
+  }
   std::function<void()> last = std::move(unfinished(unit).back());
   unfinished(unit).pop_back();
   return last;

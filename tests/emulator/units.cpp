@@ -13,8 +13,16 @@ namespace {
 struct Barrier {
   int arrivals = 0;
   int arrived = 0;
+  int bytes = 0;  // Announced, and not yet on their way.
   int phases = 0;
-  std::vector<std::function<void()>> works;
+  std::vector<std::function<void()>> works{};
+
+  void flip_if_complete() {
+    if (arrived == arrivals && bytes == 0) {
+      arrived = 0;
+      ++phases;
+    }
+  }
 };
 
 Barrier& barrier_at(std::uint32_t address) {
@@ -75,18 +83,29 @@ void copy_async(std::uint32_t to, const void* from, int bytes, bool valid) {
 }
 
 void start_barrier(std::uint32_t barrier, int arrivals) {
-  barrier_at(barrier) = {arrivals, 0, 0, {}};
+  barrier_at(barrier) = {arrivals};
 }
 
-void arrive(std::uint32_t address, std::function<void()> work) {
+void arrive(std::uint32_t address, int bytes) {
   Barrier& barrier = barrier_at(address);
-  if (work) {
-    barrier.works.push_back(std::move(work));
+  ++barrier.arrived;
+  barrier.bytes += bytes;
+  barrier.flip_if_complete();
+}
+
+void arrive_after_copies(std::uint32_t address) {
+  while (std::function<void()> work = take_last(Unit::copies)) {
+    barrier_at(address).works.push_back(std::move(work));
   }
-  if (++barrier.arrived == barrier.arrivals) {
-    barrier.arrived = 0;
-    ++barrier.phases;
-  }
+  arrive(address, 0);
+}
+
+void copy_bulk(std::uint32_t to, const void* from, int bytes, std::uint32_t address) {
+  copy_async(to, from, bytes, true);
+  Barrier& barrier = barrier_at(address);
+  barrier.works.push_back(take_last(Unit::copies));
+  barrier.bytes -= bytes;
+  barrier.flip_if_complete();
 }
 
 void wait_for_barrier(std::uint32_t address, int parity) {

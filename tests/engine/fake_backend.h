@@ -61,7 +61,8 @@ class FakeBackend : public Backend {
     return tokens;
   }
 
-  void begin_sampling(int slot, const SamplingRule& /*rule*/, const TokensSoFar& tokens) override {
+  void begin_sampling(int slot, const SamplingRule& /*rule*/, const TokensSoFar& tokens,
+                      std::span<const TokenBias> /*biases*/) override {
     last_sampled_.erase(slot);
     prompts.emplace_back(tokens.prompt.begin(), tokens.prompt.end());
   }
@@ -93,6 +94,8 @@ class FakeBackend : public Backend {
     results_.pop_front();
     return result;
   }
+
+  void apply_masks(std::span<const MaskWord> /*masks*/) override {}
 
   void copy_slot(int from, int to) override { states_.at(to) = states_.at(from); }
 

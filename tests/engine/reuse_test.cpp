@@ -4,7 +4,7 @@
 #include <cmath>
 #include <tuple>
 
-#include "engine/logprobs.h"
+#include "backend/logprobs.h"
 #include "rig.h"
 
 namespace moerun {

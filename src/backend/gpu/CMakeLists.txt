@@ -2,7 +2,7 @@
 file(GLOB blocks CONFIGURE_DEPENDS blocks/*.cpp)
 moerun_library(moerun_gpu
   SOURCES
-    ${blocks} head.cpp pass.cpp plan.cpp product_plan.cpp stage_model.cpp step_lists.cpp
+    ${blocks} attention_plan.cpp expert_caches.cpp head.cpp pass.cpp plan.cpp product_plan.cpp stage_model.cpp step_lists.cpp
     weight_placer.cpp kernels/formats/packed_matrix.cpp
   LINKS moerun_backend_core)
 if(NOT MOERUN_HAS_CUDA AND NOT MOERUN_HIP AND NOT MOERUN_EMULATED_GPU)
@@ -10,7 +10,9 @@ if(NOT MOERUN_HAS_CUDA AND NOT MOERUN_HIP AND NOT MOERUN_EMULATED_GPU)
   target_compile_definitions(moerun_gpu PRIVATE MOERUN_GPU_KERNELS=none)
   return()
 endif()
-target_sources(moerun_gpu PRIVATE find_card.cpp gpu_backend.cpp runtime.cpp stage.cpp uploader.cpp)
+target_sources(moerun_gpu PRIVATE
+  find_card.cpp gpu_backend.cpp host_memory.cpp part_copier.cpp runtime.cpp stage.cpp step_mail.cpp
+  uploader.cpp)
 
 # A kernel's file name says which tiers it is for: the portable one, the two with tensor cores, or all.
 file(GLOB kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kernels/*/*.cu)
@@ -18,7 +20,9 @@ if(MOERUN_TENSOR_TIERS)
   target_compile_definitions(moerun_gpu PRIVATE MOERUN_GPU_KERNELS=tensor)
   target_sources(moerun_gpu PRIVATE kernels/products/tensor.cpp)
   # Each decoder's products take some seconds to compile, so each gets a source file.
-  foreach(decoder bf16 q4 q8 affine wide_affine mxfp4 mxfp8 nvfp4)
+  foreach(decoder
+      bf16 q4 q8 affine wide_affine mxfp4 mxfp8 nvfp4 fp8 int4 zero_point q4_0 q5_0 q8_0 q5_1 iq4_nl
+      q2_k q4_k q5_k q6_k nested_centred iq4_xs iq2_xs iq3_xxs iq3_s)
     file(CONFIGURE OUTPUT products_${decoder}.cu CONTENT
       "#include \"backend/gpu/kernels/products/tensor.cuh\"
 template struct moerun::gpu::TensorProducts<moerun::gpu::DecoderKind::${decoder}>;\n")

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "backend/card.h"
 
@@ -12,6 +13,12 @@ constexpr bool runs_bulk_copies(int major, int architecture) {
   return architecture >= (major == 12 ? 100 : 90);
 }
 
+// TUNING
+inline int knob(const char* name, int usual) {
+  const char* text = std::getenv((std::string("KNOB_") + name).c_str());
+  return text != nullptr ? std::atoi(text) : usual;
+}
+
 // What kernels may use of a card, in a tier.
 struct Features {
   Features(const Card& card, Tier tier)
@@ -20,6 +27,7 @@ struct Features {
         has_bulk_copies(tier == Tier::sm90 && card.has_bulk_copies),
         has_wgmma(tier == Tier::sm90 && card.has_wgmma),
         multiprocessors(card.multiprocessors),
+        l2_bytes(card.l2_bytes),
         shared_bytes(has_wgmma ? card.shared_bytes : std::min(card.shared_bytes, kCommonBytes)) {}
 
   static constexpr int kCommonBytes = 99 << 10;
@@ -29,6 +37,7 @@ struct Features {
   bool has_bulk_copies;
   bool has_wgmma;
   int multiprocessors;
+  int l2_bytes;
   // Of a block. Hopper's own kernels aside, it is what an RTX 30 has, so that any card tests that.
   int shared_bytes;
 };

@@ -19,8 +19,8 @@ std::unique_ptr<Backend> make_backend(const Device& device, const ModelDescripti
 
 // The rest work in any build.
 
-MemoryNeed memory_need(const Device& device, const ModelDescription& model,
-                       const Capacity& capacity);
+MemoryNeed memory_need(const Card& card, const ModelDescription& model, const Capacity& capacity,
+                       int stage);
 
 // The kernels of a step, with their blocks and warps: a line for each operation, and then the
 // head's.

@@ -5,6 +5,7 @@
 
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/stage.h"
+#include "backend/gpu/step_mail.h"
 #include "backend/host_sampling.h"
 
 namespace moerun::gpu {
@@ -22,8 +23,8 @@ class GpuBackend final : public Backend {
       : vocab_size_(model.vocab_size), rules_(capacity.slots) {
     select_device(device.cards.front().ordinal);
     const std::int64_t token_bytes = sizeof(TokenId) * capacity.slots;
-    for (Ticket& ticket : tickets_) {
-      ticket.sampled = allocate_pinned(token_bytes);
+    for (std::optional<StepMail>& mail : mail_) {
+      mail.emplace(vocab_size_, capacity);
     }
     if (capacity.stage_count() > 1) {
       last_sampled_ = allocate_pinned(token_bytes);
@@ -31,7 +32,7 @@ class GpuBackend final : public Backend {
     }
     for (int stage = 0; stage < capacity.stage_count(); ++stage) {
       stages_.emplace_back(device, model, capacity, stage,
-                           reinterpret_cast<TokenId*>(last_sampled_.get()));
+                           reinterpret_cast<TokenId*>(last_sampled_.get()), pin_quota_);
     }
     routed_blocks_ = std::ranges::count_if(model.operations(), [](const Operation* operation) {
       return std::holds_alternative<RoutedExperts>(*operation);
@@ -39,28 +40,15 @@ class GpuBackend final : public Backend {
     set_policy(policy);
   }
 
-  void begin_sampling(int slot, const SamplingRule& rule, const TokensSoFar& tokens) override {
+  void begin_sampling(int slot, const SamplingRule& rule, const TokensSoFar& tokens,
+                      std::span<const TokenBias> biases) override {
     rules_[slot] = rule;
-    stages_.back().begin_sampling(slot, rule, token_uses(rule, tokens, vocab_size_));
+    stages_.back().begin_sampling(slot, rule, token_uses(rule, tokens, vocab_size_), biases);
   }
 
   void submit(Step step) override {
     const int number = static_cast<int>(submitted_++ % kMaxQueuedSteps);
-    Ticket& ticket = tickets_[number];
-    StepOutputs outputs;
-    std::int64_t logit_rows = 0;
-    ticket.sampled_count = 0;
-    for (const StepSequence& sequence : step) {
-      if (sequence.output == StepOutput::sample) {
-        outputs.stages.include(rules_[sequence.slot]);
-        ++ticket.sampled_count;
-      } else if (sequence.output == StepOutput::logits) {
-        logit_rows += std::ssize(sequence.tokens);
-      }
-    }
-    ticket.logits.resize(logit_rows * vocab_size_);
-    outputs.sampled = ticket.tokens();
-    outputs.logits = ticket.logits.data();
+    const StepOutputs outputs = mail_[number]->expect(step, rules_);
 
     // Otherwise the first card starts on a prompt's next step while the others end this one.
     if (stages_.size() > 1 && feeds_last_sampled(step)) {
@@ -76,11 +64,16 @@ class GpuBackend final : public Backend {
     report_.routed_blocks += routed_blocks_;
   }
 
+  void apply_masks(std::span<const MaskWord> masks) override {
+    const int number = static_cast<int>((submitted_ - 1) % kMaxQueuedSteps);
+    mail_[number]->write_masks(masks);
+    stages_.back().sample_masked(number);
+  }
+
   StepResult collect() override {
     const int number = static_cast<int>(collected_++ % kMaxQueuedSteps);
     stages_.back().await(number);
-    Ticket& ticket = tickets_[number];
-    return {{ticket.tokens(), ticket.tokens() + ticket.sampled_count}, std::move(ticket.logits)};
+    return mail_[number]->read();
   }
 
   void copy_slot(int from, int to) override {
@@ -110,20 +103,12 @@ class GpuBackend final : public Backend {
   }
 
  private:
-  // What one queued step returns.
-  struct Ticket {
-    [[nodiscard]] TokenId* tokens() const { return reinterpret_cast<TokenId*>(sampled.get()); }
-
-    PinnedMemory sampled;
-    int sampled_count = 0;
-    std::vector<float> logits;
-  };
-
   int vocab_size_;
   std::int64_t routed_blocks_ = 0;
   std::vector<SamplingRule> rules_;  // [slots], as on the device.
-  std::array<Ticket, kMaxQueuedSteps> tickets_;
+  std::array<std::optional<StepMail>, kMaxQueuedSteps> mail_;
   PinnedMemory last_sampled_;
+  PinQuota pin_quota_ = pin_quota_from_environment();
   std::deque<Stage> stages_;  // They end first, and wait for what writes to the memory above.
   std::int64_t submitted_ = 0;
   std::int64_t collected_ = 0;

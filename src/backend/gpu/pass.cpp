@@ -19,6 +19,7 @@ Pass::Pass(const PassSetting& setting, const StageTables& tables, const DeviceNo
   stream_bytes_ = setting_.workspace.used();
   start_.rows = step().rows;
   start_.turns = scratch_rows<Turn>(start_.pairs);
+  scores_ = scratch_rows<float>(tables.score_stride);
   if (tables.has_branch_sums) {
     start_.branch_results = scratch_rows<float>(stream.stride);
     branch_sums_ = scratch_rows<float>(stream.stride);
@@ -35,12 +36,15 @@ Product Pass::product_by(const PackedMatrix& weights, const Bf16* input) const {
   return product;
 }
 
-float* Pass::project(const Projections& projections, ProductPath path) {
-  auto* const all = scratch_rows<float>(projections.stride);
+float* Pass::project(const Projections& projections, ProductPath path, Order order, float* all) {
+  all = all != nullptr ? all : scratch_rows<float>(projections.stride);
   float* out = all;
   for (const PackedMatrix& weights : projections.matrices) {
     Product product = product_by(weights);
     product.path = path;
+    product.order = out != all                        ? Order::follows
+                    : projections.matrices.size() > 1 ? Order::leads
+                                                      : order;
     product.out = out;
     product.out_stride = projections.stride;
     project(product);
@@ -81,15 +85,23 @@ void Pass::add_early(const Product& product) {
   setting_.workspace.rewind(before);
 }
 
+void Pass::keep_staging(std::int64_t bytes) {
+  staging_ = scratch<std::uint8_t>(bytes);
+  shared_scratch_bytes_ = setting_.workspace.used();
+}
+
 void Pass::begin_branch(const BranchFrame& frame) {
   frame_ = frame;
   setting_.workspace.rewind(shared_scratch_bytes_);
-  if (setting_.queue == nullptr) {
+  if (is_rehearsal()) {
     notes_.emplace_back();
   }
 }
 
-void Pass::end_branch(const Product& product) {
+void Pass::end_branch(Product product) {
+  if (const Warming warming = std::exchange(warming_, {}); !product.is_routed()) {
+    product.warming = warming;
+  }
   norm_ = frame_.next;
   if (frame_.is_plain) {
     const StoredParts parts = add_or_store(product, start_.stream, frame_.scale);
@@ -122,6 +134,9 @@ LaunchShape Pass::stream_shape() const {
 }
 
 void Pass::note(const char* kernel, const LaunchShape& shape) {
+  if (kernel == nullptr) {
+    return;
+  }
   const Blocks& blocks = shape.blocks;
   notes_.back().push_back(
       fmt::format("{} {}x{}", kernel, blocks.x * blocks.y * blocks.z, shape.threads / kWarpLanes));
@@ -154,8 +169,14 @@ StoredParts Pass::add_or_store(Product product, const ResidualStream& stream, fl
   }
   product.out = parts;
   product.out_stride = stream.stride;
+  // Many tokens' parts are the most that prefill writes. Their sum is rounded for its next use too.
+  const bool is_rounded = count > 1 && is_tiled(card(), product);
+  if (is_rounded) {
+    product.ending = Ending::rounded;
+    product.inner = reinterpret_cast<Bf16*>(parts);
+  }
   multiply(product);
-  return {parts, is_written ? product.routed.weights : nullptr, count};
+  return {parts, is_written ? product.routed.weights : nullptr, count, is_rounded};
 }
 
 }  // namespace moerun::gpu

@@ -2,6 +2,7 @@
 // it launches nothing, and so measures the step's scratch and lists its kernels.
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -20,8 +21,11 @@ struct StageTables {
   int* pages = nullptr;  // [slots, page_stride]: each sequence's page table.
   int page_stride = 0;
   StartStage start;  // Without what belongs to a step.
+  std::vector<AttentionKind> attention_kinds;
+  int score_stride = 0;  // The most of any router.
   bool has_branch_sums = false;
-  unsigned long long* distinct_experts = nullptr;
+  ExpertTraffic* traffic = nullptr;
+  std::array<void*, 3> events{};  // For the two queues to wait for each other.
 };
 
 // A block's norms and scales, in device memory. Norms that are absent have no gain.
@@ -37,7 +41,7 @@ struct BranchFrame {
 };
 
 struct PassSetting {
-  Queue* queue = nullptr;
+  std::array<Queue*, 2> queues{};  // The main one, and one beside it. Null in a rehearsal.
   Features card;
   KernelPolicy policy;
   StepLists step;
@@ -54,6 +58,7 @@ class Pass {
   [[nodiscard]] const KernelPolicy& policy() const { return setting_.policy; }
   [[nodiscard]] const StepLists& step() const { return setting_.step; }
   [[nodiscard]] int tokens() const { return setting_.step.shape.tokens; }
+  [[nodiscard]] ProductPath dense_path() const { return dense_path_; }
   [[nodiscard]] const StageTables& tables() const { return tables_; }
   [[nodiscard]] const StartStage& start() const { return start_; }
 
@@ -74,10 +79,10 @@ class Pass {
 
   template <class Job>
   void launch(const Job& job, const LaunchShape& shape) {
-    if (setting_.queue == nullptr) {
+    if (is_rehearsal()) {
       note(Job::kName, shape);
     } else if constexpr (Job::kKernels <= kBuiltKernels) {
-      launch_kernel(*setting_.queue, job, shape);
+      launch_kernel(*setting_.queues[0], job, shape);
     }
   }
 
@@ -85,7 +90,8 @@ class Pass {
   [[nodiscard]] Product product_by(const PackedMatrix& weights, const Bf16* input = nullptr) const;
 
   // Multiply the normed stream. The first returns [tokens, projections.stride].
-  float* project(const Projections& projections, ProductPath path);
+  float* project(const Projections& projections, ProductPath path, Order order = Order::alone,
+                 float* all = nullptr);
   float* project(const Projections& projections) { return project(projections, dense_path_); }
   void project(Product product);
 
@@ -95,6 +101,19 @@ class Pass {
   // Adds a product to the branch's result, ahead of the one that ends it.
   void add_early(const Product& product);
 
+  // Takes scratch that lasts for the whole step, before its first branch.
+  void keep_staging(std::int64_t bytes);
+  [[nodiscard]] std::uint8_t* staging() const { return staging_; }
+
+  // [tokens, StageTables::score_stride], which last until the next router writes them.
+  [[nodiscard]] float* scores() const { return scores_; }
+
+  // The next branch's last product does it.
+  void warm_next(const Warming& warming) { warming_ = warming; }
+
+  // Launches then go to the other queue.
+  void swap_queues() { std::swap(setting_.queues[0], setting_.queues[1]); }
+
   void took_path(MoePath path) { moe_path_ = path; }
 
   // For the stage.
@@ -102,7 +121,7 @@ class Pass {
   void begin_branch(const BranchFrame& frame);
 
   // Adds the branch's last product, and applies the next norm.
-  void end_branch(const Product& product);
+  void end_branch(Product product);
 
   // The shape of the kernels that give each token a block.
   [[nodiscard]] LaunchShape stream_shape() const;
@@ -116,6 +135,7 @@ class Pass {
   [[nodiscard]] const std::vector<std::vector<std::string>>& notes() const { return notes_; }
 
  private:
+  [[nodiscard]] bool is_rehearsal() const { return setting_.queues[0] == nullptr; }
   void note(const char* kernel, const LaunchShape& shape);
   void multiply(const Product& product);
 
@@ -130,7 +150,10 @@ class Pass {
   ProductPath dense_path_;
   StartStage start_;
   std::int64_t stream_bytes_ = 0;
+  float* scores_ = nullptr;
+  Warming warming_;
   float* branch_sums_ = nullptr;
+  std::uint8_t* staging_ = nullptr;
   std::int64_t shared_scratch_bytes_ = 0;
   DeviceNorm norm_;  // That the stream's `normed` was made with.
   BranchFrame frame_;

@@ -1,24 +1,17 @@
 // What a model would take of some cards, and which kernels it would launch. None of it needs a GPU.
 #include <fmt/format.h>
 
-#include <numeric>
-
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/stage_model.h"
 
 namespace moerun::gpu {
 
-MemoryNeed memory_need(const Device& device, const ModelDescription& model,
-                       const Capacity& capacity) {
+MemoryNeed memory_need(const Card& card, const ModelDescription& model, const Capacity& capacity,
+                       int stage) {
   // Kernel code, graphs and the staging area for weights, which no arena counts.
-  constexpr std::int64_t kRuntimeBytes = 256 << 20;
-  MemoryNeed need;
-  for (int stage = 0; stage < capacity.stage_count(); ++stage) {
-    const MemoryNeed own = stage_need(device.cards.at(stage), model, capacity, stage);
-    need.weights += own.weights;
-    need.cache += own.cache;
-    need.scratch += own.scratch + kRuntimeBytes;
-  }
+  constexpr std::int64_t kRuntimeBytes = 192 << 20;
+  MemoryNeed need = stage_need(card, model, capacity, stage).memory;
+  need.scratch += kRuntimeBytes;
   return need;
 }
 
@@ -30,16 +23,18 @@ std::vector<std::string> list_kernels(const Device& device, const ModelDescripti
   roomy.step_tokens = sequences * tokens_of_each;
   const std::vector<TokenId> tokens(tokens_of_each);
   const std::vector<StepSequence> step(sequences, {0, 0, tokens, {}, StepOutput::sample});
-  std::vector<std::uint8_t> lists(most_list_bytes(roomy));
   std::vector<std::string> lines;
   bool is_factor_pending = false;
   for (int stage = 0; stage < capacity.stage_count(); ++stage) {
     Arena counter;
     const StageModel placed(model, capacity, stage, counter, counter, nullptr);
-    const Pass pass = placed.rehearse({nullptr,
+    StepLister lister(placed.tables().attention_kinds, device.cards.at(stage).multiprocessors,
+                      roomy);
+    std::vector<std::uint8_t> lists(lister.most_bytes());
+    const Pass pass = placed.rehearse({{},
                                        {device.cards.at(stage), policy.tier},
                                        policy,
-                                       write_lists(step, lists.data(), lists.data()),
+                                       lister.write(step, 0, lists.data(), lists.data()),
                                        {},
                                        is_factor_pending});
     is_factor_pending = pass.is_factor_pending();

@@ -10,11 +10,11 @@ constexpr int kRouterStrips = kMaxExperts / kStripRows;
 constexpr int kInputTileBytes = kTileColumns * sizeof(Bf16);  // Of one row of the input.
 
 int bundle_tiles(const PackedMatrix& weights) {
-  return facts_of(decoder_for(weights.format)).bundle_tiles;
+  return facts_of(weights.format.decoder).bundle_tiles;
 }
 
 int bundle_bytes(const PackedMatrix& weights) {
-  return bundle_tiles(weights) * tile_bytes(weights.format);
+  return weights.format.bytes_of(bundle_tiles(weights));
 }
 
 int result_rows(const Product& product) {
@@ -65,8 +65,8 @@ ProductPlan plan_vector(const Features& card, const Product& product) {
       card.has_tensor_cores ? bundle * kInputTileBytes + bundle_bytes(weights) : 0;
   const bool adds = product.ending == Ending::residual;
   VectorProduct job{product};
-  job.starts_next_early =
-      product.ending == Ending::store && !product.is_routed() && weights.strips > kRouterStrips;
+  job.starts_next_early = product.order == Order::alone && product.ending == Ending::store &&
+                          !product.is_routed() && weights.strips > kRouterStrips;
   job.uses_bulk_copies = card.has_bulk_copies;
   const auto shared_bytes = [&] { return job.ranks * job.slices * job.slice_bytes; };
   int warps = wanted_warps(card, product);
@@ -93,17 +93,27 @@ struct BatchBlock {
   int warps;
   int ring_places;
   int least_bundles;  // Of a warp, to be worth the search for its rows.
-  int shared_bytes;
+  int shared_bytes;   // With bundles of up to kUsualBundleBytes.
 };
+constexpr int kUsualBundleBytes = 2304;
 constexpr BatchBlock kRoutedBlock{4, 2, 6, 35 << 10};
 constexpr BatchBlock kDenseBlock{BatchProduct::kMaxWarps, kRingBundles, 1, 110 << 10};
 
+// A slice starts at a header, if there are any.
+int slice_tiles(const PackedMatrix& weights, int slices) {
+  const int multiple = weights.format.header_bytes > 0 ? kSpanTiles : 1;
+  return round_up(ceil_div(weights.strip_tiles, slices), multiple);
+}
+
 // Halves a dense product's columns until nearly every SM has a block.
-int count_slices(const Features& card, int strip_tiles, int bundles, int blocks) {
+int count_slices(const Features& card, const PackedMatrix& weights, int blocks) {
+  const int bundles = ceil_div(weights.strip_tiles, bundle_tiles(weights));
+  constexpr int kMostBundleBytes = 3500;  // Larger ones leave no room for the cluster's sums.
+  const bool has_room = card.has_wgmma || bundle_bytes(weights) <= kMostBundleBytes;
   int slices = 1;
-  for (; card.has_clusters && slices < kMaxClusterBlocks; slices *= 2) {
+  for (; card.has_clusters && has_room && slices < kMaxClusterBlocks; slices *= 2) {
     const bool leaves_one_empty =
-        ceil_div(strip_tiles, 2 * slices) * (2 * slices - 1) >= strip_tiles;
+        slice_tiles(weights, 2 * slices) * (2 * slices - 1) >= weights.strip_tiles;
     if (bundles < 2 * slices || leaves_one_empty ||
         blocks * slices * 10 >= card.multiprocessors * 9) {
       break;
@@ -136,11 +146,10 @@ ProductPlan plan_batch(const Features& card, const Product& product) {
   job.warp_strips = ceil_div(block.least_bundles, bundles);
   const int groups = ceil_div(weights.strips, block.warps * job.warp_strips);
   const int whole_blocks = groups * ceil_div(product.tokens, BatchProduct::kBandRows);
-  const int slices =
-      product.is_routed() ? 1 : count_slices(card, weights.strip_tiles, bundles, whole_blocks);
+  const int slices = product.is_routed() ? 1 : count_slices(card, weights, whole_blocks);
   job.band_rows = product.is_routed() ? BatchProduct::kRoutedBandRows
                                       : dense_band_rows(card, product.tokens, groups * slices);
-  job.slice_tiles = ceil_div(weights.strip_tiles, slices);
+  job.slice_tiles = slice_tiles(weights, slices);
   job.uses_bulk_copies = card.has_bulk_copies;
 
   const int rows = std::min(product.tokens, job.band_rows);
@@ -150,8 +159,10 @@ ProductPlan plan_batch(const Features& card, const Product& product) {
     return rows * (tiles * kInputTileBytes + BatchProduct::kRowPadding);
   };
   const int least_panel = panel_of(std::min(bundle, job.slice_tiles));
-  const int budget = std::min(card.shared_bytes - kStaticBytes, block.shared_bytes);
   const int places_bytes = block.warps * bundle_bytes(weights);
+  const int more = product.is_routed() ? 2 * (places_bytes - block.warps * kUsualBundleBytes) : 0;
+  const int budget =
+      std::min(card.shared_bytes - kStaticBytes, block.shared_bytes + std::max(more, 0));
   job.ring_places =
       std::min(block.ring_places, ceil_div(job.slice_tiles, bundle) * job.warp_strips);
   // Each further panel stalls the block, which costs more than a shallow ring.
@@ -190,7 +201,7 @@ bool fills(const Features& card, const Product& product, int band_rows, int stri
 // for a matrix as tall as an output head, which gives each SM several blocks.
 int least_rows(const Features& card, const Product& product) {
   if (product.is_routed()) {
-    return 11;
+    return knob("LEAST", 11);
   }
   return product.weights.strips >= 4 * 8 * card.multiprocessors ? 17 : 65;
 }
@@ -198,7 +209,7 @@ int least_rows(const Features& card, const Product& product) {
 TiledKind tiled_kind(const Features& card, const Product& product) {
   constexpr int kMostRowsForSmallBands = 48;
   constexpr int kLeastTilesForWideBlocks = 32;  // An SM's one block cannot hide its start and end.
-  const bool is_tuned = facts_of(decoder_for(product.weights.format)).is_tuned;
+  const bool is_tuned = facts_of(product.weights.format.decoder).is_tuned;
   const bool is_large =
       rows_of_expert(product) > kMostRowsForSmallBands && fills(card, product, 128, 8);
   if (!card.has_wgmma) {
@@ -213,6 +224,15 @@ TiledKind tiled_kind(const Features& card, const Product& product) {
 }
 
 ProductPlan plan_tiled(const Features& card, const Product& product) {
+  const int groups = ceil_div(product.weights.strips, PersistentProduct::kStrips);
+  const int bands = std::max(ceil_div(result_rows(product), PersistentProduct::kBandRows),
+                             product.routing.stack_experts() / 2);
+  if (card.has_wgmma && facts_of(product.weights.format.decoder).is_tuned &&
+      groups * bands * 10 >= card.multiprocessors * 7 &&
+      rows_of_expert(product) >= knob("PERSIST", 1)) {
+    return {PersistentProduct{product, groups, knob("FENCE", 1) != 0},
+            {{card.multiprocessors}, PersistentProduct::kWarps * kWarpLanes}};
+  }
   const TiledProduct job{product, tiled_kind(card, product)};
   const TiledShape& shape = kTiledShapes[static_cast<int>(job.kind)];
   return {job,

@@ -9,12 +9,14 @@
 namespace moerun::gpu {
 
 struct ProductPlan {
-  std::variant<VectorProduct, PlainVectorProduct, BatchProduct, PlainBatchProduct, TiledProduct>
+  std::variant<VectorProduct, PlainVectorProduct, BatchProduct, PlainBatchProduct, TiledProduct,
+               PersistentProduct>
       job;
   LaunchShape shape;
 };
 
-// Whether it gets the tiled product, which takes no pending factor and has no residual ending.
+// Whether it gets a tiled product, persistent or not. Those take no pending factor and have no
+// residual ending.
 bool is_tiled(const Features& card, const Product& product);
 
 ProductPlan plan_product(const Features& card, const Product& product);

@@ -5,6 +5,7 @@
 
 #include "backend/gpu/features.h"
 #include "base/fail.h"
+#include "base/size_text.h"
 
 namespace moerun::gpu {
 namespace {
@@ -13,9 +14,13 @@ dim3 grid_of(const LaunchShape& shape) {
   return dim3(shape.blocks.x, shape.blocks.y, shape.blocks.z);
 }
 
-Stream make_stream() {
+Stream make_stream(bool is_urgent = false) {
+  int least = 0;
+  int most = 0;
+  check(cudaDeviceGetStreamPriorityRange(&least, &most), "making a stream");
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, 0), "making a stream");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, is_urgent ? most : least),
+        "making a stream");
   return Stream(stream);
 }
 
@@ -36,7 +41,8 @@ DeviceMemory allocate_on_device(std::int64_t bytes) {
   const cudaError_t status = cudaMalloc(&memory, bytes);
   if (status == cudaErrorMemoryAllocation) {
     static_cast<void>(cudaGetLastError());
-    fail("the GPU has no room for {} bytes: try a smaller --context, or --quantize q4", bytes);
+    throw OutOfMemory(fmt::format(
+        "the GPU has no room for {}: try a smaller --gpu-memory or --context", size_text(bytes)));
   }
   check(status, "allocating GPU memory");
   return DeviceMemory(static_cast<std::uint8_t*>(memory));
@@ -62,9 +68,9 @@ std::int64_t free_device_bytes() {
   return static_cast<std::int64_t>(free);
 }
 
-Queue::Queue(const Card& card) : card_(card) {
+Queue::Queue(const Card& card, bool is_urgent) : card_(card) {
   select();
-  stream_ = make_stream();
+  stream_ = make_stream(is_urgent);
   copy_stream_ = make_stream();
   copied_ = make_event();
 }

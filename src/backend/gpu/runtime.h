@@ -36,6 +36,7 @@ using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 // Makes a GPU the current one of this thread.
 void select_device(int ordinal);
 
+// Throws OutOfMemory if the card has no room.
 DeviceMemory allocate_on_device(std::int64_t bytes);
 PinnedMemory allocate_pinned(std::int64_t bytes);
 Event make_event();
@@ -44,7 +45,8 @@ std::int64_t free_device_bytes();
 // A stream on a card, and the tier that its kernels may use.
 class Queue {
  public:
-  explicit Queue(const Card& card);
+  // The blocks of an urgent one start before those of others.
+  explicit Queue(const Card& card, bool is_urgent = false);
 
   // Makes its card the current one of this thread, as the other methods need.
   void select() const { select_device(card_.ordinal); }

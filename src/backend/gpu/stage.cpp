@@ -1,6 +1,7 @@
 #include "backend/gpu/stage.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "backend/gpu/uploader.h"
 
@@ -13,18 +14,40 @@ constexpr std::size_t kMaxGraphs = 256;
 }  // namespace
 
 Stage::Stage(const Device& device, const ModelDescription& model, const Capacity& capacity,
-             int index, TokenId* last_sampled)
+             int index, TokenId* last_sampled, PinQuota& quota)
     : card_(device.cards.at(index)),
       queue_(card_),
+      side_queue_(card_, /*is_urgent=*/true),
+      events_{make_event(), make_event(), make_event()},
+      pool_pages_(capacity.pages),
       last_sampled_(last_sampled),
       page_tables_(capacity.slots),
       caught_up_(make_event()) {
-  const MemoryNeed need = stage_need(card_, model, capacity, index);
-  const auto own_bytes =
-      round_up<std::int64_t>(sizeof(TokenId) * capacity.slots, Arena::kAlignment);
-  memory_ = allocate_on_device(need.total() + own_bytes);
-  queue_.zero(memory_.get(), need.total() + own_bytes);
-  Arena all(memory_.get(), need.total() + own_bytes);
+  load(device, model, capacity, index, quota);
+  lister_.emplace(model_->tables().attention_kinds, card_.multiprocessors, capacity);
+  slots_.emplace(model_->slot_parts(), capacity.slots, queue_, quota);
+  pages_.emplace(model_->page_parts(), capacity.pages, queue_, quota);
+  for (int slot = 0; model_->head() && slot < capacity.slots; ++slot) {
+    begin_sampling(slot, {}, {}, {});
+  }
+  const std::int64_t table_bytes = sizeof(int) * capacity.slots * model_->tables().page_stride;
+  for (int i = 0; i < kMaxQueuedSteps; ++i) {
+    tickets_.push_back({allocate_pinned(lister_->most_bytes()),
+                        allocate_on_device(lister_->most_bytes()), allocate_pinned(table_bytes),
+                        make_event()});
+  }
+  queue_.wait();
+  least_free_bytes_ = free_device_bytes();
+}
+
+void Stage::load(const Device& device, const ModelDescription& model, const Capacity& capacity,
+                 int index, PinQuota& quota) {
+  const auto [need, most_missed] = stage_need(card_, model, capacity, index);
+  const std::int64_t bytes =
+      need.total() + round_up<std::int64_t>(sizeof(TokenId) * capacity.slots, Arena::kAlignment);
+  memory_ = allocate_on_device(bytes);
+  queue_.zero(memory_.get(), bytes);
+  Arena all(memory_.get(), bytes);
   Arena weights(all.take<std::uint8_t>(need.weights), need.weights);
   Arena cache(all.take<std::uint8_t>(need.cache), need.cache);
   stream_ = all.take<std::uint8_t>(need.scratch);
@@ -32,20 +55,31 @@ Stage::Stage(const Device& device, const ModelDescription& model, const Capacity
   if (last_sampled_ == nullptr) {
     last_sampled_ = all.take<TokenId>(capacity.slots);
   }
-
-  Uploader uploader(queue_, device.threads);
-  model_.emplace(model, capacity, index, weights, cache, &uploader);
-  for (int slot = 0; model_->head() && slot < capacity.slots; ++slot) {
-    begin_sampling(slot, {}, {});
+  if (need.host > 0) {
+    homes_.emplace(most_missed, quota, device.threads);
   }
-  const std::int64_t table_bytes = sizeof(int) * capacity.slots * model_->tables().page_stride;
-  for (int i = 0; i < kMaxQueuedSteps; ++i) {
-    tickets_.push_back({allocate_pinned(most_list_bytes(capacity)),
-                        allocate_on_device(most_list_bytes(capacity)), allocate_pinned(table_bytes),
-                        make_event()});
+  Uploader uploader(queue_, device.threads, homes_ ? &*homes_ : nullptr,
+                    {stream_, static_cast<std::size_t>(need.scratch)});
+  model_.emplace(model, capacity, index, weights, cache, &uploader,
+                 std::array<void*, 3>{events_[0].get(), events_[1].get(), events_[2].get()});
+  if (homes_) {
+    model_->expert_caches().write_berths(model_->idle_memory(card_, capacity, stream_), uploader);
+    homes_->finish();
+    measure_link(need.scratch);
   }
   queue_.wait();
-  least_free_bytes_ = free_device_bytes();
+}
+
+void Stage::measure_link(std::int64_t workspace_bytes) {
+  constexpr std::int64_t kEnoughBytes = 128 << 20;
+  const std::span<const std::uint8_t> pinned = homes_->pinned_sample();
+  const std::int64_t bytes = std::min({std::ssize(pinned), workspace_bytes, kEnoughBytes});
+  queue_.wait();
+  const auto start = std::chrono::steady_clock::now();
+  queue_.copy(stream_, pinned.data(), bytes);
+  queue_.wait();
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  link_bytes_per_s_ = static_cast<double>(bytes) / taken.count();
 }
 
 // A queued step may still write to pinned memory.
@@ -56,12 +90,16 @@ Stage::~Stage() {
 void Stage::set_policy(const KernelPolicy& policy) {
   policy_ = policy;
   queue_.set_tier(policy.tier);
+  side_queue_.set_tier(std::min(policy.tier, Tier::sm80));
 }
 
-void Stage::begin_sampling(int slot, const SamplingRule& rule, std::span<const TokenUse> uses) {
+void Stage::begin_sampling(int slot, const SamplingRule& rule, std::span<const TokenUse> uses,
+                           std::span<const TokenBias> biases) {
   queue_.select();
   const Sampler& sampler = model_->head()->sampler();
-  queue_.copy(sampler.rules + slot, &rule, sizeof rule);
+  SlotRule own{rule, static_cast<int>(biases.size()), {}};
+  std::ranges::copy(biases, own.biases);
+  queue_.copy(sampler.rules + slot, &own, offsetof(SlotRule, biases) + biases.size_bytes());
   if (!uses.empty()) {
     queue_.copy(sampler.uses + slot * uses.size(), uses.data(), uses.size_bytes());
   }
@@ -71,7 +109,7 @@ MoePath Stage::submit(Step step, int ticket, const StepOutputs& outputs, Stage* 
   if (before != nullptr) {
     // The stream crosses with its norm, which would round differently if it were computed again.
     before->follow(*this);
-    before->queue_.copy(stream_, before->stream_, before->outcome_.stream_bytes);
+    before->queue_.copy(stream_, before->stream_, before->outcome_->pass.stream_bytes());
     follow(*before);
   }
   queue_.select();
@@ -79,16 +117,27 @@ MoePath Stage::submit(Step step, int ticket, const StepOutputs& outputs, Stage* 
   for (const StepSequence& sequence : step) {
     upload_pages(sequence, own);
   }
-  const StepLists lists = write_lists(step, own.host_lists.get(), own.device_lists.get());
+  const StepLists lists =
+      lister_->write(step, pages_written_, own.host_lists.get(), own.device_lists.get());
   queue_.copy_ahead(own.device_lists.get(), own.host_lists.get(), lists.bytes);
-  const PassSetting setting{&queue_,    {card_, policy_.tier},
-                            policy_,    lists,
-                            workspace_, before != nullptr && before->outcome_.is_factor_pending};
+  const PassSetting setting{{&queue_, &side_queue_},
+                            {card_, policy_.tier},
+                            policy_,
+                            lists,
+                            workspace_,
+                            before != nullptr && before->outcome_->pass.is_factor_pending()};
   // Prefill's kernels outlast their launches, and logits are read back as they are made.
-  const bool repeats = lists.shape.long_sequences == 0 && lists.shape.logit_rows == 0;
-  outcome_ = repeats ? replay(ticket, setting, outputs) : run(setting, outputs);
+  const bool repeats = lists.shape.long_sequences == 0 && lists.shape.logit_rows == 0 &&
+                       lists.shape.scored_rows == 0;
+  outcome_.emplace(repeats ? replay(ticket, setting, outputs) : run(setting, outputs));
   check(cudaEventRecord(own.ended.get(), queue_.stream()), "queueing a step");
-  return outcome_.moe_path;
+  return outcome_->pass.moe_path();
+}
+
+void Stage::sample_masked(int ticket) {
+  queue_.select();
+  model_->head()->sample(outcome_->pass, outcome_->sampling);
+  check(cudaEventRecord(tickets_[ticket].ended.get(), queue_.stream()), "queueing a step");
 }
 
 void Stage::follow(Stage& other) {
@@ -104,11 +153,13 @@ void Stage::await(int ticket) const {
 
 void Stage::add_to(BackendReport& report) const {
   queue_.select();
-  std::int64_t distinct_experts = 0;
-  check(cudaMemcpy(&distinct_experts, model_->tables().distinct_experts, sizeof distinct_experts,
-                   cudaMemcpyDeviceToHost),
+  ExpertTraffic traffic{};
+  check(cudaMemcpy(&traffic, model_->tables().traffic, sizeof traffic, cudaMemcpyDeviceToHost),
         "reading the count of experts");
-  report.distinct_experts += distinct_experts;
+  report.distinct_experts += static_cast<std::int64_t>(traffic.distinct);
+  report.needed_experts += static_cast<std::int64_t>(traffic.needed);
+  report.missed_experts += static_cast<std::int64_t>(traffic.missed);
+  report.link_bytes_per_s = std::max(report.link_bytes_per_s, link_bytes_per_s_);
   report.peak_memory_bytes =
       std::max(report.peak_memory_bytes,
                card_.free_bytes - std::min(least_free_bytes_, free_device_bytes()));
@@ -126,41 +177,38 @@ void Stage::upload_pages(const StepSequence& sequence, const Ticket& ticket) {
   const std::int64_t row = std::int64_t{sequence.slot} * model_->tables().page_stride;
   int* staged = reinterpret_cast<int*>(ticket.host_tables.get()) + row;
   const std::span<const int> changed = pages.subspan(same);
+  pages_written_ = std::max(pages_written_, std::ranges::max(changed) + 1);
   std::ranges::copy(changed, staged);
   queue_.copy(model_->tables().pages + row + same, staged, changed.size_bytes());
 }
 
-void Stage::copy_part(std::span<const CacheParts> memory, int from, int to) {
-  queue_.select();
-  for (const auto& [start, bytes] : memory) {
-    queue_.copy(start + to * bytes, start + from * bytes, bytes);
-  }
+void Stage::copy_slot(int from, int to) {
+  lister_->copy_slot(from, to);
+  slots_->copy(from, to);
+}
+
+void Stage::copy_page(int from, int to) {
+  pages_written_ = to < pool_pages_ ? std::max(pages_written_, to + 1) : pages_written_;
+  pages_->copy(from, to);
 }
 
 Stage::Outcome Stage::run(const PassSetting& setting, const StepOutputs& outputs) {
-  Pass pass = model_->run(setting, last_sampled_);
-  const Outcome outcome{pass.moe_path(), pass.is_factor_pending(), pass.stream_bytes()};
+  Outcome outcome{model_->run(setting, last_sampled_)};
   if (!model_->head()) {
     return outcome;
   }
   const Head& head = *model_->head();
-  const StepLists& lists = setting.step;
-  Sampler sampler = head.sampler();
-  sampler.logits = head.take_logits(pass);
-  if (lists.shape.sampled_rows > 0) {
-    sampler.stages = outputs.stages;
-    sampler.last_sampled = last_sampled_;
-    sampler.delivered = outputs.sampled;
-    head.sample(pass, sampler);
-  }
-  const std::size_t row_bytes = sizeof(float) * sampler.vocab_size;
-  for (int first = 0; first < lists.shape.logit_rows; first += Head::kLogitRowsAtOnce) {
-    const int count = std::min(Head::kLogitRowsAtOnce, lists.shape.logit_rows - first);
-    head.write_logits(pass, lists.logit_rows + first, count, sampler.logits);
-    check(cudaMemcpy2DAsync(outputs.logits + std::int64_t{first} * sampler.vocab_size, row_bytes,
-                            sampler.logits, sizeof(float) * sampler.stride, row_bytes, count,
-                            cudaMemcpyDeviceToHost, queue_.stream()),
+  const std::int64_t vocab_size = head.sampler().vocab_size;
+  const auto read_logits = [&](int first, int count, const float* logits) {
+    check(cudaMemcpy2DAsync(outputs.logits + first * vocab_size, sizeof(float) * vocab_size, logits,
+                            sizeof(float) * head.sampler().stride, sizeof(float) * vocab_size,
+                            count, cudaMemcpyDeviceToHost, queue_.stream()),
           "reading logits");
+  };
+  outcome.sampling = head.compute_logits(outcome.pass, outputs, read_logits);
+  outcome.sampling.sampler.last_sampled = last_sampled_;
+  if (!setting.step.shape.has_masks) {
+    head.sample(outcome.pass, outcome.sampling);
   }
   return outcome;
 }
@@ -170,11 +218,15 @@ Stage::Outcome Stage::replay(int ticket, const PassSetting& setting, const StepO
     recordings_.clear();
   }
   Recording& recording = recordings_[{ticket, policy_, setting.step.shape, outputs.stages}];
+  // Recording takes longer than several steps, and many shapes come only once.
+  if (!recording.outcome) {
+    return recording.outcome.emplace(run(setting, outputs));
+  }
   if (!recording.graph) {
-    recording.graph = queue_.record([&] { recording.outcome = run(setting, outputs); });
+    recording.graph = queue_.record([&] { run(setting, outputs); });
   }
   check(cudaGraphLaunch(recording.graph.get(), queue_.stream()), "launching a graph");
-  return recording.outcome;
+  return *recording.outcome;
 }
 
 }  // namespace moerun::gpu

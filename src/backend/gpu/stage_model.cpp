@@ -1,5 +1,8 @@
 #include "backend/gpu/stage_model.h"
 
+#include <functional>
+#include <numeric>
+
 #include "base/fail.h"
 
 namespace moerun::gpu {
@@ -9,6 +12,17 @@ namespace {
 const Norm& norm_before(const ModelDescription& model, int block) {
   return block < std::ssize(model.blocks) ? model.blocks[block].branches.front().norm
                                           : model.final_norm;
+}
+
+const RoutedExperts* first_experts(const ModelDescription& model, BlockRange range) {
+  for (int index = range.first; index < range.end; ++index) {
+    for (const Branch& branch : model.blocks[index].branches) {
+      if (const auto* experts = std::get_if<RoutedExperts>(&branch.operation)) {
+        return experts;
+      }
+    }
+  }
+  return nullptr;
 }
 
 StartStage place_start(Placer& placer, Arena& cache) {
@@ -30,14 +44,16 @@ StartStage place_start(Placer& placer, Arena& cache) {
 }  // namespace
 
 StageModel::StageModel(const ModelDescription& model, const Capacity& capacity, int stage,
-                       Arena& weights, Arena& cache, WeightSink* sink)
+                       Arena& weights, Arena& cache, WeightSink* sink,
+                       const std::array<void*, 3>& events)
     : embedding_scale_(model.embedding_scale) {
   if (model.hidden_size > kMaxStreamWidth) {
     fail("the GPU runs a hidden_size of up to {}, but the model's is {}: use --device cpu",
          kMaxStreamWidth, model.hidden_size);
   }
-  Placer placer(capacity, weights, cache, sink);
-  place_blocks(model, capacity.blocks_of(stage, static_cast<int>(model.blocks.size())), placer);
+  const StagePlan plan = capacity.stage(stage, static_cast<int>(model.blocks.size()));
+  Placer placer(capacity, weights, cache, sink, plan, expert_caches_);
+  place_blocks(model, plan.blocks, placer);
   if (stage + 1 == capacity.stage_count()) {
     head_.emplace(model, capacity, placer, cache);
   }
@@ -49,7 +65,10 @@ StageModel::StageModel(const ModelDescription& model, const Capacity& capacity, 
   tables_.page_stride = ceil_div(capacity.context, kPageTokens);
   tables_.pages = cache.take<int>(std::int64_t{capacity.slots} * tables_.page_stride);
   tables_.start = place_start(placer, cache);
-  tables_.distinct_experts = cache.take<unsigned long long>(1);
+  tables_.traffic = cache.take<ExpertTraffic>(1);
+  tables_.events = events;
+  tables_.score_stride = placer.score_stride;
+  tables_.attention_kinds = std::move(placer.attention_kinds);
   slot_parts_ = std::move(placer.slot_parts);
   page_parts_ = std::move(placer.page_parts);
 }
@@ -58,6 +77,7 @@ void StageModel::place_blocks(const ModelDescription& model, BlockRange range, P
   first_norm_ = placer.norm(norm_before(model, range.first));
   for (int index = range.first; index < range.end; ++index) {
     const Block& block = model.blocks[index];
+    placer.next_experts = first_experts(model, {index + 1, range.end});
     tables_.has_branch_sums |= !block.is_plain();
     for (auto branch = block.branches.begin(); branch != block.branches.end(); ++branch) {
       const bool is_last = branch + 1 == block.branches.end();
@@ -83,9 +103,13 @@ Pass StageModel::run(const PassSetting& setting, const TokenId* last_sampled) co
   } else {
     pass.launch(pass.start(), pass.stream_shape());
   }
+  if (!expert_caches_.empty()) {
+    expert_caches_.begin_step(pass);
+  }
   for (const DeviceBranch& branch : branches_) {
     pass.begin_branch(branch.frame);
     pass.end_branch(branch.operation->run(pass));
+    branch.operation->finish(pass);
   }
   return pass;
 }
@@ -93,22 +117,48 @@ Pass StageModel::run(const PassSetting& setting, const TokenId* last_sampled) co
 Pass StageModel::rehearse(const PassSetting& setting) const {
   Pass pass = run(setting, nullptr);
   if (head_) {
-    Sampler sampler = head_->sampler();
-    sampler.logits = head_->take_logits(pass);
-    head_->sample(pass, sampler);
+    head_->sample(pass, head_->compute_logits(pass, {}, [](int, int, const float*) {}));
   }
   return pass;
 }
 
-MemoryNeed stage_need(const Card& card, const ModelDescription& model, const Capacity& capacity,
-                      int stage) {
+std::int64_t StageModel::scratch_bytes(const Card& card, int tokens,
+                                       const Capacity& capacity) const {
+  const KernelPolicy policy = make_policy(DeviceKind::cuda, card.best_tier, {});
+  const StepLister lister(tables_.attention_kinds, card.multiprocessors, capacity);
+  return rehearse({{}, {card, policy.tier}, policy, lister.largest(tokens)}).scratch_bytes();
+}
+
+std::vector<IdleMemory> StageModel::idle_memory(const Card& card, const Capacity& capacity,
+                                                std::uint8_t* workspace) const {
+  std::vector<IdleMemory> idle;
+  for (const CacheParts& pages : page_parts_) {
+    idle.push_back(
+        {pages.start, pages.part_bytes * capacity.pages, capacity.step_tokens, pages.part_bytes});
+  }
+  std::int64_t end = scratch_bytes(card, capacity.step_tokens, capacity);
+  for (int tokens = capacity.step_tokens / 4; tokens > 0; tokens /= 4) {
+    const std::int64_t start = scratch_bytes(card, tokens, capacity);
+    idle.push_back({workspace + start, end - start, tokens});
+    end = start;
+  }
+  return idle;
+}
+
+StageNeed stage_need(const Card& card, const ModelDescription& model, const Capacity& capacity,
+                     int stage) {
   Arena weights;
   Arena cache;
   const StageModel placed(model, capacity, stage, weights, cache, nullptr);
-  const KernelPolicy policy = make_policy(DeviceKind::cuda, card.best_tier, {});
-  const StepLists largest{largest_shape(capacity.step_tokens, capacity)};
-  const Pass pass = placed.rehearse({nullptr, {card, policy.tier}, policy, largest});
-  return {weights.used(), cache.used(), pass.scratch_bytes()};
+  const auto bytes_of_each = [](std::span<const CacheParts> parts) {
+    return std::transform_reduce(parts.begin(), parts.end(), std::int64_t{0}, std::plus(),
+                                 std::mem_fn(&CacheParts::part_bytes));
+  };
+  const ExpertCaches& caches = placed.expert_caches();
+  return {
+      {weights.used(), cache.used(), placed.scratch_bytes(card, capacity.step_tokens, capacity),
+       caches.host_bytes(), bytes_of_each(placed.slot_parts()), bytes_of_each(placed.page_parts())},
+      caches.most_missed_bytes(capacity.step_tokens)};
 }
 
 }  // namespace moerun::gpu

@@ -3,8 +3,10 @@
 
 #include <compare>
 #include <cstdint>
+#include <vector>
 
 #include "backend/backend.h"
+#include "backend/gpu/attention_plan.h"
 #include "backend/gpu/kernels/common/step_rows.h"
 
 namespace moerun::gpu {
@@ -13,35 +15,70 @@ namespace moerun::gpu {
 // same arguments.
 struct StepShape {
   int tokens = 0;
-  int single_rows = 0;     // Sequences that have one token.
-  int long_sequences = 0;  // The others, which the next two lists cut up.
-  int query_bands = 0;
-  int legs = 0;
+  // The sequences of up to kShortRows, and an empty run for each longer one that has replays.
+  int short_runs = 0;
+  int long_sequences = 0;
+  int legs = 0;                       // Of those.
+  std::vector<PieceCounts> pieces{};  // For each kind of attention.
   int sampled_rows = 0;
+  int scored_rows = 0;
   int logit_rows = 0;
-  bool is_deep = false;  // Whether a single row lies past kShallowPositions.
+  bool has_lone_rows = false;  // Whether every short run is one row, with nothing to replay.
+  bool has_masks = false;
+  bool has_logprobs = false;  // Of sampled rows.
 
   auto operator<=>(const StepShape&) const = default;
+};
+
+struct PieceLists {
+  const Piece* lone_rows = nullptr;
+  const Piece* bands = nullptr;
+  const SplitRow* split_rows = nullptr;
 };
 
 // The lists themselves, in device memory.
 struct StepLists {
   StepShape shape;
+  std::vector<PieceLists> pieces{};
+  const int* pages_written = nullptr;  // Of the pool, up to the last that ever was.
   const StepRow* rows = nullptr;
-  const RowRun* single_rows = nullptr;
+  const RowRun* short_runs = nullptr;
   const RowRun* long_sequences = nullptr;
-  const RowRun* query_bands = nullptr;
   const RowRun* legs = nullptr;
   const StepRow* sampled_rows = nullptr;
+  const Draw* draws = nullptr;
+  const StepRow* scored_rows = nullptr;
+  const TokenId* scored_tokens = nullptr;  // The one after each of those.
   const StepRow* logit_rows = nullptr;
   std::int64_t bytes = 0;  // Of them all.
 };
 
-// No step of so many tokens has more of any list.
-StepShape largest_shape(int tokens, const Capacity& capacity);
-std::int64_t most_list_bytes(const Capacity& capacity);
+inline int most_sampled_rows(const Capacity& capacity) {
+  return capacity.slots + std::min(capacity.slots * kMaxDrafts, kMaxStepDrafts);
+}
 
-// Writes the lists to `host`, from where one copy takes them to `device`.
-StepLists write_lists(Step step, std::uint8_t* host, const std::uint8_t* device);
+// Makes the lists of one stage's steps, in their order.
+class StepLister {
+ public:
+  StepLister(std::span<const AttentionKind> kinds, int multiprocessors, const Capacity& capacity);
+
+  // No step of so many tokens has more of any list. The lists themselves are null.
+  [[nodiscard]] StepLists largest(int tokens) const;
+  [[nodiscard]] std::int64_t most_bytes() const;
+
+  // Writes the lists to `host`, from where one copy takes them to `device`.
+  StepLists write(Step step, int pages_written, std::uint8_t* host, const std::uint8_t* device);
+
+  void copy_slot(int from, int to) { first_drafts_.at(to) = first_drafts_.at(from); }
+
+ private:
+  RowRun run_of(const StepSequence& sequence, int first_row);
+
+  std::vector<AttentionPlanner> planners_;
+  Capacity capacity_;
+  // For each slot: the position of the first draft in its last step, if that had any. Its recurrent
+  // states are those before that position.
+  std::vector<std::optional<int>> first_drafts_;
+};
 
 }  // namespace moerun::gpu

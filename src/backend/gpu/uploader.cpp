@@ -13,46 +13,44 @@ constexpr int kRowsOfTask = 64;
 
 }  // namespace
 
-Uploader::Uploader(Queue& queue, int threads)
+Uploader::Uploader(Queue& queue, int threads, ExpertHomes* homes, std::span<std::uint8_t> workbench)
     : queue_(queue),
+      homes_(homes),
+      workbench_(workbench),
       pool_(threads),
       host_(allocate_pinned(2 * kAreaBytes)),
       device_(allocate_on_device(2 * kAreaBytes)) {}
 
-void Uploader::upload(const Matrix& first, const Matrix* second, const PackedPlace& place) {
+void Uploader::upload(const Matrix& first, const Matrix* second, ExpertRange experts,
+                      const PackedPlace& place) {
   const int sources = second == nullptr ? 1 : 2;
   const std::int64_t fitting_rows = kPieceBytes / first.format().row_bytes(first.columns());
   const int piece_experts = std::max(1, static_cast<int>(fitting_rows / first.rows()));
   const int piece_rows = fitting_rows >= first.rows()
                              ? first.rows()
                              : static_cast<int>(fitting_rows / kStripRows * kStripRows);
-  for (int expert = 0; expert < first.experts(); expert += piece_experts) {
+  for (int expert = experts.first; expert < experts.end; expert += piece_experts) {
     for (int row = 0; row < first.rows(); row += piece_rows) {
-      const Piece piece{expert, std::min(piece_experts, first.experts() - expert), row,
+      const Piece piece{expert, std::min(piece_experts, experts.end - expert), row,
                         std::min(piece_rows, first.rows() - row)};
       const int first_strip = row * sources / kStripRows;
       const bool is_last = row + piece.rows == first.rows();
+      PackedPlace part = place;
+      part.first_strip += expert * place.expert_strips + first_strip;
+      part.strips = is_last ? place.strips - first_strip : piece.rows * sources / kStripRows;
       if (!first.recipe() || (second != nullptr && !second->recipe())) {
         queue_.wait();  // The last piece has left the host's staging area.
       }
-      launch_repack(
-          queue_,
-          {.first = stage(first, piece, 0),
-           .second = second == nullptr ? RowBuffers{} : stage(*second, piece, kAreaBytes),
-           .format = first.format(),
-           .experts = piece.experts,
-           .rows = piece.rows,
-           .columns = first.columns(),
-           .strips = is_last ? place.strips - first_strip : piece.rows * sources / kStripRows,
-           .strip_tiles = place.strip_tiles,
-           .tiles = place.tiles + expert * place.expert_stride + first_strip * place.strip_bytes,
-           .expert_stride = place.expert_stride});
+      launch_repack(queue_,
+                    {.first = stage(first, piece, 0),
+                     .second = second == nullptr ? RowBuffers{} : stage(*second, piece, kAreaBytes),
+                     .format = first.format(),
+                     .experts = piece.experts,
+                     .rows = piece.rows,
+                     .columns = first.columns(),
+                     .place = part});
     }
   }
-}
-
-void Uploader::upload(std::span<const float> values, float* to) {
-  queue_.copy(to, values.data(), values.size_bytes());
 }
 
 RowBuffers Uploader::stage(const Matrix& matrix, const Piece& piece, std::int64_t offset) {

@@ -5,18 +5,39 @@
 #include <vector>
 
 #include "backend/gpu/arena.h"
+#include "backend/gpu/kernels/memory/transfers.h"
 #include "backend/gpu/kernels/stream/residual.h"
 #include "model/description.h"
 
 namespace moerun::gpu {
 
-// Where the strips of some stored matrix lie within a packed stack.
-struct PackedPlace {
-  std::uint8_t* tiles = nullptr;  // Of the first expert.
-  std::int64_t expert_stride = 0;
-  std::int64_t strip_bytes = 0;
-  int strip_tiles = 0;  // Further columns, like further strips, continue in the next expert.
-  int strips = 0;
+// Where the host keeps a layer's experts. The rest is as in ExpertCache.
+struct ExpertHome {
+  std::uint8_t* memory = nullptr;
+  const std::uint8_t* source = nullptr;
+  int* wanted = nullptr;
+  HostCall bring{};
+};
+
+struct PackedMlp {
+  std::optional<PackedMatrix> gate;  // Only if its format differs from up's.
+  PackedMatrix up;                   // Otherwise, with the rows of gate and up in turn.
+  PackedMatrix down;
+  Activation activation;
+};
+
+// A stack whose routed experts live on the host. Each expert's matrices lie together.
+struct HostedMlp {
+  PackedMlp mlp;
+  int expert_bytes = 0;
+  ExpertHome home;
+  std::uint8_t* berths = nullptr;  // On the card, with the first few experts.
+  const std::uint8_t** places = nullptr;
+};
+
+struct ExpertRange {
+  int first = 0;
+  int end = 0;
 };
 
 // What brings weights to the device.
@@ -28,9 +49,16 @@ class WeightSink {
   WeightSink& operator=(const WeightSink&) = delete;
 
   // With `second`, of the same shape and format, the rows of the two alternate.
-  virtual void upload(const Matrix& first, const Matrix* second, const PackedPlace& place) = 0;
+  virtual void upload(const Matrix& first, const Matrix* second, ExpertRange experts,
+                      const PackedPlace& place) = 0;
 
-  virtual void upload(std::span<const float> values, float* to) = 0;
+  // Between any two kinds of memory, after all that came before.
+  virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
+
+  virtual ExpertHome make_home(int experts, std::int64_t expert_bytes) = 0;
+
+  // Device memory that is idle while weights load, with room for an expert that has a home.
+  virtual std::span<std::uint8_t> workbench() = 0;
 };
 
 // Linear layers that read the same input. Their results lie side by side in a row, each padded to
@@ -39,13 +67,6 @@ struct Projections {
   std::vector<PackedMatrix> matrices;
   std::vector<int> columns;  // Where each layer's results begin.
   int stride = 0;
-};
-
-struct PackedMlp {
-  std::optional<PackedMatrix> gate;  // Only if its format differs from up's.
-  PackedMatrix up;                   // Otherwise, with the rows of gate and up in turn.
-  PackedMatrix down;
-  Activation activation;
 };
 
 // How many more experts of the routed stack the shared expert is when cut along its width, or 0 if
@@ -60,6 +81,11 @@ class WeightPlacer {
   // Padded to whole tiles; null if there are none.
   const float* floats(std::span<const float> values);
 
+  template <class T>
+  T* zeros(std::int64_t count) {
+    return arena_.take<T>(count);
+  }
+
   DeviceNorm norm(const Norm& norm);
   DeviceNorm norm(const std::optional<Norm>& given) { return given ? norm(*given) : DeviceNorm{}; }
 
@@ -70,6 +96,9 @@ class WeightPlacer {
 
   // With `shared`, its shared_parts follow the routed experts.
   PackedMlp mlp(const GatedMlp& mlp, const GatedMlp* shared = nullptr);
+
+  // Likewise, with the routed experts on the host, and a copy of the first few on the card.
+  HostedMlp hosted_mlp(const GatedMlp& mlp, const GatedMlp* shared, int berths);
 
  private:
   // Rows of a packed matrix: those of one linear layer, or of two in turn.
@@ -82,15 +111,29 @@ class WeightPlacer {
     [[nodiscard]] int strips() const {
       return sources() * round_up(first->weight->rows(), row_multiple) / kStripRows;
     }
-    [[nodiscard]] Format format() const { return packed_format(first->weight->format()); }
+    [[nodiscard]] TileFormat format() const { return tile_format(first->weight->format()); }
   };
 
-  // The sections, which share a format and their columns, one below another. `extra` fills
-  // `extra_experts` further experts, with no bias.
-  PackedMatrix stack(std::span<const Section> sections, const Section* extra = nullptr,
-                     int extra_experts = 0);
+  // A matrix that has its shape, biases and room for row scales, but no tiles yet.
+  struct Outline {
+    PackedMatrix matrix;
+    PackedPlace place;
+  };
 
-  void upload(const Section& section, PackedPlace place);
+  // Gate if it is apart, up, and down.
+  static std::vector<Section> sections_of(const GatedMlp& mlp);
+  static PackedMlp mlp_from(std::span<const Outline> outlines, const Activation& activation);
+
+  // The sections, which share a format and their columns, one below another, and room for further
+  // experts with no bias.
+  Outline outline(std::span<const Section> sections, int extra_experts = 0);
+
+  // Gives it tiles on the card, and fills in the sections.
+  void fill(Outline& outline, std::span<const Section> sections, int extra_experts = 0);
+
+  // `first_strip` counts through the stack.
+  void upload(const Section& section, PackedPlace place, int first_strip,
+              std::optional<ExpertRange> experts = std::nullopt);
 
   // Null if no section has a bias.
   const float* bias(std::span<const Section> sections, int experts, int rows);

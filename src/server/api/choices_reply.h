@@ -8,8 +8,6 @@
 
 namespace moerun::server {
 
-constexpr int kMaxTopLogprobs = 20;
-
 // The choices that a request wants of each prompt.
 int read_copies(const Field& body);
 

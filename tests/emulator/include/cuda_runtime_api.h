@@ -48,6 +48,7 @@ struct cudaDeviceProp {
   int major = 9;
   int minor = 0;
   int multiProcessorCount = 132;
+  int l2CacheSize = 50 << 20;
   int integrated = 0;
 };
 

@@ -30,8 +30,8 @@ struct alignas(16) Gift {
 };
 const Gift* exchange(const Gift& own);
 
-// Barrier 0 is the whole block's. Returns whether any thread voted.
-bool meet(int barrier, int threads, bool vote = false, bool waits = true);
+// Barrier 0 is the whole block's. Returns how many threads voted.
+int meet(int barrier, int threads, bool vote = false, bool waits = true);
 void arrive_in_cluster();
 void wait_for_cluster();
 
@@ -46,12 +46,14 @@ enum class Unit : std::uint8_t { copies, products };
 void begin(Unit unit, std::function<void()> work);
 void commit(Unit unit);
 void wait(Unit unit, int pending);
-std::function<void()> take_last(Unit unit);
+std::function<void()> take_last(Unit unit);  // Null if all is committed.
 
 // units.cpp has the rest.
 void copy_async(std::uint32_t to, const void* from, int bytes, bool valid);
 void start_barrier(std::uint32_t barrier, int arrivals);
-void arrive(std::uint32_t barrier, std::function<void()> work = {});
+void arrive(std::uint32_t barrier, int bytes);
+void arrive_after_copies(std::uint32_t barrier);
+void copy_bulk(std::uint32_t to, const void* from, int bytes, std::uint32_t barrier);
 void wait_for_barrier(std::uint32_t barrier, int parity);
 void mma(float* sums, const std::uint32_t* a, std::uint32_t b0, std::uint32_t b1);
 void load_matrices(std::uint32_t* out, std::uint32_t row, bool transposed);

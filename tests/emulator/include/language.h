@@ -93,8 +93,11 @@ inline void __threadfence() {}
 inline void __syncthreads() {
   emulator::meet(0, 0);
 }
+inline int __syncthreads_count(int vote) {
+  return emulator::meet(0, 0, vote != 0);
+}
 inline int __syncthreads_or(int vote) {
-  return emulator::meet(0, 0, vote != 0) ? 1 : 0;
+  return __syncthreads_count(vote);
 }
 inline void __syncwarp() {
   emulator::exchange({});

@@ -15,6 +15,12 @@ class DeviceAttention final : public DeviceOperation {
       fail("the GPU runs attention heads of 64, 128 or 256, but head_dim is {}: use --device cpu",
            source.head_size);
     }
+    if (source.heads / source.kv_heads > kBandQueries) {
+      fail(
+          "the GPU runs up to {} query heads for each KV head, but the model has {}: use --device "
+          "cpu",
+          kBandQueries, source.heads / source.kv_heads);
+    }
     block_.heads = source.heads;
     block_.kv_heads = source.kv_heads;
     block_.head_size = source.head_size;
@@ -35,81 +41,100 @@ class DeviceAttention final : public DeviceOperation {
     output_ = placer.matrix(source.output, kTileColumns);
     first_pair_ = source.rope ? placer.ropes.first_pair_of(source.rope) : -1;
 
-    const std::int64_t page = std::int64_t{source.kv_heads} * 2 * kPageTokens * source.head_size;
+    kind_ =
+        placer.attention_index({source.window, source.segment, source.kv_heads, block_.group()});
+
+    block_.cache_type = placer.capacity.cache_type;
+    const std::int64_t page_bytes = std::int64_t{source.kv_heads} * 2 * kPageTokens *
+                                    cached_head_bytes(source.head_size, block_.cache_type);
     block_.layout = layer_cache(source.reach(), placer.capacity);
     block_.cache = block_.layout.ring_pages > 0
-                       ? placer.for_each_slot<Bf16>(block_.layout.ring_pages * page)
-                       : placer.for_each_page<Bf16>(page);
+                       ? placer.for_each_slot<std::uint8_t>(block_.layout.ring_pages * page_bytes)
+                       : placer.for_each_page<std::uint8_t>(page_bytes);
   }
 
   Product run(Pass& pass) const override {
-    const StepLists& step = pass.step();
-    AttentionRuns job{block_};
-    job.page_tables = pass.tables().pages;
-    job.table_stride = pass.tables().page_stride;
-    job.turns = first_pair_ < 0 ? nullptr : pass.start().turns + first_pair_;
-    job.turn_stride = pass.start().pairs;
-    job.projected = pass.project(inputs_);
-    job.queries = pass.scratch_rows<Bf16>(output_.columns());
-    job.mixed = pass.scratch_rows<Bf16>(output_.columns());
-    job.partials = pass.scratch<float>((job.head_size + 4) * kHeadsOfBlock * kMaxSplitBlocks);
-    if (step.shape.single_rows > 0) {
-      job.runs = step.single_rows;
-      decode(pass, job, step.shape.single_rows);
+    AttentionBlock block = block_;
+    block.page_tables = pass.tables().pages;
+    block.table_stride = pass.tables().page_stride;
+    block.turns = first_pair_ < 0 ? nullptr : pass.start().turns + first_pair_;
+    block.turn_stride = pass.start().pairs;
+    block.projected = pass.project(inputs_);
+    block.queries = pass.scratch_rows<Bf16>(output_.columns());
+    block.mixed = pass.scratch_rows<Bf16>(output_.columns());
+    const AttentionPlanner planner(pass.tables().attention_kinds[kind_],
+                                   pass.card().multiprocessors);
+    block.partials = pass.scratch<float>(std::int64_t{planner.most_partials(pass.tokens())} *
+                                         block.heads * block.partial_floats());
+
+    const PieceCounts counts = pass.step().shape.pieces[kind_];
+    const PieceLists lists = pass.step().pieces[kind_];
+    if (pass.card().has_tensor_cores) {
+      decode(pass, {block, lists.lone_rows}, counts.lone_rows);
+      attend_bands(pass, {block, lists.bands}, counts.bands);
+    } else {
+      prepare(pass, block);
+      attend_plainly(pass, {block, lists.lone_rows}, counts.lone_rows, 1);
+      attend_plainly(pass, {block, lists.bands}, counts.bands, kBandQueries / block.group());
     }
-    if (step.shape.query_bands > 0) {
-      job.runs = step.query_bands;
-      prefill(pass, job, step.shape.query_bands);
-    }
-    return pass.product_by(output_, job.mixed);
+    merge(pass, {block, lists.split_rows}, counts.split_rows);
+    return pass.product_by(output_, block.mixed);
   }
 
  private:
-  // The most splits, up to `wanted`, that a sequence of this block could fill.
-  static int useful_splits(const AttentionBlock& block, int wanted) {
-    const int reach = block.window + block.segment;
-    const int longest = reach > 0 ? reach : block.table_stride * kPageTokens;
-    return longest > kShallowPositions ? std::clamp(wanted, 1, ceil_div(longest, kSplitPositions))
-                                       : 1;
+  static void prepare(Pass& pass, const AttentionBlock& block) {
+    const int parts =
+        ceil_div(block.heads + 2 * block.kv_heads, PrepareHeads::kWarps * PrepareHeads::kWarpHeads);
+    pass.launch(PrepareHeads{block, pass.step().rows},
+                {{pass.tokens(), parts}, PrepareHeads::kWarps * kWarpLanes});
   }
 
-  static void prepare(Pass& pass, const AttentionRuns& job, int runs, int run_rows) {
-    pass.launch(PrepareHeads{job}, {{run_rows, runs}, PrepareHeads::kWarps * kWarpLanes});
+  static void decode(Pass& pass, const AttentionPieces& job, int pieces) {
+    if (pieces == 0) {
+      return;
+    }
+    // Memory is nearly idle while a few tokens are projected. L2 holds this much for each SM.
+    const int kBytesAhead = knob("AHEAD", 96) << 10;
+    const int blocks = job.kv_heads * job.blocks_of_group();
+    const int page_bytes = 2 * kPageTokens * cached_head_bytes(job.head_size, job.cache_type);
+    const bool is_one_wave = blocks * pieces <= pass.card().multiprocessors;
+    pass.launch(DecodeAttention{job, is_one_wave ? kBytesAhead / page_bytes : 0},
+                {{blocks, pieces}, kHeadsOfBlock * kWarpLanes});
   }
 
-  static void decode(Pass& pass, AttentionRuns job, int rows) {
-    const bool is_plain = !pass.card().has_tensor_cores;
-    const int groups = job.kv_heads * job.blocks_of_group();
-    const int blocks = std::min(pass.card().multiprocessors, kMaxSplitBlocks);
-    const int wanted =
-        is_plain ? blocks * kHeadsOfBlock / (job.heads * rows) : blocks / (groups * rows);
-    job.splits = pass.step().shape.is_deep ? useful_splits(job, wanted) : 1;
-    if (is_plain) {
-      prepare(pass, job, rows, 1);
-      pass.launch(PlainAttention{job}, {{job.heads, job.splits, rows}, PlainAttention::kThreads});
+  static void attend_bands(Pass& pass, const AttentionPieces& job, int pieces) {
+    if (pieces == 0) {
+      return;
+    }
+    prepare(pass, job);
+    if (pass.card().has_wgmma && job.cache_type == CacheType::bf16) {
+      pass.launch(WgmmaAttention{job}, {{job.kv_heads, pieces}, WgmmaAttention::kThreads});
     } else {
-      pass.launch(DecodeAttention{job}, {{job.splits, groups, rows}, kHeadsOfBlock * kWarpLanes});
-    }
-    if (job.splits > 1) {
-      pass.launch(MergeSplits{job}, {{job.head_size / MergeSplits::kColumns, job.heads, rows},
-                                     MergeSplits::kWarps * kWarpLanes});
+      pass.launch(BandAttention{job}, {{job.kv_heads, pieces}, BandAttention::kThreads});
     }
   }
 
-  static void prefill(Pass& pass, const AttentionRuns& job, int bands) {
-    prepare(pass, job, bands, kQueryBandRows);
-    if (pass.card().has_tensor_cores) {
-      pass.launch(PrefillAttention{job, pass.card().has_wgmma},
-                  {{job.heads, bands}, PrefillAttention::kThreads});
-    } else {
-      pass.launch(PlainAttention{job},
-                  {{job.heads, kQueryBandRows, bands}, PlainAttention::kThreads});
+  static void attend_plainly(Pass& pass, const AttentionPieces& job, int pieces, int most_rows) {
+    if (pieces > 0) {
+      pass.launch(PlainAttention{job}, {{job.heads, std::min(most_rows, pass.tokens()), pieces},
+                                        PlainAttention::kThreads});
     }
+  }
+
+  static void merge(Pass& pass, const MergeSplits& job, int rows) {
+    if (rows == 0) {
+      return;
+    }
+    const bool is_few = rows * job.heads <= pass.card().multiprocessors;
+    const int columns = is_few ? MergeSplits::kFewColumns : MergeSplits::kManyColumns;
+    pass.launch(job,
+                {{job.head_size / columns, job.heads, rows}, MergeSplits::kWarps * kWarpLanes});
   }
 
   AttentionBlock block_;  // Without the memory of a step.
   Projections inputs_;
   PackedMatrix output_;
+  int kind_ = 0;        // Its index in the stage's attention_kinds.
   int first_pair_ = 0;  // Of its RoPE table, or negative for none.
 };
 

@@ -17,6 +17,7 @@ Product widen(Pass& pass, const PackedMlp& mlp, Product form) {
     up.out_stride = mlp.down.columns();
     pass.project(up);
     up.ending = Ending::activated;
+    up.order = Order::alone;
   }
   up.weights = mlp.up;
   up.inner = pass.scratch_rows<Bf16>(values);
@@ -48,8 +49,7 @@ class DeviceExperts final : public DeviceOperation {
           kMaxTokenRows, kMaxExperts, source.top_k, source.count());
     }
     const bool has_gate = source.shared && source.shared->gate;
-    router_ = has_gate ? placer.projections({&source.router, &*source.shared->gate})
-                       : placer.projections({&source.router});
+    place_router(source, placer);
     const int parts = source.shared ? shared_parts(source.experts, source.shared->mlp) : 0;
     const bool joins = parts > 0 && source.top_k + parts <= kMaxTokenRows;
 
@@ -63,13 +63,23 @@ class DeviceExperts final : public DeviceOperation {
     routing.jitter = source.jitter;
     routing.weight_scale = source.weight_scale;
     routing.shared_gate = has_gate ? router_.columns[1] : -1;
-    stacks_.push_back({routing, placer.take_counters(routing.stack_experts()),
-                       placer.mlp(source.experts, joins ? &source.shared->mlp : nullptr)});
+    routed_ = {routing, placer.take_counters(routing.stack_experts()), {}};
+    const GatedMlp* joined = joins ? &source.shared->mlp : nullptr;
+    if (const std::optional<int> berths = placer.next_berths()) {
+      caches_ = &placer.expert_caches;
+      cache_layer_ = placer.expert_caches.add(source.experts, joined, source.top_k, *berths, placer,
+                                              routed_.mlp);
+    } else {
+      routed_.mlp = placer.mlp(source.experts, joined);
+    }
+    if (auto* before = static_cast<DeviceExperts*>(std::exchange(placer.experts_before, this))) {
+      before->next_ = this;
+    }
     if (source.shared && !joins) {
       routing.experts = 0;
       routing.top_k = 0;
       routing.token_rows = 1;
-      stacks_.push_back({routing, placer.take_counters(1), placer.mlp(source.shared->mlp)});
+      shared_ = {routing, placer.take_counters(1), placer.mlp(source.shared->mlp)};
     }
   }
 
@@ -78,17 +88,38 @@ class DeviceExperts final : public DeviceOperation {
     pass.took_path(path);
     // A router is so small that reading it again for each token is quicker than gathering them.
     constexpr int kMostVectorScores = 6144;
-    const float* scores = pass.tokens() * router_.stride <= kMostVectorScores
-                              ? pass.project(router_, ProductPath::vector)
-                              : pass.project(router_);
-    if (stacks_.size() > 1) {
-      if (path == MoePath::grouped) {
-        pass.complete_norm();  // The second stack may need it, once the first has changed the
-                               // stream.
-      }
-      pass.add_early(run_stack(pass, stacks_.front(), path, scores));
+    const bool is_small =
+        pass.tokens() * (router_.stride - forecast_strips_ * kStripRows) <= kMostVectorScores;
+    Projections router = router_;
+    if (plan_warming(pass).tokens == 0) {
+      router.matrices.back().strips -= forecast_strips_;
     }
-    return run_stack(pass, stacks_.back(), path, scores);
+    const float* scores = pass.project(router, is_small ? ProductPath::vector : pass.dense_path(),
+                                       Order::leads, pass.scores());
+    // Fused, the shared expert's gate and up overlap the router, and its down the others' gate and
+    // up.
+    std::optional<Product> shared_down;
+    if (shared_) {
+      Product form = route(pass, *shared_, path, scores);
+      form.order = path == MoePath::fused ? Order::follows : Order::alone;
+      shared_down = widen(pass, shared_->mlp, form);
+    }
+    Product form = route(pass, routed_, path, scores);
+    if (caches_ != nullptr) {
+      caches_->fetch(pass, cache_layer_, form);
+    }
+    const Product down = widen(pass, routed_.mlp, form);
+    if (shared_down) {
+      pass.add_early(*shared_down);
+    }
+    return down;
+  }
+
+  void finish(Pass& pass) const override {
+    if (caches_ != nullptr) {
+      caches_->settle(pass, cache_layer_, routing_of(pass, routed_));
+    }
+    pass.warm_next(plan_warming(pass));
   }
 
  private:
@@ -98,14 +129,58 @@ class DeviceExperts final : public DeviceOperation {
     PackedMlp mlp;
   };
 
-  static Product run_stack(Pass& pass, const Stack& stack, MoePath path, const float* scores) {
+  // The next block's router joins this one's product where it can, as the forecast for Warming.
+  void place_router(const RoutedExperts& source, Placer& placer) {
+    std::vector<const Linear*> parts = {&source.router};
+    if (source.shared && source.shared->gate) {
+      parts.push_back(&*source.shared->gate);
+    }
+    const RoutedExperts* next = placer.next_experts;
+    if (next != nullptr && next->router.weight->format() == parts.back()->weight->format()) {
+      parts.push_back(&next->router);
+      forecast_strips_ = ceil_div(next->count(), kStripRows);
+    }
+    router_ = placer.projections(parts);
+    placer.score_stride = std::max(placer.score_stride, router_.stride);
+  }
+
+  [[nodiscard]] Warming plan_warming(const Pass& pass) const {
+    // TUNING
+    if (forecast_strips_ == 0 || next_->caches_ != nullptr || !pass.card().has_bulk_copies ||
+        pass.tokens() > knob("WARM_TOKENS", 128)) {
+      return {};
+    }
+    const auto stack_of = [](const PackedMatrix& matrix) {
+      return Warming::Stack{matrix.tiles, static_cast<unsigned>(matrix.expert_bytes())};
+    };
+    Warming warming{.forecast = next_->routed_.routing,
+                    .pause_ns = knob("PACE", 300),
+                    .up = stack_of(next_->routed_.mlp.up),
+                    .down = stack_of(next_->routed_.mlp.down)};
+    warming.down.expert_bytes *= knob("WARM_DOWN", 1);
+    warming.forecast.scores = pass.scores() + router_.columns.back();
+    warming.forecast.stride = router_.stride;
+    const int experts = static_cast<int>(pass.card().l2_bytes / 100 * knob("WARM", 0) /
+                                         (warming.up.expert_bytes + warming.down.expert_bytes));
+    warming.tokens = std::min(pass.tokens(), experts);
+    warming.ranks = std::min(experts / std::max(warming.tokens, 1), warming.forecast.top_k);
+    return warming;
+  }
+
+  static Routing routing_of(const Pass& pass, const Stack& stack) {
+    Routing routing = stack.routing;
+    routing.counts = pass.start().counters + stack.first_counter;
+    routing.distinct_total = &pass.tables().traffic->distinct;
+    return routing;
+  }
+
+  // Returns the form of the stack's products.
+  static Product route(Pass& pass, const Stack& stack, MoePath path, const float* scores) {
     Product form = pass.product_by({});
     form.mode = path == MoePath::fused ? ProductMode::fused : ProductMode::routed;
     form.path = path == MoePath::grouped ? ProductPath::tiled : ProductPath::vector;
-    form.routing = stack.routing;
+    form.routing = routing_of(pass, stack);
     form.routing.scores = scores;
-    form.routing.counts = pass.start().counters + stack.first_counter;
-    form.routing.distinct_total = pass.tables().distinct_experts;
     const int rows = stack.routing.token_rows;
     form.routed = {pass.scratch_rows<int>(rows), pass.scratch_rows<float>(rows),
                    pass.scratch_rows<float>(rows),
@@ -114,12 +189,17 @@ class DeviceExperts final : public DeviceOperation {
       pass.launch(Route{form.routing, form.routed, pass.tokens()},
                   {{ceil_div(pass.tokens(), Route::kWarps)}, Route::kWarps * kWarpLanes});
     }
-    return widen(pass, stack.mlp, form);
+    return form;
   }
 
   int width_;           // Of a routed expert.
   Projections router_;  // And the shared expert's gate.
-  std::vector<Stack> stacks_;
+  Stack routed_;
+  std::optional<Stack> shared_;
+  const ExpertCaches* caches_ = nullptr;  // If the routed experts live on the host.
+  int cache_layer_ = 0;
+  int forecast_strips_ = 0;  // That end `router_`.
+  const DeviceExperts* next_ = nullptr;
 };
 
 }  // namespace

@@ -4,22 +4,23 @@
 #include <memory>
 #include <vector>
 
-#include "backend/gpu/pass.h"
+#include "backend/gpu/expert_caches.h"
 #include "backend/rope_tables.h"
 
 namespace moerun::gpu {
 
-// Memory of which each slot, or each page of the pool, has its own part.
-struct CacheParts {
-  std::uint8_t* start = nullptr;
-  std::int64_t part_bytes = 0;
-};
+class DeviceOperation;
 
 // Gives a stage's blocks their device memory, which starts as zeros.
 class Placer : public WeightPlacer {
  public:
-  Placer(const Capacity& planned, Arena& weights, Arena& cache, WeightSink* sink)
-      : WeightPlacer(weights, sink), capacity(planned), cache_(cache) {}
+  Placer(const Capacity& planned, Arena& weights, Arena& cache, WeightSink* sink,
+         const StagePlan& plan, ExpertCaches& caches)
+      : WeightPlacer(weights, sink),
+        capacity(planned),
+        expert_caches(caches),
+        plan_(plan),
+        cache_(cache) {}
 
   // So many values for each slot, which copy_slot copies.
   template <class T>
@@ -36,11 +37,30 @@ class Placer : public WeightPlacer {
   // The index of the first of so many of StartStage::counters, which each step clears.
   int take_counters(int count) { return std::exchange(counters, counters + count); }
 
+  // Blocks of one kind share a step's pieces.
+  int attention_index(const AttentionKind& kind) {
+    if (std::ranges::count(attention_kinds, kind) == 0) {
+      attention_kinds.push_back(kind);
+    }
+    return static_cast<int>(std::ranges::find(attention_kinds, kind) - attention_kinds.begin());
+  }
+
+  // For the next block of routed experts: its berths, or nothing if it is whole on the card.
+  std::optional<int> next_berths() {
+    return routed_blocks_++ < plan_.whole_layers ? std::nullopt : plan_.berths;
+  }
+
   const Capacity& capacity;
+  ExpertCaches& expert_caches;
   RopeTables ropes;
+  std::vector<AttentionKind> attention_kinds;
   std::vector<CacheParts> slot_parts;
   std::vector<CacheParts> page_parts;
   int counters = 0;
+  int score_stride = 0;
+  // The stage's blocks of routed experts on either side of the one that is being placed.
+  DeviceOperation* experts_before = nullptr;
+  const RoutedExperts* next_experts = nullptr;
 
  private:
   template <class T>
@@ -50,6 +70,8 @@ class Placer : public WeightPlacer {
     return start;
   }
 
+  StagePlan plan_;
+  int routed_blocks_ = 0;
   Arena& cache_;
 };
 
@@ -63,6 +85,9 @@ class DeviceOperation {
 
   // Returns its last product, which the pass launches together with the next norm.
   virtual Product run(Pass& pass) const = 0;
+
+  // Comes after that product.
+  virtual void finish(Pass& /*pass*/) const {}
 };
 
 // The file of each kind of block specializes it. Throws an Error if the kernels cannot run it.

@@ -27,7 +27,7 @@ DeviceConvolution place_convolution(const Convolution& source, Placer& placer) {
   return {.channels = channels,
           .taps = placer.floats(taps),
           .bias = placer.floats(source.bias),
-          .history = placer.for_each_slot<float>(kTaps * channels)};
+          .history = placer.for_each_slot<float>(kHistoryRows * channels)};
 }
 
 // These blocks write rows of `mixed` with no padding.
@@ -57,7 +57,7 @@ class DeviceShortConvolution final : public DeviceOperation {
     job.projected = pass.project(inputs_);
     job.stride = inputs_.stride;
     job.mixed = pass.scratch_rows<Bf16>(job.channels);
-    for (const auto& [runs, count] : {std::pair(step.single_rows, step.shape.single_rows),
+    for (const auto& [runs, count] : {std::pair(step.short_runs, step.shape.short_runs),
                                       std::pair(step.legs, step.shape.legs)}) {
       if (count > 0) {
         job.runs = runs;
@@ -110,8 +110,9 @@ class DeviceRecurrence final : public DeviceOperation {
     Product output = pass.product_by(output_, core.mixed);
     const bool takes_factor = !is_tiled(pass.card(), output) && output_.bias == nullptr;
     const bool step_finishes = step.shape.long_sequences == 0 && (core.is_delta || takes_factor);
-    if (step.shape.single_rows > 0) {
-      run_step(pass, {core, step.single_rows, step_finishes, squares}, step.shape.single_rows);
+    if (step.shape.short_runs > 0) {
+      run_step(pass, {core, step.short_runs, step.shape.has_lone_rows, step_finishes, squares},
+               step.shape.short_runs);
     }
     if (step.shape.long_sequences > 0) {
       run_scan(pass, core);
@@ -141,23 +142,24 @@ class DeviceRecurrence final : public DeviceOperation {
     core_.rate = placer.floats(source.decay.rate);
     core_.norm = placer.norm(source.norm);
     core_.states = placer.for_each_slot<float>(core_.width() * kStateSize);
+    core_.head_history = placer.for_each_slot<HeadInputs>(kHistoryRows * core_.heads);
     inputs_ = placer.projections(inputs);
     output_ = place_output(source.output, placer);
   }
 
-  static void run_step(Pass& pass, RecurrentStep job, int rows) {
+  static void run_step(Pass& pass, RecurrentStep job, int runs) {
     // One SM takes microseconds to store a head's state, so few heads are cut into parts.
     constexpr int kPartRows = 32;
     const Features& card = pass.card();
     const bool needs_cluster = job.is_delta && job.finishes;
-    const bool is_cut = rows * job.heads <= card.multiprocessors &&
+    const bool is_cut = runs * job.heads <= card.multiprocessors &&
                         job.head_rows % (2 * kPartRows) == 0 &&
                         (!needs_cluster || card.has_clusters);
     const int parts = is_cut ? job.head_rows / kPartRows : 1;
-    // SMs hold twice this many rows' states. More go in waves, and memory would idle between them.
+    // SMs hold twice this many runs' states. More go in waves, and memory would idle between them.
     const int half_wave = std::max(1, card.multiprocessors * kMaxHeadRows / job.width());
-    job.rows_ahead = card.has_bulk_copies && rows > 2 * half_wave ? half_wave : 0;
-    pass.launch(job, {{job.heads, rows, parts},
+    job.runs_ahead = card.has_bulk_copies && runs > 2 * half_wave ? half_wave : 0;
+    pass.launch(job, {{job.heads, runs, parts},
                       job.head_rows / parts * kRowLanes,
                       0,
                       needs_cluster ? parts : 1});

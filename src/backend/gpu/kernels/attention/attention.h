@@ -1,15 +1,13 @@
 // Attention over the paged cache.
 #pragma once
 
-#include "backend/cache_layout.h"
+#include "backend/cache_codes.h"
+#include "backend/gpu/kernels/attention/pieces.h"
 #include "backend/gpu/kernels/common/launch.h"
 #include "backend/gpu/kernels/common/step_rows.h"
 #include "backend/gpu/kernels/stream/residual.h"
 
 namespace moerun::gpu {
-
-// The query heads of a KV head that one block of decode attention serves.
-constexpr int kHeadsOfBlock = 8;
 
 struct AttentionBlock {
   int heads = 0;
@@ -25,16 +23,17 @@ struct AttentionBlock {
   DeviceNorm query_norm;  // The gains are null if there are no norms.
   DeviceNorm key_norm;
   LayerCache layout;
-  Bf16* cache = nullptr;  // [pages, kv_heads, {keys, values}, kPageTokens, head_size]
+  CacheType cache_type = CacheType::bf16;
+  std::uint8_t* cache = nullptr;  // [pages, kv_heads, {keys, values}], each as in pages.cuh.
 
   const int* page_tables = nullptr;  // [slots, table_stride]
   int table_stride = 0;
-  const Turn* turns =
-      nullptr;  // [rows, turn_stride], from this block's table on; null for no RoPE.
+  const Turn* turns = nullptr;  // [rows, turn_stride], from this block's table on; or null.
   int turn_stride = 0;
   const float* projected = nullptr;  // [rows, projected_heads(), head_size]: q, k, v and any gate.
   Bf16* queries = nullptr;           // [rows, heads, head_size]: after the norm and RoPE.
   Bf16* mixed = nullptr;             // [rows, heads, head_size]: the result.
+  float* partials = nullptr;         // [partials, heads, partial_floats()]
 
   [[nodiscard]] MOERUN_HOST_DEVICE int projected_heads() const {
     return (is_gated ? 2 : 1) * heads + 2 * kv_heads;
@@ -43,62 +42,68 @@ struct AttentionBlock {
   [[nodiscard]] MOERUN_HOST_DEVICE int blocks_of_group() const {
     return ceil_div(group(), kHeadsOfBlock);
   }
+  [[nodiscard]] int partial_floats() const { return head_size + 4; }
 };
 
-// The fewest positions that are worth a split of their own.
-constexpr int kSplitPositions = 128;
-
-// The most blocks of kHeadsOfBlock heads that are launched when positions are split.
-constexpr int kMaxSplitBlocks = 256;
-
-// Attention for runs of rows. If blocks split a row's positions, MergeSplits joins their results.
-struct AttentionRuns : AttentionBlock {
-  const RowRun* runs = nullptr;
-  float* partials = nullptr;  // [runs, heads, splits, head_size + 4]
-  int splits = 1;
-};
-
-// Norms, RoPE and the cache write. Blocks are [rows of a run, runs].
-struct PrepareHeads : AttentionRuns {
+// Norms, RoPE and the cache write. Blocks are [rows, parts of the query, key and value heads].
+struct PrepareHeads : AttentionBlock {
   static constexpr const char* kName = "prepare heads";
   static constexpr KernelSet kKernels = KernelSet::portable;
   static constexpr int kWarps = 8;
+  static constexpr int kWarpHeads = 3;
+
+  const StepRow* rows = nullptr;
 };
 
-// For runs of one row, which it prepares itself. Blocks are [splits, groups of query heads, runs].
-struct DecodeAttention : AttentionRuns {
+struct AttentionPieces : AttentionBlock {
+  const Piece* pieces = nullptr;
+};
+
+// For pieces of one row, which it prepares itself. Blocks are [groups of query heads, pieces].
+struct DecodeAttention : AttentionPieces {
   static constexpr const char* kName = "decode attention";
   static constexpr KernelSet kKernels = KernelSet::tensor;
+
+  int pages_ahead = 0;  // That a block brings into L2 before its inputs are ready.
 };
 
-// For prepared bands of up to kQueryBandRows. Blocks are [heads, bands].
-struct PrefillAttention : AttentionRuns {
-  static constexpr const char* kName = "prefill attention";
+// For prepared bands. Blocks are [KV heads, pieces].
+struct BandAttention : AttentionPieces {
+  static constexpr const char* kName = "band attention";
   static constexpr KernelSet kKernels = KernelSet::tensor;
-  static constexpr int kWarpRows = 16;
-  static constexpr int kThreads = kQueryBandRows / kWarpRows * kWarpLanes;
-
-  bool uses_wgmma = false;
+  static constexpr int kThreads = kBandQueries / 16 * kWarpLanes;
 };
 
-// For any prepared runs. Blocks are [heads, splits or else rows of a run, runs].
-struct PlainAttention : AttentionRuns {
+// The same for Hopper and a bf16 cache, with four more warps that only copy.
+struct WgmmaAttention : AttentionPieces {
+  static constexpr const char* kName = "wgmma attention";
+  static constexpr KernelSet kKernels = KernelSet::tensor;
+  static constexpr int kThreads = BandAttention::kThreads + 4 * kWarpLanes;
+};
+
+// For any prepared pieces. Blocks are [heads, rows of a piece, pieces].
+struct PlainAttention : AttentionPieces {
   static constexpr const char* kName = "plain attention";
   static constexpr KernelSet kKernels = KernelSet::portable;
   static constexpr int kThreads = 128;
 };
 
-// Blocks are [parts of a head, heads, runs]. One SM would take microseconds to read all splits.
-struct MergeSplits : AttentionRuns {
+// Blocks are [parts of a head, heads, split rows].
+struct MergeSplits : AttentionBlock {
   static constexpr const char* kName = "merge splits";
   static constexpr KernelSet kKernels = KernelSet::portable;
-  static constexpr int kColumns = 32;
   static constexpr int kWarps = 4;
+  // Of a block. One SM would take microseconds to read all the splits of a lone row's head.
+  static constexpr int kFewColumns = 32;
+  static constexpr int kManyColumns = 64;
+
+  const SplitRow* rows = nullptr;
 };
 
 void launch_kernel(Queue& queue, const PrepareHeads& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const DecodeAttention& job, const LaunchShape& shape);
-void launch_kernel(Queue& queue, const PrefillAttention& job, const LaunchShape& shape);
+void launch_kernel(Queue& queue, const BandAttention& job, const LaunchShape& shape);
+void launch_kernel(Queue& queue, const WgmmaAttention& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const PlainAttention& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const MergeSplits& job, const LaunchShape& shape);
 

@@ -1,6 +1,6 @@
 // Attention in plain f32, for decode and prefill alike. A block takes one head of one token, once
 // its keys and values are in the cache. Eight lanes share a position, and keep a running softmax
-// over those that they take. Scores are in units of log2.
+// over those that they take.
 #include "backend/gpu/kernels/attention/attention.cuh"
 
 namespace moerun::gpu {
@@ -12,17 +12,24 @@ constexpr int kTeams = kThreads / kTeamLanes;
 constexpr int kTeamPositions = kPageTokens / kTeams;  // Of each page.
 
 // A lane holds eight neighbouring elements of every 64 of a head.
-template <int kHeadSize>
+template <class Layout>
 class Team {
+  static constexpr int kHeadSize = Layout::kHeadSize;
   static constexpr int kFours = kHeadSize / kTeamLanes / 4;
   using Part = float4[kFours];
 
  public:
-  __device__ Team(const Bf16* query, float scale) : scale_(scale) { load(query, query_); }
+  __device__ Team(const Bf16* query, float scale) : scale_(scale) {
+#pragma unroll
+    for (int i = 0; i < kFours; i += 2) {
+      widen(query + element(i), query_ + i);
+    }
+  }
 
-  // `keys` is that of the page's position `first`. Only positions from `begin` to `last` count.
-  __device__ void attend(const Bf16* keys, int first, int begin, int last) {
-    const Bf16* rows[kTeamPositions];
+  // `keys` are those of the page that starts at `first`. Only positions from `begin` to `last`
+  // count.
+  __device__ void attend(const std::uint8_t* keys, int first, int begin, int last) {
+    int places[kTeamPositions];
     float scores[kTeamPositions];
     float top = top_;
 #pragma unroll
@@ -30,8 +37,8 @@ class Team {
       const int position = first + i * kTeams + threadIdx.x / kTeamLanes;
       // Other positions may hold another sequence's leavings, which may not be finite.
       const int seen = min(max(position, begin), last);
-      rows[i] = keys + (seen - first) * kHeadSize;
-      const float score = dot(rows[i]) * scale_;
+      places[i] = seen - first;
+      const float score = dot(keys, places[i]) * scale_;
       scores[i] = position == seen ? score : -INFINITY;
       top = fmaxf(top, scores[i]);
     }
@@ -44,7 +51,7 @@ class Team {
     }
 #pragma unroll
     for (int i = 0; i < kTeamPositions; ++i) {
-      add(fast_exp2(scores[i] - top), rows[i] + kPageTokens * kHeadSize);
+      add(fast_exp2(scores[i] - top), keys + Layout::kBytes, places[i]);
     }
   }
 
@@ -64,18 +71,31 @@ class Team {
     return four / 2 * 64 + threadIdx.x % kTeamLanes * 8 + four % 2 * 4;
   }
 
-  __device__ static void load(const Bf16* head, Part& part) {
+  __device__ static void widen(const void* vector, float4* fours) {
+    const uint4 pairs = *static_cast<const uint4*>(vector);
+    fours[0] = widen_four(pairs.x, pairs.y);
+    fours[1] = widen_four(pairs.z, pairs.w);
+  }
+
+  __device__ static void load(const std::uint8_t* page, int place, Part& part) {
 #pragma unroll
     for (int i = 0; i < kFours; i += 2) {
-      const uint4 pairs = *reinterpret_cast<const uint4*>(head + element(i));
-      part[i] = widen_four(pairs.x, pairs.y);
-      part[i + 1] = widen_four(pairs.z, pairs.w);
+      const std::uint8_t* vector = page + Layout::vector_offset(place, element(i) / 8);
+      if constexpr (Layout::kIsQuantized) {
+        const uint2 codes = *reinterpret_cast<const uint2*>(vector);
+        const float scale = from_bf16(*reinterpret_cast<const Bf16*>(
+            page + Layout::scale_offset(place, element(i) / kCacheGroup)));
+        part[i] = widen_codes(codes.x, scale);
+        part[i + 1] = widen_codes(codes.y, scale);
+      } else {
+        widen(vector, part + i);
+      }
     }
   }
 
-  __device__ float dot(const Bf16* stored) const {
+  __device__ float dot(const std::uint8_t* keys, int place) const {
     Part key;
-    load(stored, key);
+    load(keys, place, key);
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
@@ -84,9 +104,9 @@ class Team {
     return sum_lanes<1, kTeamLanes>(sum);
   }
 
-  __device__ void add(float weight, const Bf16* stored) {
+  __device__ void add(float weight, const std::uint8_t* values, int place) {
     Part value;
-    load(stored, value);
+    load(values, place, value);
     sum_ += weight;
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
@@ -101,28 +121,27 @@ class Team {
   float sum_ = 0;
 };
 
-template <int kHeadSize>
+template <class Layout>
 __global__ __launch_bounds__(kThreads) void attention_kernel(
     const __grid_constant__ PlainAttention job) {
+  constexpr int kHeadSize = Layout::kHeadSize;
   __shared__ StoredPartial<kHeadSize> of_teams[kTeams];
-  const RowRun run = job.runs[blockIdx.z];
+  const Piece piece = job.pieces[blockIdx.z];
   const int head = blockIdx.x;
-  const int split = job.splits > 1 ? blockIdx.y : 0;
-  const int place = job.splits > 1 ? 0 : blockIdx.y;
-  const int row = run.first_row + place;
-  const int position = run.first_position + place;
-  const int splits = splits_of(job, position);
-  if (place >= run.rows || split >= splits) {
+  const int place = blockIdx.y;
+  if (place >= piece.rows) {
     return;
   }
-  const int offset = (row * job.heads + head) * kHeadSize;
-  Team<kHeadSize> team(job.queries + offset, score_scale(job, position));
+  const int row = piece.first_row + place;
+  const int position = piece.first_position + place;
+  const int offset = head_offset(job, row, head);
+  Team<Layout> team(job.queries + offset, score_scale(job, position));
   const int begin = first_visible(job, position);
+  const PositionRange range = range_of<kPageTokens>(job, piece, position + 1);
 #pragma unroll 1
-  for (int page = begin / kPageTokens + split; page <= position / kPageTokens; page += splits) {
-    const int first = page * kPageTokens;
-    team.attend(cached_key<kHeadSize>(job, run.slot, head / job.group(), first), first, begin,
-                position);
+  for (int first = max(range.begin, begin - begin % kPageTokens); first < range.end;
+       first += kPageTokens) {
+    team.attend(Layout::keys(job, piece.slot, head / job.group(), first), first, begin, position);
   }
   team.store(of_teams[threadIdx.x / kTeamLanes]);
   __syncthreads();
@@ -131,14 +150,14 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
   if (column >= kHeadSize) {
     return;
   }
-  const float sink = job.sinks == nullptr || split > 0 ? -INFINITY : job.sinks[head] * kLog2E;
-  const MergedFour merged = merge_partials(of_teams, column, sink);
-  if (job.splits == 1) {
-    const float4 gate = gate_of<kHeadSize>(job, row, head, column);
+  if (piece.splits == 1) {
+    const MergedFour merged = merge_partials(of_teams, column, sink_of(job, head));
+    const float4 gate = gate_of(job, row, head, column);
     store_rounded(job.mixed + offset + column, merged.weighted * gate * __fdividef(1, merged.sum));
     return;
   }
-  StoredPartial<kHeadSize>& own = partials_of<kHeadSize>(job, blockIdx.z, head)[split];
+  const MergedFour merged = merge_partials(of_teams, column);
+  StoredPartial<kHeadSize>& own = partial_of<kHeadSize>(job, piece, place, head);
   *reinterpret_cast<float4*>(own.weighted + column) = merged.weighted;
   if (column == 0) {
     own.top = merged.top;
@@ -149,9 +168,8 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
 }  // namespace
 
 void launch_kernel(Queue& queue, const PlainAttention& job, const LaunchShape& shape) {
-  with_head_size(job.head_size, [&](auto size) {
-    queue.launch(attention_kernel<decltype(size)::value>, shape, job);
-  });
+  with_layout(job,
+              [&]<class Layout>(Layout) { queue.launch(attention_kernel<Layout>, shape, job); });
 }
 
 }  // namespace moerun::gpu

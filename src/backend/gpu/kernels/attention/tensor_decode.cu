@@ -1,19 +1,57 @@
 // Norms, RoPE, the cache write and attention for one new token of a sequence. A block reads a KV
 // head once for up to eight query heads: they are the eight columns of the tensor cores' product,
 // and 16 positions are its rows. Cached keys and values go straight into registers, the first of
-// them before the kernel waits. Scores are in units of log2.
-#include "backend/gpu/kernels/attention/attention.cuh"
+// them before the kernel waits.
+#include "backend/gpu/kernels/attention/head.cuh"
 #include "backend/gpu/kernels/common/ptx.cuh"
+#include "backend/gpu/kernels/common/sm90.cuh"
 
 namespace moerun::gpu {
 namespace {
 
 constexpr int kWarps = kHeadsOfBlock;  // Each also prepares and finishes one query head.
-constexpr int kSpan = 16;              // Positions of one product.
+constexpr int kProductPositions = 16;
 
-// The spans that a warp has in flight: 8 KB or more.
-template <int kHeadSize>
-constexpr int kSpansOfRound = kHeadSize == 64 ? 2 : 1;
+// A lane's part of one cached head: every kStep-th vector, from one of the first kStep on.
+template <class Layout, int kStep>
+class CachedVectors {
+ public:
+  static constexpr int kCount = Layout::kHeadSize / 8 / kStep;
+
+  // A position that is not seen may hold another sequence's leavings, and gives zeros.
+  __device__ void load(const std::uint8_t* page, int place, unsigned first, bool is_seen) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const std::uint8_t* from = page + Layout::vector_offset(place, first + i * kStep);
+      stored_[i] = is_seen ? __ldcg(reinterpret_cast<const Stored*>(from)) : Stored{};
+    }
+    if constexpr (Layout::kIsQuantized) {
+      const std::uint8_t* from = page + Layout::scale_offset(place, 0);
+      scales_ = is_seen ? __ldcg(reinterpret_cast<const Scales*>(from)) : Scales{};
+    }
+  }
+
+  __device__ uint4 pairs(int i, unsigned first) const {
+    if constexpr (Layout::kIsQuantized) {
+      const std::uint32_t of_sheet =
+          reinterpret_cast<const std::uint32_t*>(&scales_)[i * kStep / kSheetVectors];
+      const bool is_second = (first + i * kStep) % kSheetVectors >= kCacheGroup / 8;
+      return widen_codes_to_pairs(stored_[i],
+                                  __byte_perm(of_sheet, 0, is_second ? 0x3232 : 0x1010));
+    } else {
+      return stored_[i];
+    }
+  }
+
+ private:
+  using Stored = std::conditional_t<Layout::kIsQuantized, uint2, uint4>;
+  // A word for each sheet.
+  using Scales = std::conditional_t<Layout::kSheets == 1, std::uint32_t,
+                                    std::conditional_t<Layout::kSheets == 2, uint2, uint4>>;
+
+  Stored stored_[kCount];
+  Scales scales_;
+};
 
 // A StoredPartial, across a warp.
 template <int kHeadSize>
@@ -22,94 +60,88 @@ struct Partial {
   float top = kNoScore;
   float sum = 0;
 
-  // Adds the partials of a block's warps, loading all before it uses any.
-  __device__ void merge(const StoredPartial<kHeadSize> (&stored)[kWarps][kHeadsOfBlock], int head) {
-    Partial parts[kWarps];
-    float new_top = top;
+  // It loads all before it uses any.
+  template <int kCount>
+  __device__ static Partial merge(const StoredPartial<kHeadSize> (&stored)[kCount][kHeadsOfBlock],
+                                  int head) {
+    Partial parts[kCount];
+    Partial merged;
 #pragma unroll
-    for (int i = 0; i < kWarps; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       const StoredPartial<kHeadSize>& part = stored[i][head];
       parts[i] = {Head<kHeadSize>::load(part.weighted), part.top, part.sum};
-      new_top = fmaxf(new_top, parts[i].top);
+      merged.top = fmaxf(merged.top, parts[i].top);
     }
-    raise_top(new_top);
 #pragma unroll
     for (const Partial& part : parts) {
-      const float weight = fast_exp2(part.top - top);
-      weighted.add(weight, part.weighted);
-      sum += weight * part.sum;
+      const float weight = fast_exp2(part.top - merged.top);
+      merged.weighted.add(weight, part.weighted);
+      merged.sum += weight * part.sum;
     }
+    return merged;
   }
 
-  __device__ void raise_top(float new_top) {
-    const float factor = fast_exp2(top - new_top);
-    weighted.scale(factor);
-    sum *= factor;
-    top = new_top;
-  }
-
-  __device__ void add_sink(float logit) {
-    raise_top(fmaxf(top, logit));
-    sum += fast_exp2(logit - top);
+  __device__ void store(StoredPartial<kHeadSize>& out) const {
+    weighted.store(out.weighted);
+    if (lane_index() == 0) {
+      out.top = top;
+      out.sum = sum;
+    }
   }
 };
 
 // One warp's pass over cached positions. Lane 4g + t keeps the state of heads 2t and 2t + 1. The
-// order of a head's elements within a product is free, so every load is 16 bytes.
-template <int kHeadSize>
+// order of a head's elements within a product is free, so lanes load whole vectors.
+template <class Layout>
 class CacheReader {
-  static constexpr int kSpans = kSpansOfRound<kHeadSize>;
-  static constexpr int kKeyVectors = kHeadSize / 32;  // Of a position, for each lane.
-  static constexpr int kValueVectors = kHeadSize / 64;
+  static constexpr int kHeadSize = Layout::kHeadSize;
+  // A warp has 8 KB or more in flight.
+  static constexpr int kProducts = std::max(1, (Layout::kIsQuantized ? 256 : 128) / kHeadSize);
+  using Key = CachedVectors<Layout, 4>;
+  using Value = CachedVectors<Layout, 8>;
 
  public:
-  static constexpr int kPositions = kSpans * kSpan;
+  static constexpr int kPositions = kProducts * kProductPositions;
 
   // Reads positions from `begin` up to, but not including, `end`.
   __device__ CacheReader(int begin, int end) : begin_(begin), end_(end) {}
 
-  // `keys` is the cached key of position `first`, a multiple of kPositions.
-  __device__ void load_keys(const Bf16* keys, int first) {
+  // `keys` are those of the page with position `first`, a multiple of kPositions.
+  __device__ void load_keys(const std::uint8_t* keys, unsigned first) {
 #pragma unroll
-    for (int i = 0; i < 2 * kSpans; ++i) {
+    for (int i = 0; i < 2 * kProducts; ++i) {
       const int offset = 8 * i + lane_index() / 4;
-#pragma unroll
-      for (int v = 0; v < kKeyVectors; ++v) {
-        keys_[i][v] = load(keys, first, offset, 4 * v + lane_index() % 4);
-      }
+      keys_[i].load(keys, place_of(first) + offset, lane_index() % 4, sees(first + offset));
     }
   }
 
-  __device__ void load_values(const Bf16* keys, int first) {
+  __device__ void load_values(const std::uint8_t* keys, unsigned first) {
 #pragma unroll
-    for (int i = 0; i < 4 * kSpans; ++i) {
+    for (int i = 0; i < 4 * kProducts; ++i) {
       const int offset = 8 * (i / 2) + 2 * (lane_index() % 4) + i % 2;
-#pragma unroll
-      for (int v = 0; v < kValueVectors; ++v) {
-        values_[i][v] =
-            load(keys + kPageTokens * kHeadSize, first, offset, 8 * v + lane_index() / 4);
-      }
+      values_[i].load(keys + Layout::kBytes, place_of(first) + offset, lane_index() / 4,
+                      sees(first + offset));
     }
   }
 
   // Turns the loaded keys into probabilities. `query` is that of head g, in shared memory.
   __device__ void score(const Bf16* query, float scale, int first) {
-    float scores[kSpans][4] = {};
-    float odd_steps[kSpans][4] = {};
+    float scores[kProducts][4] = {};
+    float odd_steps[kProducts][4] = {};
 #pragma unroll
-    for (int v = 0; v < kKeyVectors; ++v) {
+    for (int v = 0; v < Key::kCount; ++v) {
       const uint4 q = reinterpret_cast<const uint4*>(query)[4 * v + lane_index() % 4];
 #pragma unroll
-      for (int span = 0; span < kSpans; ++span) {
-        const uint4 upper = keys_[2 * span][v];
-        const uint4 lower = keys_[2 * span + 1][v];
-        mma(scores[span], {upper.x, lower.x, upper.y, lower.y}, q.x, q.y);
-        mma(odd_steps[span], {upper.z, lower.z, upper.w, lower.w}, q.z, q.w);
+      for (int product = 0; product < kProducts; ++product) {
+        const uint4 upper = keys_[2 * product].pairs(v, lane_index() % 4);
+        const uint4 lower = keys_[2 * product + 1].pairs(v, lane_index() % 4);
+        mma(scores[product], {upper.x, lower.x, upper.y, lower.y}, q.x, q.y);
+        mma(odd_steps[product], {upper.z, lower.z, upper.w, lower.w}, q.z, q.w);
       }
     }
     float tops[2] = {tops_[0], tops_[1]};
 #pragma unroll
-    for (int i = 0; i < 4 * kSpans; ++i) {
+    for (int i = 0; i < 4 * kProducts; ++i) {
       float& score = scores[i / 4][i % 4];
       const bool seen = sees(first + 8 * (i / 2) + lane_index() / 4);
       score = seen ? (score + odd_steps[i / 4][i % 4]) * scale : -INFINITY;
@@ -127,7 +159,7 @@ class CacheReader {
       }
     }
 #pragma unroll
-    for (int i = 0; i < 2 * kSpans; ++i) {
+    for (int i = 0; i < 2 * kProducts; ++i) {
       const float even = fast_exp2(scores[i / 2][2 * (i % 2)] - tops_[0]);
       const float odd = fast_exp2(scores[i / 2][2 * (i % 2) + 1] - tops_[1]);
       sums_[0] += even;
@@ -139,16 +171,17 @@ class CacheReader {
   // Product 4v + w has element 64v + 8g + 2w of the head in row g, and the next in row g + 8.
   __device__ void add_values() {
 #pragma unroll
-    for (int span = 0; span < kSpans; ++span) {
+    for (int product = 0; product < kProducts; ++product) {
 #pragma unroll
       for (int i = 0; i < kHeadSize / 16; ++i) {
         const auto word = [&](int position) {
-          return (&values_[4 * span + position][i / 4].x)[i % 4];
+          const uint4 vector = values_[4 * product + position].pairs(i / 4, lane_index() / 4);
+          return (&vector.x)[i % 4];
         };
         const std::uint32_t a[4] = {
             __byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
             __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
-        mma(weighted_[i], a, probabilities_[2 * span], probabilities_[2 * span + 1]);
+        mma(weighted_[i], a, probabilities_[2 * product], probabilities_[2 * product + 1]);
       }
     }
   }
@@ -174,16 +207,15 @@ class CacheReader {
  private:
   __device__ bool sees(int position) const { return position >= begin_ && position < end_; }
 
-  __device__ uint4 load(const Bf16* rows, int first, int offset, int vector) const {
-    const auto* row = reinterpret_cast<const uint4*>(rows + offset * kHeadSize);
-    return sees(first + offset) ? __ldcg(row + vector) : uint4{};
+  __device__ static int place_of(unsigned first) {
+    return first % kPageTokens / kPositions * kPositions;
   }
 
   int begin_;
   int end_;
-  uint4 keys_[2 * kSpans][kKeyVectors];
-  uint4 values_[4 * kSpans][kValueVectors];
-  std::uint32_t probabilities_[2 * kSpans];
+  Key keys_[2 * kProducts];
+  Value values_[4 * kProducts];
+  std::uint32_t probabilities_[2 * kProducts];
   float weighted_[kHeadSize / 16][4] = {};
   float tops_[2] = {kNoScore, kNoScore};
   float sums_[2] = {};
@@ -191,55 +223,59 @@ class CacheReader {
 
 template <int kHeadSize>
 struct SharedMemory {
-  Bf16 queries[kHeadsOfBlock][kHeadSize + 32];  // Padded against bank conflicts.
-  StoredPartial<kHeadSize> partials[kWarps][kHeadsOfBlock];
+  Bf16 queries[kHeadsOfBlock][kHeadSize + 32];                   // Padded against bank conflicts.
+  StoredPartial<kHeadSize> partials[kWarps + 1][kHeadsOfBlock];  // The last is the new token's.
+  float gates[kHeadsOfBlock][kHeadSize];
 };
 
-template <int kHeadSize>
+template <class Layout>
 __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
     const __grid_constant__ DecodeAttention job) {
-  using Reader = CacheReader<kHeadSize>;
+  constexpr int kHeadSize = Layout::kHeadSize;
+  using Reader = CacheReader<Layout>;
   using Vector = Head<kHeadSize>;
+  constexpr int kRoundPositions = kWarps * Reader::kPositions;
   auto& shared = *dynamic_shared<SharedMemory<kHeadSize>>();
-  const int warp = warp_index();
-  const int split = blockIdx.x;
-  const RowRun row = job.runs[blockIdx.z];
-  const int position = row.first_position;
-  const int begin = first_visible(job, position);
-  const int aligned_begin = begin / Reader::kPositions * Reader::kPositions;
-  const int splits = splits_of(job, position);
-  if (split >= splits) {
+  const Piece piece = job.pieces[blockIdx.y];
+  if (piece.rows == 0) {
     return;
   }
-  const int kv_head = blockIdx.y / job.blocks_of_group();
-  const int place_in_group = blockIdx.y % job.blocks_of_group() * kHeadsOfBlock + warp;
+  const int warp = warp_index();
+  const int row = piece.first_row;
+  const int position = piece.first_position;
+  const int kv_head = blockIdx.x / job.blocks_of_group();
+  const int place_in_group = blockIdx.x % job.blocks_of_group() * kHeadsOfBlock + warp;
   const int head = kv_head * job.group() + min(place_in_group, job.group() - 1);
   const auto keys_at = [&](int wanted) {
-    return cached_key<kHeadSize>(job, row.slot, kv_head, min(wanted, position));
+    return Layout::keys(job, piece.slot, kv_head, min(wanted, position));
   };
 
-  Reader reader(begin, position);
-  const int stride = splits * kWarps * Reader::kPositions;
-  int first = aligned_begin + (split * kWarps + warp) * Reader::kPositions;
-  const Bf16* keys = keys_at(first);
-  Bf16* new_key = keys_at(position);
+  // Before the wait: the first round's keys and values, and some more pages into L2.
+  const PositionRange range = range_of<Reader::kPositions>(job, piece, position);
+  Reader reader(first_visible(job, position), range.end);
+  int first = range.begin + warp * Reader::kPositions;
+  const std::uint8_t* keys = keys_at(first);
+  std::uint8_t* new_keys = keys_at(position);
   reader.load_keys(keys, first);
   reader.load_values(keys, first);
-  keys = keys_at(first + stride);
+  keys = keys_at(first + kRoundPositions);
+  const int ahead = range.begin + kRoundPositions + threadIdx.x * kPageTokens;
+  if (threadIdx.x < job.pages_ahead && ahead < range.end) {
+    prefetch_to_l2(keys_at(ahead), 2 * Layout::kBytes);
+  }
   const Vector query_gain = Vector::gain_of(job.query_norm);
   const Vector key_gain = Vector::gain_of(job.key_norm);
-  const float sink = job.sinks == nullptr ? -INFINITY : job.sinks[head] * kLog2E;
+  const float sink = sink_of(job, head);
   const float scale = score_scale(job, position);
   start_next_kernel();
   wait_for_inputs();
 
-  Vector query = Vector::of_row(job, row.first_row, head);
-  Vector key = Vector::of_row(job, row.first_row, job.heads + kv_head);
-  const Vector value = Vector::of_row(job, row.first_row, job.heads + job.kv_heads + kv_head);
-  const Vector gate = job.is_gated
-                          ? Vector::of_row(job, row.first_row, job.heads + 2 * job.kv_heads + head)
-                          : Vector{};
-  const auto rotation = Vector::rotation_of(job, row.first_row);
+  // The new token's heads.
+  Vector query = Vector::of_row(job, row, head);
+  Vector key = Vector::of_row(job, row, job.heads + kv_head);
+  Vector value = Vector::of_row(job, row, job.heads + job.kv_heads + kv_head);
+  const Vector gates = job.is_gated ? Vector::load(gates_of(job, row, head)) : Vector{};
+  const auto rotation = Vector::rotation_of(job, row);
   if (job.query_norm.gain != nullptr) {
     query.normalize(query_gain, job.query_norm.epsilon);
     key.normalize(key_gain, job.key_norm.epsilon);
@@ -249,58 +285,59 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
   query.store(shared.queries[warp]);
   __syncthreads();
 
-  // The new token and the sink never pass through the cache: they start the first split's result.
-  Partial<kHeadSize> result;
-  if (split == 0) {
-    result = {value, query.dot(key) * scale, 1};
-    result.add_sink(sink);
+  // That token does not pass through the cache: it joins the first split's result.
+  Partial<kHeadSize> newest;
+  if (piece.split == 0) {
     if (place_in_group == 0) {
-      key.store(new_key);
-      value.store(new_key + kPageTokens * kHeadSize);
+      key.template store_in<Layout>(new_keys, position % kPageTokens);
+      value.template store_in<Layout>(new_keys + Layout::kBytes, position % kPageTokens);
     }
+    key.template round_for<Layout>();
+    value.template round_for<Layout>();
+    newest = {value, query.dot(key) * scale, 1};
   }
+  newest.store(shared.partials[kWarps][warp]);
+  gates.store(shared.gates[warp]);
+
+  // The cached positions, which the warps take in turns.
 #pragma unroll 1
-  for (; first < position; first += stride) {
-    const Bf16* keys_after_next = keys_at(first + 2 * stride);
+  for (; first < range.end; first += kRoundPositions) {
+    const std::uint8_t* keys_after_next = keys_at(first + 2 * kRoundPositions);
     reader.score(shared.queries[lane_index() / 4], scale, first);
-    reader.load_keys(keys, first + stride);
+    reader.load_keys(keys, first + kRoundPositions);
     reader.add_values();
-    reader.load_values(keys, first + stride);
+    reader.load_values(keys, first + kRoundPositions);
     keys = keys_after_next;
   }
   reader.store(shared.partials[warp]);
   __syncthreads();
-  result.merge(shared.partials, warp);
 
+  // Each warp ends one query head.
+  Partial<kHeadSize> result = Partial<kHeadSize>::merge(shared.partials, warp);
   if (place_in_group >= job.group()) {
     return;
   }
-  if (job.splits > 1) {
-    StoredPartial<kHeadSize>& own = partials_of<kHeadSize>(job, blockIdx.z, head)[split];
-    result.weighted.store(own.weighted);
-    if (lane_index() == 0) {
-      own.top = result.top;
-      own.sum = result.sum;
-    }
+  if (piece.splits > 1) {
+    result.store(partial_of<kHeadSize>(job, piece, 0, head));
     return;
   }
-  result.weighted.scale(__fdividef(1, result.sum));
+  result.weighted.scale(__fdividef(1, result.sum + fast_exp2(sink - result.top)));
   if (job.is_gated) {
+    const Vector gate = Vector::load(shared.gates[warp]);
 #pragma unroll
     for (int i = 0; i < Vector::kValues; ++i) {
       result.weighted.values[i] *= sigmoid(gate.values[i]);
     }
   }
-  result.weighted.store(job.mixed + (row.first_row * job.heads + head) * kHeadSize);
+  result.weighted.store(job.mixed + head_offset(job, row, head));
 }
 
 }  // namespace
 
 void launch_kernel(Queue& queue, const DecodeAttention& job, const LaunchShape& shape) {
-  with_head_size(job.head_size, [&](auto size) {
-    constexpr int kHeadSize = decltype(size)::value;
-    queue.launch(decode_attention_kernel<kHeadSize>,
-                 {shape.blocks, shape.threads, sizeof(SharedMemory<kHeadSize>)}, job);
+  with_layout(job, [&]<class Layout>(Layout) {
+    queue.launch(decode_attention_kernel<Layout>,
+                 {shape.blocks, shape.threads, sizeof(SharedMemory<Layout::kHeadSize>)}, job);
   });
 }
 

@@ -138,6 +138,12 @@ __device__ inline float fast_exp2(float x) {
   return out;
 }
 
+__device__ inline float fast_reciprocal(float x) {
+  float out = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(out) : "f"(x));
+  return out;
+}
+
 __device__ inline std::uint32_t pack_bf16(float low, float high) {
   std::uint32_t pair = 0;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -153,6 +159,19 @@ __device__ inline void store_once(float4* to, float4 value) {
   asm("st.global.cs.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(value.x), "f"(value.y),
       "f"(value.z), "f"(value.w)
       : "memory");
+}
+
+// With no branch, so that the compiler can interleave the work for many such stores.
+__device__ inline void store_if(bool stores, std::uint32_t* to, std::uint32_t value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(int{stores}),
+      "l"(to), "r"(value));
+}
+
+__device__ inline void store_if(bool stores, float2* to, float2 value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(
+                   int{stores}),
+               "l"(to), "f"(value.x), "f"(value.y));
 }
 
 using SharedAddress = std::uint32_t;
@@ -215,6 +234,10 @@ __device__ inline float fast_exp2(float x) {
   return exp2f(x);
 }
 
+__device__ inline float fast_reciprocal(float x) {
+  return __fdividef(1, x);
+}
+
 __device__ inline std::uint32_t pack_bf16(float low, float high) {
   return to_bf16(low) | static_cast<std::uint32_t>(to_bf16(high)) << 16;
 }
@@ -225,6 +248,13 @@ __device__ inline float4 load_once(const float4* from) {
 
 __device__ inline void store_once(float4* to, float4 value) {
   *to = value;
+}
+
+template <class T>
+__device__ inline void store_if(bool stores, T* to, T value) {
+  if (stores) {
+    *to = value;
+  }
 }
 
 using SharedAddress = void*;
@@ -256,6 +286,11 @@ __device__ inline void start_next_kernel() {
 
 __device__ inline void wait_for_inputs() {
   MOERUN_SM90_ASM("griddepcontrol.wait;" :: : "memory");
+}
+
+// Lets a bulk copy read what this thread has written to device memory. A barrier must follow.
+__device__ inline void publish_to_bulk_copies() {
+  MOERUN_SM90_ASM("fence.proxy.async.global;" :: : "memory");
 }
 
 __device__ inline void wait_then_start_next() {

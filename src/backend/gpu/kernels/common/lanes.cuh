@@ -14,7 +14,7 @@ __device__ inline int warp_index() {
 }
 
 __device__ inline float sigmoid(float x) {
-  return __fdividef(1, 1 + fast_exp2(-kLog2E * x));
+  return fast_reciprocal(1 + fast_exp2(-kLog2E * x));
 }
 
 __device__ inline float silu(float x) {
@@ -31,6 +31,12 @@ __device__ inline float low_half(std::uint32_t pair) {
 
 __device__ inline float high_half(std::uint32_t pair) {
   return __uint_as_float(pair & 0xffff0000U);
+}
+
+// Where 16-byte vector `vector` of a row of 128 bytes lies, so that eight rows of one column fall
+// in different banks. This is also wgmma's 128-byte swizzle.
+__device__ inline int swizzled_offset(int row, int vector) {
+  return row * 128 + ((vector ^ (row & 7)) * 16);
 }
 
 // An unsigned integer that orders as the float does, with both zeros alike.

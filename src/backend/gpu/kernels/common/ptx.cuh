@@ -27,10 +27,18 @@ __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Where 16-byte vector `vector` of a row of 128 bytes lies, so that eight rows of one column fall
-// in different banks. This is also wgmma's 128-byte swizzle.
-__device__ inline int swizzled_offset(int row, int vector) {
-  return row * 128 + ((vector ^ (row % 8)) * 16);
+// Whether any lane of the warp says so.
+__device__ inline bool any_lane(bool says) {
+  return __any_sync(kAllLanes, says) != 0;
+}
+
+// Barriers 1 to 15 join so many of a block's threads. Some of those may arrive without waiting.
+__device__ inline void meet_at(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ inline void pass_by(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // sums[16, 8] += a[16, 16] b[16, 8], in bf16 with f32 sums.

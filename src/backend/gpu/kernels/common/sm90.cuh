@@ -5,10 +5,26 @@
 
 namespace moerun::gpu {
 
-// A barrier in shared memory flips its parity each time that a copy ends.
-__device__ inline void start_barrier(std::uint32_t barrier) {
-  MOERUN_SM90_ASM("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory");
+// A barrier in shared memory flips its parity once it has had so many arrivals, and the bytes that
+// they announced. A new one counts as having flipped from parity 1.
+__device__ inline void start_barrier(std::uint32_t barrier, int arrivals = 1) {
+  MOERUN_SM90_ASM("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
   MOERUN_SM90_ASM("fence.proxy.async.shared::cta;" :: : "memory");
+}
+
+__device__ inline void arrive_at(std::uint32_t barrier) {
+  MOERUN_SM90_ASM("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// An arrival once this thread's copy_async so far have ended.
+__device__ inline void arrive_after_copies(std::uint32_t barrier) {
+  MOERUN_SM90_ASM("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// An arrival that announces what copy_bulk will bring.
+__device__ inline void expect_bytes(std::uint32_t barrier, int bytes) {
+  MOERUN_SM90_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
+                  "r"(bytes) : "memory");
 }
 
 // On sm_120 a copy to the cluster's memory compiles to a call into the driver. The block's own
@@ -19,8 +35,16 @@ __device__ inline void start_barrier(std::uint32_t barrier) {
 #define MOERUN_BULK_DESTINATION "shared::cluster"
 #endif
 
-// For weights that are read once, and so should leave L2 before activations and the cache do.
-// copy_async takes no such hint, because ptxas 13.0 turns some of those into illegal instructions.
+__device__ inline void copy_bulk(std::uint32_t to, const void* from, int bytes,
+                                 std::uint32_t barrier) {
+  MOERUN_SM90_ASM("cp.async.bulk." MOERUN_BULK_DESTINATION
+                  ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+                  "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
+// With its own arrival. For weights that are read once, and so should leave L2 before activations
+// and the cache do. copy_async takes no such hint, because ptxas 13.0 turns some of those into
+// illegal instructions.
 __device__ inline void copy_bulk_once(std::uint32_t to, const void* from, int bytes,
                                       std::uint32_t barrier) {
   MOERUN_SM90_ASM(
@@ -35,6 +59,10 @@ __device__ inline void copy_bulk_once(std::uint32_t to, const void* from, int by
 // Both the address and the size are multiples of 16 bytes.
 __device__ inline void prefetch_to_l2(const void* from, int bytes) {
   MOERUN_SM90_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+__device__ inline void sleep_for(unsigned nanoseconds) {
+  MOERUN_SM90_ASM("nanosleep.u32 %0;" ::"r"(nanoseconds));
 }
 
 __device__ inline void wait_for_barrier(std::uint32_t barrier, int parity) {

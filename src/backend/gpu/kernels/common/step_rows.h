@@ -12,10 +12,17 @@ struct alignas(16) StepRow {
   int index = 0;  // Of this row in the step.
 };
 
-// A block attends to this many positions in less time than it takes to merge splits.
-constexpr int kShallowPositions = 256;
+// What the sampler knows of a row, beside its StepRow. A sequence's sampled rows are neighbours.
+struct alignas(16) Draw {
+  int drafts_before = 0;  // The rows of its sequence before it, and so the drafts up to its own.
+  int drafts_after = 0;
+  int mask = -1;            // Its index among the step's masks, if it has one.
+  int simulated_kept = -1;  // If set, as in StepSequence.
+};
 
-constexpr int kQueryBandRows = 128;
+// The kernels of decode take a sequence that has up to this many rows in a step. A longer one is
+// scanned in legs.
+constexpr int kShortRows = 8;
 constexpr int kLegRows = 32;
 
 // Consecutive rows of one sequence.
@@ -27,6 +34,8 @@ struct alignas(16) RowRun {
   int rows_before = 0;  // Of the same sequence, in this step.
   int rows_after = 0;
   int first_leg = 0;  // The sequence's, among the step's legs.
+  int drafts = 0;     // Of the rows. A state is stored as it is before them.
+  int replays = 0;    // Kept drafts of the step before, which the stored state has yet to take.
 };
 
 }  // namespace moerun::gpu

@@ -8,42 +8,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kSynthesisBlocks = 1024;
 
-// A lane's two rows within one tile. Outside the stored matrix every part reads as zero.
-struct TileSource {
-  Format format;
-  RowBuffers rows[2];
-  int first_column;
-  int columns;
-
-  __device__ bool holds(int row, int column) const {
-    return rows[row].codes != nullptr && first_column + column < columns;
-  }
-  __device__ int group(int column) const { return (first_column + column) / format.group; }
-
-  // Floats are given as the bits of a bf16.
-  __device__ __attribute__((noinline)) std::uint32_t code(int row, int column) const {
-    if (!holds(row, column)) {
-      return 0;
-    }
-    if (format.encoding == Encoding::floats) {
-      return to_bf16(read_float(format.type, rows[row].codes, first_column + column));
-    }
-    const int bit = (first_column + column) * format.bits;
-    const std::uint8_t* codes = rows[row].codes;
-    const int window = codes[bit / 8] | codes[(bit + format.bits - 1) / 8] << 8;
-    return window >> (bit % 8) & ((1 << format.bits) - 1);
-  }
-  __device__ float scale(int row, int column) const {
-    return holds(row, column) ? read_float(format.type, rows[row].scales, group(column)) : 0;
-  }
-  __device__ float bias(int row, int column) const {
-    return holds(row, column) ? read_float(format.type, rows[row].biases, group(column)) : 0;
-  }
-  __device__ int scale_byte(int row, int column) const {
-    return holds(row, column) ? rows[row].scales[group(column)] : 0;
-  }
-};
-
 __device__ RowBuffers stored_row(const Repack& job, int expert, int packed_row) {
   const bool alternates = job.second.codes != nullptr;
   const int row = alternates ? packed_row / 2 : packed_row;
@@ -51,29 +15,36 @@ __device__ RowBuffers stored_row(const Repack& job, int expert, int packed_row) 
     return {};
   }
   const RowBuffers all = alternates && packed_row % 2 == 1 ? job.second : job.first;
-  const std::int64_t index = static_cast<std::int64_t>(expert) * job.rows + row;
-  return {all.codes + index * job.format.code_bytes(job.columns),
-          all.scales + index * job.format.scale_bytes(job.columns),
-          all.biases + index * job.format.bias_bytes(job.columns)};
+  return job.format.skip_rows(all, static_cast<std::int64_t>(expert) * job.rows + row, job.columns);
 }
 
 // A block packs a strip.
 template <class Decoder>
 __global__ void repack_kernel(Repack job) {
   wait_for_inputs();
-  const int strip = blockIdx.x;
-  const int expert = blockIdx.y;
-  const int row = strip * kStripRows + lane_index() / 4 * 2;
-  const int source_tiles = ceil_div(job.columns, kTileColumns);
-  const std::int64_t bytes = Decoder::bytes(job.format);
-  std::uint8_t* tiles = job.tiles + expert * job.expert_stride + bytes * strip * job.strip_tiles;
-  TileSource source{
-      job.format, {stored_row(job, expert, row), stored_row(job, expert, row + 1)}, 0, job.columns};
-  for (int tile = warp_index(); tile < source_tiles; tile += kThreads / kWarpLanes) {
+  const PackedPlace& place = job.place;
+  const int row = blockIdx.x * kStripRows + lane_index() / 4 * 2;
+  const int strip = (place.first_strip + blockIdx.x) % place.expert_strips;
+  const int first_expert = blockIdx.y + (place.first_strip + blockIdx.x) / place.expert_strips;
+  TileSource source{job.format,
+                    {stored_row(job, blockIdx.y, row), stored_row(job, blockIdx.y, row + 1)},
+                    0,
+                    job.columns};
+  for (int tile = warp_index(); tile < ceil_div(job.columns, kTileColumns);
+       tile += kThreads / kWarpLanes) {
+    const std::int64_t expert = first_expert + tile / place.strip_tiles;
+    const int own = tile % place.strip_tiles;
     source.first_column = tile * kTileColumns;
-    const std::int64_t place =
-        tile / job.strip_tiles * job.expert_stride + tile % job.strip_tiles * bytes;
-    Decoder::pack(source, job.format, tiles + place);
+    Decoder::pack(source, place.format,
+                  place.tiles + (expert - place.first_expert) * place.expert_stride +
+                      std::int64_t{strip} * place.format.bytes_of(place.strip_tiles),
+                  own);
+    if (own == 0 && place.format.has_row_scales && lane_index() % 4 < 2) {
+      const RowBuffers& stored = source.rows[lane_index() % 2];
+      place.row_scales[(expert * place.expert_strips + strip) * kStripRows + row % kStripRows +
+                       lane_index() % 2] =
+          stored.codes == nullptr ? 0 : read_float(FloatType::f32, stored.row_scales, 0);
+    }
   }
 }
 
@@ -95,8 +66,8 @@ __global__ void synthesis_kernel(Synthesis job) {
 }  // namespace
 
 void launch_repack(Queue& queue, const Repack& repack) {
-  with_decoder(repack.format, [&]<class Decoder>(Decoder) {
-    queue.launch(repack_kernel<Decoder>, {{repack.strips, repack.experts}, kThreads}, repack);
+  with_decoder(repack.place.format, [&]<class Decoder>(Decoder) {
+    queue.launch(repack_kernel<Decoder>, {{repack.place.strips, repack.experts}, kThreads}, repack);
   });
 }
 

@@ -15,10 +15,8 @@ struct Repack {
   int experts = 0;
   int rows = 0;
   int columns = 0;
-  int strips = 0;       // To write for each expert. Rows past the source's become zeros.
-  int strip_tiles = 0;  // Columns past this many tiles continue in the next expert.
-  std::uint8_t* tiles = nullptr;
-  std::int64_t expert_stride = 0;  // Of `tiles`, in bytes.
+  PackedPlace
+      place;  // Its strips are written for each expert. Rows past the source's become zeros.
 };
 
 void launch_repack(Queue& queue, const Repack& repack);

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "backend/gpu/kernels/common/fours.cuh"
-#include "backend/gpu/kernels/products/activation.cuh"
-#include "backend/gpu/kernels/products/product.h"
+#include "backend/gpu/kernels/products/product.cuh"
 #include "backend/gpu/runtime.h"
 
 namespace moerun::gpu {
@@ -72,7 +71,7 @@ __device__ inline int input_row_of(const Product& job, int row) {
 
 // A band's rows, in shared memory.
 template <int kBandRows>
-struct BandRows {
+struct alignas(8) BandRows {
   int results[kBandRows];
   float scales[kBandRows];  // On the sums, before the bias.
 };
@@ -127,21 +126,30 @@ class StripEnding {
   __device__ StripEnding(const Product& job, const Band& band, const BandRows<kBandRows>& rows,
                          int strip)
       : job_(job), rows_(rows), count_(band.count), strip_(strip) {
+    const int pair = job.weights.strip_index(band.expert, strip) * 8 + lane_index() / 4;
     if (job.weights.bias != nullptr) {
-      const std::int64_t pair = job.weights.strip_index(band.expert, strip) * 8 + lane_index() / 4;
       bias_ = reinterpret_cast<const float2*>(job.weights.bias)[pair];
+    }
+    if (job.weights.row_scales != nullptr) {
+      row_scales_ = reinterpret_cast<const float2*>(job.weights.row_scales)[pair];
     }
   }
 
   __device__ void store(int first, const float* sums) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const std::int64_t row = rows_.results[place(first, i)];
       const float2 pair = biased(first, sums, i);
-      if (place(first, i) < count_) {
-        *reinterpret_cast<float2*>(job_.out + row * job_.out_stride + column()) = {
-            pair.x * job_.scale, pair.y * job_.scale};
-      }
+      store_if(place(first, i) < count_, in_result<float2>(job_.out, first, i),
+               {pair.x * job_.scale, pair.y * job_.scale});
+    }
+  }
+
+  __device__ void store_rounded(int first, const float* sums) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float2 pair = biased(first, sums, i);
+      store_if(place(first, i) < count_, in_result<std::uint32_t>(job_.inner, first, i),
+               pack_bf16(pair.x, pair.y));
     }
   }
 
@@ -150,11 +158,10 @@ class StripEnding {
     const float2 odd = biased(first, sums, 1);
     const std::uint32_t pair = transpose_matrix(pack_bf16(activate(job_.activation, even.x, even.y),
                                                           activate(job_.activation, odd.x, odd.y)));
-    const std::int64_t row = rows_.results[first + lane_index() / 4];
-    if (first + lane_index() / 4 < count_) {
-      Bf16* inner = job_.inner + (row * job_.weights.rows() + strip_ * kStripRows) / 2;
-      reinterpret_cast<std::uint32_t*>(inner)[lane_index() % 4] = pair;
-    }
+    const int own = first + lane_index() / 4;
+    Bf16* inner = job_.inner + strip_ * (kStripRows / 2) + 2 * (lane_index() % 4);
+    store_if(own < count_,
+             in_row<std::uint32_t>(inner, rows_.results[own], job_.weights.rows() / 2), pair);
   }
 
   __device__ void activate_by_gates(int first, const float* sums) const {
@@ -162,12 +169,33 @@ class StripEnding {
     for (int i = 0; i < 2; ++i) {
       const float2 ups = biased(first, sums, i);
       if (place(first, i) < count_) {
-        const std::int64_t row = rows_.results[place(first, i)];
-        const std::int64_t at = row * job_.out_stride + column();
-        const float2 gates = *reinterpret_cast<const float2*>(job_.out + at);
-        *reinterpret_cast<std::uint32_t*>(job_.inner + at) = pack_bf16(
+        const float2 gates = *in_result<float2>(job_.out, first, i);
+        *in_result<std::uint32_t>(job_.inner, first, i) = pack_bf16(
             activate(job_.activation, gates.x, ups.x), activate(job_.activation, gates.y, ups.y));
       }
+    }
+  }
+
+  // All the octets of a tiled product.
+  template <int kCount>
+  __device__ void finish_band(const float (&sums)[kCount]) const {
+    const auto for_each_octet = [&](const auto& use) {
+#pragma unroll
+      for (int first = 0; first < 2 * kCount; first += 8) {
+        if (first % 32 == 0 && first >= count_) {
+          break;
+        }
+        use(first, sums + first / 2);
+      }
+    };
+    if (job_.ending == Ending::store) {
+      for_each_octet([&](int first, const float* octet) { store(first, octet); });
+    } else if (job_.ending == Ending::rounded) {
+      for_each_octet([&](int first, const float* octet) { store_rounded(first, octet); });
+    } else if (job_.ending == Ending::activated) {
+      for_each_octet([&](int first, const float* octet) { activate_by_gates(first, octet); });
+    } else {
+      for_each_octet([&](int first, const float* octet) { gate(first, octet); });
     }
   }
 
@@ -222,13 +250,27 @@ class StripEnding {
   __device__ static int place(int first, int i) { return first + 2 * (lane_index() % 4) + i; }
   __device__ int column() const { return strip_ * kStripRows + lane_index() / 4 * 2; }
 
+  // In one multiplication, since endings are a good part of a tiled product's instructions.
+  template <class Pair, class T>
+  __device__ static Pair* in_row(T* first_row, unsigned row, unsigned stride) {
+    const unsigned stride_bytes = stride * sizeof(T);
+    return reinterpret_cast<Pair*>(reinterpret_cast<char*>(first_row) +
+                                   std::uint64_t{row} * stride_bytes);
+  }
+
+  template <class Pair, class T>
+  __device__ Pair* in_result(T* results, int first, int i) const {
+    return in_row<Pair>(results + column(), rows_.results[place(first, i)], job_.out_stride);
+  }
+
   __device__ int stream_index(int first, int i) const {
     return rows_.results[place(first, i)] * job_.stream.stride + column();
   }
 
   __device__ float2 biased(int first, const float* sums, int i) const {
     const float scale = rows_.scales[place(first, i)];
-    return {sums[i] * scale + bias_.x, sums[2 + i] * scale + bias_.y};
+    return {sums[i] * scale * row_scales_.x + bias_.x,
+            sums[2 + i] * scale * row_scales_.y + bias_.y};
   }
 
   const Product& job_;
@@ -236,6 +278,7 @@ class StripEnding {
   int count_;
   int strip_;
   float2 bias_ = {};
+  float2 row_scales_ = {1, 1};
 };
 
 }  // namespace moerun::gpu

@@ -76,9 +76,7 @@ class Strips {
 #pragma unroll
     for (int s = 0; s < kStrips; ++s) {
       const int strip = min(first_strip_ + s, weights.strips - 1);
-      const std::int64_t index = weights.strip_index(band_.expert, strip) * weights.strip_tiles;
-      shares[s] = Decoder::load(weights.tiles + (index + tile) * Decoder::bytes(weights.format),
-                                weights.format);
+      shares[s] = Decoder::load_from(weights.strip_at(band_.expert, strip), tile, weights.format);
     }
   }
 
@@ -88,7 +86,7 @@ class Strips {
       float4 weights[kStrips][2];
 #pragma unroll
       for (int i = 0; i < 2 * kStrips; ++i) {
-        weights[i / 2][i % 2] = Decoder::widen(shares[i / 2], step, i % 2);
+        weights[i / 2][i % 2] = Decoder::widen(shares[i / 2], job_.weights.format, step, i % 2);
       }
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
@@ -140,7 +138,7 @@ __global__ __launch_bounds__(kThreads) void batch_kernel(const __grid_constant__
   }
   __syncthreads();
   rows.find_scales(job, band, warp_index(), Decoder::kFactor);
-  if (band.count <= kFewRows) {
+  if (Decoder::kIsTuned && band.count <= kFewRows) {
     Strips<Decoder, kFewRows>(job, band).run(rows, panel);
   } else {
     Strips<Decoder, kBandRows>(job, band).run(rows, panel);

@@ -9,7 +9,7 @@ namespace {
 template <class Decoder>
 class PlainSlice {
  public:
-  static constexpr int kBundle = Decoder::kBundleTiles;  // Tiles that a warp has in flight.
+  static constexpr int kBundle = Decoder::kLoadedTiles;  // Tiles that a warp has in flight.
 
   __device__ PlainSlice(const VectorProduct& job, int slice, int /*warp*/)
       : weights_(job.weights),
@@ -22,8 +22,7 @@ class PlainSlice {
   }
 
   __device__ void start_weights(int expert, int strip) {
-    const std::int64_t tile = weights_.strip_index(expert, strip) * weights_.strip_tiles;
-    source_ = weights_.tiles + (tile + first_tile_) * Decoder::bytes(weights_.format);
+    source_ = weights_.strip_at(expert, strip);
   }
 
   __device__ static void start_input() {}
@@ -36,8 +35,8 @@ class PlainSlice {
       typename Decoder::Share shares[kBundle];
 #pragma unroll
       for (int i = 0; i < kBundle; ++i) {
-        const int offset = min(first + i, tiles_ - 1) * Decoder::bytes(weights_.format);
-        shares[i] = Decoder::load(source_ + offset, weights_.format);
+        shares[i] =
+            Decoder::load_from(source_, first_tile_ + min(first + i, tiles_ - 1), weights_.format);
       }
 #pragma unroll
       for (int i = 0; i < kBundle; ++i) {
@@ -50,13 +49,13 @@ class PlainSlice {
   }
 
  private:
-  __device__ static void add_tile(const typename Decoder::Share& share, const std::uint32_t* pairs,
-                                  float2& sums) {
+  __device__ void add_tile(const typename Decoder::Share& share, const std::uint32_t* pairs,
+                           float2& sums) const {
 #pragma unroll
     for (int step = 0; step < kTileSteps; ++step) {
       const float4 input = widen_four(pairs[8 * step], pairs[8 * step + 4]);
-      sums.x = add_products(sums.x, Decoder::widen(share, step, 0), input);
-      sums.y = add_products(sums.y, Decoder::widen(share, step, 1), input);
+      sums.x = add_products(sums.x, Decoder::widen(share, weights_.format, step, 0), input);
+      sums.y = add_products(sums.y, Decoder::widen(share, weights_.format, step, 1), input);
     }
   }
 

@@ -22,8 +22,19 @@ enum class ProductMode : std::uint8_t {
 enum class Ending : std::uint8_t {
   store,      // out[row] = scale * sums, in f32.
   gated,      // inner[row] = activation(even sums, odd sums), in bf16.
+  rounded,    // inner[row] = sums, in bf16. Only the tiled products have it.
   activated,  // inner[row] = activation(out[row], sums), after a product that stored the gates.
   residual,   // stream[token] += scale * the weighted sum over the token's experts.
+};
+
+// Siblings are consecutive products of which none reads what another writes, so they can overlap.
+enum class Order : std::uint8_t { alone, leads, follows };
+
+// For one token's vector products, whose experts may not all be on the card yet. The blocks of the
+// first product that reads the stream copy the whole of each such expert.
+struct ExpertFetch {
+  const std::uint8_t* const* sources = nullptr;  // As ExpertCache::sources; null if all are there.
+  int expert_bytes = 0;
 };
 
 // A row of the result is a token or, with routing, a routed row.
@@ -32,6 +43,7 @@ struct Product {
   int tokens = 0;
   ProductMode mode = ProductMode::dense;
   ProductPath path = ProductPath::vector;
+  Order order = Order::alone;
 
   const Bf16* input = nullptr;  // [rows, weights.columns()]
   bool reads_stream = false;    // If so, a token's routed rows share its row of the input.
@@ -39,6 +51,8 @@ struct Product {
 
   Routing routing;
   RoutedRows routed;
+  ExpertFetch fetch;
+  Warming warming;  // For a dense vector or batch product that ends a branch.
 
   Ending ending = Ending::store;
   float scale = 1;
@@ -58,7 +72,7 @@ struct Product {
   }
 };
 
-// The three kernels of the tensor tiers, and the two of `portable`. product_plan.cpp picks one, and
+// The four kernels of the tensor tiers, and the two of `portable`. product_plan.cpp picks one, and
 // fills in its fields. A warp's ring holds this many bundles.
 constexpr int kRingBundles = 4;
 
@@ -136,6 +150,19 @@ struct TiledProduct : Product {
   TiledKind kind = TiledKind::mma_large;
 };
 
+// For enough bands to fill Hopper's SMs, and a tuned decoder. There is a block for each SM.
+struct PersistentProduct : Product {
+  static constexpr const char* kName = "persistent product";
+  static constexpr KernelSet kKernels = KernelSet::tensor;
+  static constexpr int kBandRows = 128;
+  static constexpr int kStrips = 16;  // That a block takes at once.
+  static constexpr int kWarps = kStrips / 2 + 4;
+
+  int strip_groups = 0;
+  bool fences = true;  // TUNING
+};
+
+void launch_kernel(Queue& queue, const PersistentProduct& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const VectorProduct& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const PlainVectorProduct& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const BatchProduct& job, const LaunchShape& shape);

@@ -24,4 +24,8 @@ void launch_kernel(Queue& queue, const TiledProduct& job, const LaunchShape& sha
   launch_for_decoder(queue, job, shape);
 }
 
+void launch_kernel(Queue& queue, const PersistentProduct& job, const LaunchShape& shape) {
+  launch_for_decoder(queue, job, shape);
+}
+
 }  // namespace moerun::gpu

@@ -2,6 +2,7 @@
 
 #include "backend/gpu/kernels/products/tensor.h"
 #include "backend/gpu/kernels/products/tensor_batch.cuh"
+#include "backend/gpu/kernels/products/tensor_persistent.cuh"
 #include "backend/gpu/kernels/products/tensor_tiled.cuh"
 #include "backend/gpu/kernels/products/tensor_vector.cuh"
 
@@ -25,6 +26,16 @@ void TensorProducts<kKind>::launch(Queue& queue, const TiledProduct& job,
   [&]<int... kShapes>(std::integer_sequence<int, kShapes...>) {
     (tensor::launch_tiled<DecoderOf<kKind>, TiledKind{kShapes}>(queue, job, shape), ...);
   }(std::make_integer_sequence<int, std::size(kTiledShapes)>{});
+}
+
+template <DecoderKind kKind>
+void TensorProducts<kKind>::launch(Queue& queue, const PersistentProduct& job,
+                                   const LaunchShape& shape) {
+  using Decoder = DecoderOf<kKind>;
+  if constexpr (Decoder::kIsTuned) {
+    queue.launch(persistent::persistent_kernel<Decoder>,
+                 {shape.blocks, shape.threads, sizeof(persistent::Memory<Decoder>)}, job);
+  }
 }
 
 }  // namespace moerun::gpu

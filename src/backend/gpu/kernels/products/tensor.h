@@ -10,6 +10,7 @@ struct TensorProducts {
   static void launch(Queue& queue, const VectorProduct& job, const LaunchShape& shape);
   static void launch(Queue& queue, const BatchProduct& job, const LaunchShape& shape);
   static void launch(Queue& queue, const TiledProduct& job, const LaunchShape& shape);
+  static void launch(Queue& queue, const PersistentProduct& job, const LaunchShape& shape);
 };
 
 }  // namespace moerun::gpu

@@ -8,6 +8,7 @@
 
 #include "backend/gpu/kernels/products/bands.cuh"
 #include "backend/gpu/kernels/products/weight_ring.cuh"
+#include "backend/gpu/kernels/routing/warming.cuh"
 
 namespace moerun::gpu::tensor {
 
@@ -40,9 +41,8 @@ class BatchWarp {
                   warp * job.ring_places * Ring::place_bytes(job.weights.format),
               barriers),
         strips_to_copy_(min(job.warp_strips, job.weights.strips - first_strip_)) {
-    const PackedMatrix& weights = job.weights;
-    const std::int64_t first = weights.strip_index(band.expert, first_strip_) * weights.strip_tiles;
-    source_ = weights.tiles + (first + first_tile_) * Decoder::bytes(weights.format);
+    source_ = job.weights.strip_at(band.expert, first_strip_) +
+              Decoder::bytes_of(first_tile_, job.weights.format);
 #pragma unroll 1
     for (int bundle = 0; bundle < ring_.depth(); ++bundle) {
       copy_weights(bundle);
@@ -61,7 +61,7 @@ class BatchWarp {
       const int row = min(8 * octet + lane_index() % 8, band_.count - 1);
       lane_rows[octet] = computed_now(shared_ + row * row_bytes + lane_index() / 8 * 16);
     }
-    wait_then_start_next();
+    await_turn(job_);
 
     int bundle = 0;
     int panels = 0;
@@ -78,13 +78,7 @@ class BatchWarp {
         }
 #pragma unroll 1
         for (int first = 0; first < tiles && has_strip; first += kBundle) {
-          typename Decoder::Share shares[kBundle];
-          ring_.read(bundle, tiles - first, shares);
-#pragma unroll
-          for (int i = 0; i < kBundle; ++i) {
-            multiply(shares[i], i == 0 || first + i < tiles, lane_rows, (first + i) * kTileBytes,
-                     sums);
-          }
+          multiply_bundle(ring_.await(bundle), tiles - first, lane_rows, first * kTileBytes, sums);
           __syncwarp();
           copy_weights(bundle++);
         }
@@ -108,13 +102,12 @@ class BatchWarp {
  private:
   // Fills a bundle's place with the next bundle that has not been copied.
   __device__ void copy_weights(int bundle) {
-    const int bytes = Decoder::bytes(job_.weights.format);
-    ring_.fill(bundle, source_ + tile_to_copy_ * bytes,
+    ring_.fill(bundle, source_ + Decoder::bytes_of(tile_to_copy_, job_.weights.format),
                strips_to_copy_ > 0 ? tiles_ - tile_to_copy_ : 0);
     tile_to_copy_ += kBundle;
     if (tile_to_copy_ >= tiles_) {
       tile_to_copy_ = 0;
-      source_ += job_.weights.strip_tiles * bytes;
+      source_ += job_.weights.strip_bytes;
       --strips_to_copy_;
     }
   }
@@ -147,15 +140,40 @@ class BatchWarp {
     __syncthreads();
   }
 
+  // Past the `tiles` that are left, the last one is repeated, with inputs of zero.
   template <int kOctets, int kSums>
-  __device__ static void multiply(const typename Decoder::Share& share, bool is_inside,
+  __device__ void multiply_bundle(const std::uint8_t* weights, int tiles,
                                   const std::uint32_t (&lane_rows)[kOctets], int offset,
-                                  float (&sums)[kSums][4]) {
+                                  float (&sums)[kSums][4]) const {
+    constexpr int kLoaded = Decoder::kLoadedTiles;
+#pragma unroll(Decoder::kIsTuned ? kBundle / kLoaded : 1)
+    for (int first = 0; first < kBundle; first += kLoaded) {
+      typename Decoder::Share shares[kLoaded];
+#pragma unroll
+      for (int j = 0; j < kLoaded; ++j) {
+        const int i = first + j;
+        const bool exists = i == 0 || Decoder::kHeaderBytes > 0;
+        shares[j] =
+            Decoder::load_from_span(weights, exists ? i : min(i, tiles - 1), job_.weights.format);
+      }
+#pragma unroll
+      for (int j = 0; j < kLoaded; ++j) {
+        const int i = first + j;
+        const bool exists = i == 0 || Decoder::kHeaderBytes > 0 || i < tiles;
+        multiply(shares[j], exists, lane_rows, offset + i * kTileBytes, sums);
+      }
+    }
+  }
+
+  template <int kOctets, int kSums>
+  __device__ void multiply(const typename Decoder::Share& share, bool is_inside,
+                           const std::uint32_t (&lane_rows)[kOctets], int offset,
+                           float (&sums)[kSums][4]) const {
 #pragma unroll
     for (int step = 0; step < kTileSteps; step += 2) {
       std::uint32_t a[2][4];
-      Decoder::unpack(share, step, a[0]);
-      Decoder::unpack(share, step + 1, a[1]);
+      Decoder::unpack(share, job_.weights.format, step, a[0]);
+      Decoder::unpack(share, job_.weights.format, step + 1, a[1]);
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
         std::uint32_t b[4] = {};
@@ -245,17 +263,21 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes,
     rows.results[threadIdx.x] = row;
     rows.inputs[threadIdx.x] = input_row_of(job, row);
   }
+  if (job.warming.tokens > 0 && warp == 0) {
+    warm_experts(job.warming);
+  }
   __syncthreads();
   // Which rows share a tile varies from run to run, so all of an expert's bands must sum alike.
-  if (band.first == 0 && band.count <= 8) {
+  if (Decoder::kIsTuned && band.first == 0 && band.count <= 8) {
     own.template run<1>(rows);
   } else if (band.count <= 16) {
     own.template run<2>(rows);
-  } else if (band.count <= 24) {
+  } else if (Decoder::kIsTuned && band.count <= 24) {
     own.template run<3>(rows);
   } else {
     own.template run<kBandRows / 8>(rows);
   }
+  end_turn(job);
 }
 
 }  // namespace moerun::gpu::tensor

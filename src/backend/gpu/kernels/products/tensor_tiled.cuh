@@ -21,9 +21,10 @@ struct Shape {
   static constexpr bool kWgmma = kTiledShapes[static_cast<int>(kKind)].uses_wgmma;
   static constexpr int kThreads = kWarps * kWarpLanes;
 
-  // A stage holds 64 columns of the input and of the weights.
+  // A stage holds 64 columns of the input and of the weights, each tile after its header.
   static constexpr int kInputBytes = kTokens * kTileColumns * 2;
-  static constexpr int kWarpWeightBytes = kStrips * Decoder::kMaxTileBytes;
+  static constexpr int kStripBytes = Decoder::kHeaderBytes + Decoder::kMaxTileBytes;
+  static constexpr int kWarpWeightBytes = kStrips * kStripBytes;
   static constexpr int kStageBytes = kInputBytes + kWarps * kWarpWeightBytes;
   static constexpr int kBudget =
       std::min((224 << 10) / kBlocksOnSm - (2 << 10), kWgmma ? 224 << 10 : 97 << 10);
@@ -50,9 +51,7 @@ class BandProduct {
 #pragma unroll
     for (int s = 0; s < S::kStrips; ++s) {
       const int strip = min(first_strip_ + s, job.weights.strips - 1);
-      const std::int64_t first = job.weights.strip_index(band.expert, strip);
-      strips_[s] =
-          job.weights.tiles + first * job.weights.strip_tiles * bytes() + lane_index() * 16;
+      strips_[s] = job.weights.strip_at(band.expert, strip) + lane_index() * 16;
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
@@ -80,7 +79,7 @@ class BandProduct {
       typename Decoder::Share shares[S::kStrips];
 #pragma unroll
       for (int s = 0; s < S::kStrips; ++s) {
-        shares[s] = Decoder::load(weights_of(stage, s), job_.weights.format);
+        shares[s] = Decoder::load_from_span(weights_of(stage, s), 0, job_.weights.format);
       }
       multiply_half(shares, stage, 0);
       copy_stage(column_tile + S::kStagesAhead, free_stage);
@@ -95,16 +94,14 @@ class BandProduct {
     for (int s = 0; s < S::kStrips; ++s) {
       pin(sums_[s]);
       if (first_strip_ + s < job_.weights.strips) {
-        finish_strip(first_strip_ + s, sums_[s]);
+        StripEnding<S::kTokens>(job_, band_, rows_, first_strip_ + s).finish_band(sums_[s]);
       }
     }
   }
 
  private:
-  __device__ int bytes() const { return Decoder::bytes(job_.weights.format); }
-
   __device__ const std::uint8_t* weights_of(int stage, int s) const {
-    return weights_ + stage * S::kWarpWeightBytes + s * Decoder::kMaxTileBytes;
+    return weights_ + stage * S::kWarpWeightBytes + s * S::kStripBytes;
   }
 
   // Rows past the band's end are not copied. Their sums are rubbish, and are never stored.
@@ -118,13 +115,18 @@ class BandProduct {
                      input_rows_[pass] + column_tile * 8);
         }
       }
+      const TileFormat& format = job_.weights.format;
+      const int bytes = Decoder::kHeaderBytes + Decoder::tile_bytes(format);
+      const int span = Decoder::span_offset(column_tile, format);
+      const int tile = Decoder::tile_offset(column_tile, format) - Decoder::kHeaderBytes;
 #pragma unroll
       for (int s = 0; s < S::kStrips; ++s) {
         const std::uint32_t to = shared_address(weights_of(stage, s)) + lane_index() * 16;
 #pragma unroll
-        for (int at = 0; at < Decoder::kMaxTileBytes; at += kWarpVectorBytes) {
-          if (at + lane_index() * 16 < bytes()) {
-            copy_async(to + at, strips_[s] + column_tile * bytes() + at);
+        for (int at = 0; at < S::kStripBytes; at += kWarpVectorBytes) {
+          const bool is_header = at == 0 && lane_index() * 16 < Decoder::kHeaderBytes;
+          if (at + lane_index() * 16 < bytes) {
+            copy_async(to + at, strips_[s] + (is_header ? span : tile) + at);
           }
         }
       }
@@ -138,7 +140,7 @@ class BandProduct {
     std::uint32_t a[S::kStrips][2][4];
 #pragma unroll
     for (int i = 0; i < 2 * S::kStrips; ++i) {
-      Decoder::unpack(shares[i / 2], 2 * half + i % 2, a[i / 2][i % 2]);
+      Decoder::unpack(shares[i / 2], job_.weights.format, 2 * half + i % 2, a[i / 2][i % 2]);
       pin(a[i / 2][i % 2]);
     }
     const std::uint32_t input = inputs_ + stage * S::kInputBytes;
@@ -164,26 +166,6 @@ class BandProduct {
           mma(sums_[i % S::kStrips] + token / 2, a[i % S::kStrips][step], b[2 * step],
               b[2 * step + 1]);
         }
-      }
-    }
-  }
-
-  __device__ void finish_strip(int strip, const float (&sums)[kTokens / 2]) const {
-    const StripEnding<S::kTokens> ending(job_, band_, rows_, strip);
-    if (job_.ending == Ending::store) {
-#pragma unroll
-      for (int first = 0; first < kTokens; first += 8) {
-        ending.store(first, sums + first / 2);
-      }
-    } else if (job_.ending == Ending::activated) {
-#pragma unroll
-      for (int first = 0; first < kTokens; first += 8) {
-        ending.activate_by_gates(first, sums + first / 2);
-      }
-    } else {
-#pragma unroll
-      for (int first = 0; first < kTokens; first += 8) {
-        ending.gate(first, sums + first / 2);
       }
     }
   }

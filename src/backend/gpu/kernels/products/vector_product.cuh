@@ -8,9 +8,9 @@
 //                                 group of four lanes then adds up
 #pragma once
 
-#include "backend/gpu/kernels/products/activation.cuh"
-#include "backend/gpu/kernels/products/product.h"
-#include "backend/gpu/kernels/routing/routing.cuh"
+#include "backend/gpu/kernels/memory/copy.cuh"
+#include "backend/gpu/kernels/products/product.cuh"
+#include "backend/gpu/kernels/routing/warming.cuh"
 #include "backend/gpu/runtime.h"
 
 namespace moerun::gpu {
@@ -88,7 +88,29 @@ __device__ inline void wait_for_turn(const VectorProduct& job) {
   if (job.starts_next_early) {
     start_next_kernel();
   }
-  wait_then_start_next();
+  await_turn(job);
+}
+
+// By the whole block: if the expert is still on the host, copies this strip of its first matrix,
+// and a share of the others.
+__device__ inline void fetch_expert(const Product& job, int expert, int strip) {
+  const PackedMatrix& weights = job.weights;
+  const std::uint8_t* from = job.fetch.sources[expert];
+  if (from == nullptr) {
+    return;
+  }
+  auto* to = const_cast<std::uint8_t*>(weights.places[expert]);
+  const int others = weights.strips * weights.strip_bytes;
+  const int share = round_up(ceil_div(job.fetch.expert_bytes - others, weights.strips), 128);
+#pragma unroll 1
+  for (int part = 0; part < 2; ++part) {
+    const int first = part == 0 ? strip * weights.strip_bytes : others + strip * share;
+    const int bytes = part == 0 ? weights.strip_bytes : min(share, job.fetch.expert_bytes - first);
+    copy_together(to + first, from + first, bytes, threadIdx.x, blockDim.x);
+  }
+  __threadfence();
+  publish_to_bulk_copies();
+  __syncthreads();
 }
 
 // All endings but the residual one.
@@ -118,20 +140,24 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes,
     wait_then_start_next();  // In this order, because the next kernel reads the scores early.
     slice.start_input();
     if (job.mode == ProductMode::fused) {
-      const Choice choice = choose_experts(routing, token, rank + 1);
-      expert = from_lane(choice.expert, rank);
-      scale = from_lane(input_scale(routing, choice), rank);
+      expert = from_lane(choose_experts(routing, token, rank + 1), rank);
+      scale = input_scale(routing, token, expert);
     } else {
       expert = job.routed.experts[row];
       scale = job.scales_inputs() ? job.routed.input_scales[row] : 1;
+    }
+    if (job.fetch.sources != nullptr && job.weights.place_offset == 0) {
+      fetch_expert(job, expert, strip);
     }
   }
   slice.start_weights(expert, strip);
   const int own_row = lane_index() % kStripRows;
   float bias = 0;
+  const int stack_row = job.weights.strip_index(expert, strip) * kStripRows + own_row;
   if (job.weights.bias != nullptr) {
-    bias = job.weights.bias[job.weights.strip_index(expert, strip) * kStripRows + own_row];
+    bias = job.weights.bias[stack_row];
   }
+  const float row_scale = job.weights.row_scales == nullptr ? 1 : job.weights.row_scales[stack_row];
   if (!is_routed) {
     wait_for_turn(job);
     slice.start_input();
@@ -140,7 +166,7 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes,
   if (!is_routed) {
     slice.await_input();
   }
-  const float value = add_up(warp, slice.multiply(), squares) * scale + bias;
+  const float value = add_up(warp, slice.multiply(), squares) * scale * row_scale + bias;
   if (warp != 0) {
     return;
   }
@@ -158,6 +184,7 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes,
     job.inner[(static_cast<std::int64_t>(row) * job.weights.rows() + column) / 2] =
         round_to_bf16(activate(job.activation, value, up));
   }
+  end_turn(job);
 }
 
 // The residual ending. With a pending factor, it has no bias. A block takes its strip of all the
@@ -170,7 +197,10 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
   const int token = blockIdx.y;
   const int strip = blockIdx.z;
   const Routing& routing = job.routing;
-  Choice choice;
+  if (job.warming.tokens > 0 && warp == 0) {
+    warm_experts(job.warming);
+  }
+  int choice = 0;
   float weight = 1;
   if (job.is_routed()) {
     choice = choose_rows(routing, token);
@@ -191,17 +221,26 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
   float2 weighted = {};
 #pragma unroll 1
   for (int rank = first_rank; rank < routing.token_rows; rank += job.ranks) {
-    const int expert = from_lane(choice.expert, rank);
+    const int expert = from_lane(choice, rank);
+    if (job.fetch.sources != nullptr && job.fetch.sources[expert] != nullptr) {
+      wait_for_inputs();  // The kernel ahead is fetching it.
+    }
     slice.start_weights(expert, strip);
     float2 bias = {};
+    float2 row_scales = {1, 1};
+    const int row_pair = job.weights.strip_index(expert, strip) * 8 + lane_index() / 4;
     if (job.weights.bias != nullptr && part == 0 && lane_index() % 4 == 0) {
-      const float* biases = job.weights.bias + job.weights.strip_index(expert, strip) * kStripRows;
-      bias = *reinterpret_cast<const float2*>(biases + lane_index() / 2);
+      bias = reinterpret_cast<const float2*>(job.weights.bias)[row_pair];
+    }
+    if (job.weights.row_scales != nullptr) {
+      row_scales = reinterpret_cast<const float2*>(job.weights.row_scales)[row_pair];
     }
     if (job.is_routed() && strip == 0 && part == 0 && lane_index() == 0) {
       count_row(routing, expert);
     }
     const float own_weight = from_lane(weight, rank);
+    const float2 factors = {own_weight * row_scales.x, own_weight * row_scales.y};
+    weighted = {fmaf(own_weight, bias.x, weighted.x), fmaf(own_weight, bias.y, weighted.y)};
     slice.aim_at(job.input + (token * routing.token_rows + rank) * job.weights.columns());
     wait_for_turn(job);
     slice.start_input();
@@ -209,8 +248,7 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
     squares = own_squares.load();
     slice.await_input();
     const float2 sums = slice.multiply();
-    weighted.x += own_weight * (sums.x + bias.x);
-    weighted.y += own_weight * (sums.y + bias.y);
+    weighted = {fmaf(sums.x, factors.x, weighted.x), fmaf(sums.y, factors.y, weighted.y)};
   }
   value += job.scale * add_up(warp, weighted, squares);
   if (warp != 0) {
@@ -224,6 +262,7 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
   if (lane_index() == 0) {
     job.stream.squares[at / kStripRows] = squares;
   }
+  end_turn(job);
 }
 
 template <class Slice>

@@ -12,20 +12,20 @@ using RingBarriers = std::uint64_t[kRingBundles];
 
 // Bundle i of a warp lies in place i % depth, after kLeadBytes that its user may fill. The warp
 // fills all places once, and then each again as it has used it. Each fill ends a group of this
-// thread's asynchronous copies, and `read` waits for that group too.
+// thread's asynchronous copies, and `await` waits for that group too.
 template <class Decoder, int kLeadBytes = 0>
 class WeightRing {
  public:
   static constexpr int kBundle = Decoder::kBundleTiles;
 
-  __host__ __device__ static constexpr int place_bytes(const Format& format) {
-    return kLeadBytes + kBundle * Decoder::bytes(format);
+  __device__ static int place_bytes(const TileFormat& format) {
+    return kLeadBytes + Decoder::bytes_of(kBundle, format);
   }
 
   // `depth` is 2 or kRingBundles. Bulk copies are better where there are any: copies by lanes queue
   // with the SM's other loads, and so delay the kernel ahead while the next one loads early.
-  __device__ WeightRing(const Format& format, bool uses_bulk_copies, int depth, const void* memory,
-                        RingBarriers& barriers)
+  __device__ WeightRing(const TileFormat& format, bool uses_bulk_copies, int depth,
+                        const void* memory, RingBarriers& barriers)
       : format_(format),
         depth_(depth),
         uses_bulk_copies_(uses_bulk_copies),
@@ -48,11 +48,12 @@ class WeightRing {
   // Takes the first bundle of the `tiles` that are left, if there are any.
   __device__ void fill(int bundle, const std::uint8_t* from, int tiles) const {
     if (tiles > 0) {
-      const int bytes = min(tiles, kBundle) * Decoder::bytes(format_);
+      const int bytes = Decoder::bytes_of(min(tiles, kBundle), format_);
       const std::uint32_t to = place(bundle) + kLeadBytes;
       if (!uses_bulk_copies_) {
 #pragma unroll
-        for (int first = 0; first < kBundle * Decoder::kMaxTileBytes; first += kWarpVectorBytes) {
+        for (int first = 0; first < kBundle * Decoder::kMaxTileBytes + Decoder::kHeaderBytes;
+             first += kWarpVectorBytes) {
           const int at = first + lane_index() * 16;
           if (at < bytes) {
             copy_async(to + at, from + at);
@@ -65,19 +66,15 @@ class WeightRing {
     commit_copies();
   }
 
-  // Waits for a bundle and reads it. Past the `tiles` that are left, the last one is repeated.
-  __device__ void read(unsigned bundle, int tiles, typename Decoder::Share (&shares)[kBundle]) {
+  // Waits for a bundle, and returns its weights.
+  __device__ const std::uint8_t* await(unsigned bundle) {
     depth_ == 2 ? wait_for_copies<1>() : wait_for_copies<kRingBundles - 1>();
     if (uses_bulk_copies_) {
       wait_for_barrier(barrier(bundle), parities_ >> index_of(bundle) & 1);
       parities_ ^= 1 << index_of(bundle);
     }
     __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kBundle; ++i) {
-      const int offset = kLeadBytes + (i == 0 ? 0 : min(i, tiles - 1)) * Decoder::bytes(format_);
-      shares[i] = Decoder::load(in_shared<std::uint8_t>(place(bundle) + offset), format_);
-    }
+    return in_shared<std::uint8_t>(place(bundle) + kLeadBytes);
   }
 
  private:
@@ -86,7 +83,7 @@ class WeightRing {
     return barriers_ + index_of(bundle) * 8;
   }
 
-  const Format& format_;
+  const TileFormat& format_;
   int depth_;
   bool uses_bulk_copies_;
   std::uint32_t memory_;

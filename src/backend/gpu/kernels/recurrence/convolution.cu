@@ -25,7 +25,7 @@ __device__ void convolve(const DeviceConvolution& job, RowRun run, const Load& l
   SlidingConvolution sliding(job, channel);
   const bool is_first = run.rows_before == 0;
   if (is_first) {
-    sliding.recall(job, run, channel);
+    sliding.recall(job, run.slot, run.first_position, channel);
   }
   wait_then_start_next();
   if (is_first && run.rows == 1) {
@@ -53,7 +53,7 @@ __device__ void convolve(const DeviceConvolution& job, RowRun run, const Load& l
     }
   }
   const int end = run.rows + run.rows_after;
-  for (int i = max(0, end + 1 - kTaps); is_first && i < end; ++i) {
+  for (int i = max(0, end + 1 - kTaps - run.drafts); is_first && i < end; ++i) {
     *history_of(job, run.slot, run.first_position + i, channel) = load(run.first_row + i).input;
   }
 }

@@ -15,7 +15,7 @@ struct Token {
   float4 values[kBlockRows / 4];
   float step;
   float decay;
-  float beta_logit;
+  float beta;
 };
 
 __device__ float4 load_rounded(const Bf16* from) {
@@ -38,7 +38,7 @@ __device__ void stage(const PlainScan& job, int row, int head, int column, Token
     const HeadDecay head_decay(job, head);
     token.step = head_decay.step(projected[job.step_column + head]);
     token.decay = expf(-head_decay.rate * token.step);
-    token.beta_logit = projected[job.beta_column + head];
+    token.beta = sigmoid(projected[job.beta_column + head]);
   }
 }
 
@@ -63,8 +63,8 @@ __global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ 
     for (int i = 0; i < count; ++i) {
       const Token& token = tokens[i];
       const float value = reinterpret_cast<const float*>(token.values)[place];
-      const float y = state.advance(job, token.query, token.key,
-                                    {value, token.step, token.decay, token.beta_logit});
+      const float y =
+          state.advance(job, token.query, token.key, {value, token.step, token.decay, token.beta});
       if (threadIdx.x % kRowLanes == 0) {
         job.raw[(first_row + i) * job.width() + first_column + place] = y + skip * value;
       }

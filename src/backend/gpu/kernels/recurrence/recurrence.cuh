@@ -11,10 +11,14 @@ __device__ inline const float* projected_row(const DeviceConvolution& convolutio
   return convolution.projected + static_cast<std::int64_t>(row) * convolution.stride;
 }
 
+__device__ inline int history_row(int slot, unsigned position) {
+  return slot * kHistoryRows + position % kHistoryRows;
+}
+
 // Where a slot keeps four channels of a position's input.
 __device__ inline float4* history_of(const DeviceConvolution& job, int slot, int position,
                                      int channel) {
-  return reinterpret_cast<float4*>(job.history + (slot * kTaps + position % kTaps) * job.channels +
+  return reinterpret_cast<float4*>(job.history + history_row(slot, position) * job.channels +
                                    channel);
 }
 
@@ -29,6 +33,7 @@ struct StartedConvolution {
 // Four channels of a convolution, moving along a sequence.
 class SlidingConvolution {
  public:
+  SlidingConvolution() = default;
   __device__ SlidingConvolution(const DeviceConvolution& job, int channel) {
 #pragma unroll
     for (int i = 0; i < kTaps; ++i) {
@@ -37,12 +42,12 @@ class SlidingConvolution {
     bias_ = job.bias == nullptr ? float4{} : load_four(job.bias + channel);
   }
 
-  // Takes the inputs before a run from its slot.
-  __device__ void recall(const DeviceConvolution& job, const RowRun& run, int channel) {
+  // Takes the inputs before a position from the slot.
+  __device__ void recall(const DeviceConvolution& job, int slot, int position, int channel) {
 #pragma unroll
     for (int i = 0; i < kTaps - 1; ++i) {
-      const int earlier = run.first_position - (kTaps - 1) + i;
-      inputs_[i] = earlier < 0 ? float4{} : *history_of(job, run.slot, earlier, channel);
+      const int earlier = position - (kTaps - 1) + i;
+      inputs_[i] = earlier < 0 ? float4{} : *history_of(job, slot, earlier, channel);
     }
   }
 
@@ -100,7 +105,7 @@ struct RowInput {
   float value;
   float step;
   float decay;
-  float beta_logit;  // For the delta rule.
+  float beta;  // For the delta rule.
 };
 
 // `column` counts rows of the state through all heads.
@@ -130,8 +135,8 @@ class StateRow {
       for (int i = 0; i < kVectors; ++i) {
         recalled = recalled + state_[i] * key[place(i)];
       }
-      added = sigmoid(input.beta_logit) *
-              (input.value - input.decay * sum_lanes<1, kRowLanes>(sum_four(recalled)));
+      added =
+          input.beta * (input.value - input.decay * sum_lanes<1, kRowLanes>(sum_four(recalled)));
     }
     float4 sums = {};
 #pragma unroll

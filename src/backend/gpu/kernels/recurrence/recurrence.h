@@ -1,6 +1,7 @@
 // The mixers that keep a state in a slot: the short convolution, Mamba-2 and the delta rule.
 #pragma once
 
+#include "backend/backend.h"
 #include "backend/gpu/kernels/common/launch.h"
 #include "backend/gpu/kernels/common/step_rows.h"
 #include "backend/gpu/kernels/stream/residual.h"
@@ -11,15 +12,17 @@ constexpr int kTaps = 4;         // A narrower convolution is padded with zeros.
 constexpr int kStateSize = 128;  // The keys that a row of a head's state has.
 constexpr int kMaxHeadRows = 128;
 
+// A slot keeps each position's inputs at position % kHistoryRows. That spans the drafts to be
+// replayed and a short run, so no block overwrites what another of the same step reads.
+constexpr int kHistoryRows = kTaps - 1 + kMaxDrafts + kShortRows;
+
 struct DeviceConvolution {
   static constexpr int kThreads = 64;  // Of a block, each with four channels.
 
   int channels = 0;
   const float* taps = nullptr;  // [kTaps, channels]
   const float* bias = nullptr;
-  // [slots, kTaps, channels]. A position's input is kept at position % kTaps, so a decode step does
-  // not overwrite what another of its blocks reads.
-  float* history = nullptr;
+  float* history = nullptr;          // [slots, kHistoryRows, channels]
   const float* projected = nullptr;  // [rows, stride]: all of the mixer's projections.
   int stride = 0;
 };
@@ -31,6 +34,12 @@ struct GatedConvolution : DeviceConvolution {
 
   const RowRun* runs = nullptr;
   Bf16* mixed = nullptr;
+};
+
+// What one token's projections give a head, beside its convolved channels.
+struct alignas(8) HeadInputs {
+  float step;
+  float beta;  // For the delta rule.
 };
 
 // Mamba-2 and the delta rule are one recurrence, over a state S of [head_rows, kStateSize]:
@@ -60,7 +69,8 @@ struct Recurrence {
   const float* rate = nullptr;
   const float* skip = nullptr;  // For Mamba-2.
   DeviceNorm norm;
-  float* states = nullptr;  // [slots, heads, head_rows, kStateSize]
+  float* states = nullptr;             // [slots, heads, head_rows, kStateSize]
+  HeadInputs* head_history = nullptr;  // [slots, kHistoryRows, heads], for drafts.
 
   float* raw = nullptr;   // [rows, width()]: y, before the gate and the norm.
   Bf16* mixed = nullptr;  // [rows, width()]: after them.
@@ -80,16 +90,17 @@ struct Recurrence {
 constexpr int kRowsOfSquare = 8;
 constexpr int kRowLanes = kWarpLanes / kRowsOfSquare;  // Lanes that share a row of the state.
 
-// For sequences that have one token in the step: the convolution and the recurrence in one kernel.
-// Blocks are [heads, rows, parts of a head].
+// For runs of up to kShortRows: the convolution and the recurrence in one kernel. Blocks are
+// [heads, runs, parts of a head].
 struct RecurrentStep : Recurrence {
   static constexpr const char* kName = "recurrent step";
   static constexpr KernelSet kKernels = KernelSet::portable;
 
-  const RowRun* rows = nullptr;
+  const RowRun* runs = nullptr;
+  bool has_lone_rows = false;  // Whether every run is one row, with nothing to replay.
   bool finishes = false;  // Also applies the gate and the norm, and so writes `mixed`, not `raw`.
   float* squares = nullptr;
-  int rows_ahead = 0;  // If not zero, a block brings into L2 the state of the row that much later.
+  int runs_ahead = 0;  // If not zero, a block brings into L2 the state of the run that much later.
 };
 
 // What the scan needs of one leg of one head, apart from its queries, keys and values. The
@@ -101,7 +112,7 @@ struct alignas(16) LegWeights {
   float to_end[kLegRows];         // What is left of each u in the state at the leg's end.
 };
 
-// For sequences that have several: a convolution, and then a scan that writes `raw`.
+// For longer sequences: a convolution, and then a scan that writes `raw`.
 struct LongRuns : Recurrence {
   const RowRun* sequences = nullptr;
   const RowRun* legs = nullptr;

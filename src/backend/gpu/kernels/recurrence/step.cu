@@ -1,4 +1,4 @@
-// One token of Mamba-2 or the delta rule, all in f32, and the gate and norm that follow either.
+// A few tokens of Mamba-2 or the delta rule, all in f32, and the gate and norm that follow either.
 #include "backend/gpu/kernels/common/sm90.cuh"
 #include "backend/gpu/kernels/recurrence/recurrence.cuh"
 
@@ -7,103 +7,234 @@ namespace {
 
 constexpr int kNormThreads = GateAndNorm::kThreads;
 
-// The first three warps each convolve one of these.
-enum Part : std::uint8_t { kQuery, kKey, kValue, kParts };
+// The first three warps each convolve one of these, and the next finds the head's factors.
+enum Part : std::uint8_t { kQuery, kKey, kValue, kFactors };
 
-// The delta rule's norm spans a head, so its parts are a
-// cluster. The state is in registers before the kernel waits.
-__global__ __launch_bounds__(kMaxHeadRows* kRowLanes, 2) void recurrent_step_kernel(
-    const __grid_constant__ RecurrentStep job) {
-  __shared__ float4 parts[kParts][kStateSize / 4];
-  __shared__ float4 warp_squares[kMaxHeadRows / kRowsOfSquare];
+// What a token brings to a block's rows of the state.
+struct Token {
+  float4 parts[kFactors][kStateSize / 4];
+  float step;
+  float decay;
+  float beta;
+
+  __device__ float value() const {
+    return reinterpret_cast<const float*>(parts[kValue])[threadIdx.x / kRowLanes];
+  }
+  __device__ float advance(const Recurrence& job, StateRow& state) const {
+    return state.advance(job, parts[kQuery], parts[kKey], {value(), step, decay, beta});
+  }
+};
+
+// A thread's share in making up to kRows Tokens.
+template <int kRows>
+class TokenMaker {
+ public:
+  __device__ TokenMaker(const RecurrentStep& job, const RowRun& run)
+      : job_(job),
+        run_(run),
+        part_(warp_index()),
+        channel_(first_channel() + 4 * lane_index()),
+        convolves_(part_ < kValue || (part_ == kValue && 4 * lane_index() < block_rows())),
+        decay_(job, blockIdx.x) {
+    if (convolves_) {
+      sliding_ = SlidingConvolution(job.convolution, channel_);
+      sliding_.recall(job.convolution, run.slot, run.first_position - run.replays, channel_);
+      started_ = sliding_.start();
+    }
+  }
+
+  __device__ static int block_rows() { return blockDim.x / kRowLanes; }
+
+  __device__ void make_replays(Token* tokens) {
+    const int first = run_.first_position - run_.replays;
+    make(
+        tokens, run_.replays,
+        [&](int i) { return *history_of(job_.convolution, run_.slot, first + i, channel_); },
+        [&](int i) { return head_history(first + i); }, /*is_new=*/false);
+  }
+
+  __device__ void make_rows(Token* tokens) {
+    const auto row = [&](int i) { return projected_row(job_.convolution, run_.first_row + i); };
+    make(
+        tokens, run_.rows,
+        [&](int i) { return load_four(row(i) + job_.convolved_column + channel_); },
+        [&](int i) {
+          return HeadInputs{row(i)[job_.step_column + blockIdx.x],
+                            row(i)[job_.beta_column + blockIdx.x]};
+        },
+        /*is_new=*/true);
+  }
+
+ private:
+  __device__ int first_channel() const {
+    if (part_ == kValue) {
+      return job_.value_channel + blockIdx.x * job_.head_rows + blockIdx.z * block_rows();
+    }
+    return (part_ == kKey ? job_.key_channel : job_.query_channel) +
+           job_.key_head_of(blockIdx.x) * kStateSize;
+  }
+
+  __device__ HeadInputs& head_history(int position) const {
+    return job_.head_history[history_row(run_.slot, position) * job_.heads + blockIdx.x];
+  }
+
+  template <class LoadChannels, class LoadHead>
+  __device__ void make(Token* tokens, int count, const LoadChannels& load_channels,
+                       const LoadHead& load_head, bool is_new) {
+    if (convolves_) {
+      const bool keeps = part_ == kValue || (job_.owns_keys(blockIdx.x) && blockIdx.z == 0);
+      float4 inputs[kRows];
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        inputs[i] = i < count ? load_channels(i) : float4{};
+      }
+#pragma unroll
+      for (int i = 0; i < kRows && i < count; ++i) {
+        const float4 sum = kRows == 1 ? started_.finish(inputs[i]) : sliding_.push(inputs[i]);
+        tokens[i].parts[part_][lane_index()] = after_convolution(job_, channel_, sum);
+        if (is_new && keeps) {
+          *history_of(job_.convolution, run_.slot, run_.first_position + i, channel_) = inputs[i];
+        }
+      }
+    } else if (part_ == kFactors && lane_index() < count) {
+      const HeadInputs inputs = load_head(lane_index());
+      Token& token = tokens[lane_index()];
+      token.step = decay_.step(inputs.step);
+      token.decay = expf(-decay_.rate * token.step);
+      token.beta = sigmoid(inputs.beta);
+      if (is_new && run_.drafts > 0 && blockIdx.z == 0) {
+        head_history(run_.first_position + lane_index()) = inputs;
+      }
+    }
+  }
+
+  const RecurrentStep& job_;
+  const RowRun& run_;
+  int part_;
+  int channel_;
+  bool convolves_;
+  HeadDecay decay_;
+  SlidingConvolution sliding_;
+  StartedConvolution started_;
+};
+
+// The delta rule's norm spans a head, so its parts are a cluster. The lanes of a state's row take
+// turns at finishing its tokens.
+template <int kRows>
+__global__ __launch_bounds__(
+    kMaxHeadRows* kRowLanes,
+    kRows == 1 ? 2 : 1) void recurrent_step_kernel(const __grid_constant__ RecurrentStep job) {
+  constexpr int kOwnTokens = ceil_div(kRows, kRowLanes);
+  __shared__ Token tokens[kRows];
+  __shared__ float4 warp_squares[kRows][kMaxHeadRows / kRowsOfSquare];
   const bool is_clustered = job.is_delta && job.finishes && gridDim.z > 1;
   if (is_clustered) {
     join_cluster();
   }
-  const int warp = warp_index();
+  RowRun run = job.runs[blockIdx.y];
+  if constexpr (kRows == 1) {
+    run = {run.first_row, 1, run.first_position, run.slot};
+  }
   const int head = blockIdx.x;
-  const int block_rows = blockDim.x / kRowLanes;
-  const int head_row = blockIdx.z * block_rows + threadIdx.x / kRowLanes;
-  const RowRun run = job.rows[blockIdx.y];
+  const int head_row = blockIdx.z * TokenMaker<kRows>::block_rows() + threadIdx.x / kRowLanes;
   const int column = head * job.head_rows + head_row;
   const int quarter = threadIdx.x % kRowLanes;
+  const int warp_row = lane_index() / kRowLanes;
+
+  // Before the wait: the state, and the drafts that it has yet to take.
   StateRow state(job, run, column);
-  const HeadDecay head_decay(job, head);
   const float skip = job.is_delta ? 0 : job.skip[head];
   const float gain = job.norm.gain[job.is_delta ? head_row : column];
-  const float* projected = projected_row(job.convolution, run.first_row);
-
-  const int first_channel = warp == kValue
-                                ? job.value_channel + head * job.head_rows + blockIdx.z * block_rows
-                                : (warp == kKey ? job.key_channel : job.query_channel) +
-                                      job.key_head_of(head) * kStateSize;
-  const int channel = first_channel + 4 * lane_index();
-  const bool convolves = warp < kValue || (warp == kValue && 4 * lane_index() < block_rows);
-  StartedConvolution started{};
-  if (convolves) {
-    SlidingConvolution sliding(job.convolution, channel);
-    sliding.recall(job.convolution, run, channel);
-    started = sliding.start();
-  }
-  const unsigned later_row = blockIdx.y + job.rows_ahead;
-  if (job.rows_ahead > 0 && later_row < gridDim.y && threadIdx.x == blockDim.x - 1) {
-    prefetch_to_l2(state_of(job, job.rows[later_row], head * job.head_rows),
+  TokenMaker<kRows> maker(job, run);
+  const unsigned later_run = blockIdx.y + job.runs_ahead;
+  if (job.runs_ahead > 0 && later_run < gridDim.y && threadIdx.x == blockDim.x - 1) {
+    prefetch_to_l2(state_of(job, job.runs[later_run], head * job.head_rows),
                    job.head_rows * kStateSize * sizeof(float));
   }
   start_next_kernel();
+  if (run.replays > 0) {
+    maker.make_replays(tokens);
+    __syncthreads();
+#pragma unroll 1
+    for (int i = 0; i < run.replays; ++i) {
+      tokens[i].advance(job, state);
+    }
+    __syncthreads();
+  }
   wait_for_inputs();
 
-  const float step_input = projected[job.step_column + head];
-  const float beta_input = projected[job.beta_column + head];
-  const float gate_input = projected[job.gate_column + column];
-  if (convolves) {
-    const float4 input = load_four(projected + job.convolved_column + channel);
-    parts[warp][lane_index()] = after_convolution(job, channel, started.finish(input));
-    if (warp == kValue || (job.owns_keys(head) && blockIdx.z == 0)) {
-      *history_of(job.convolution, run.slot, run.first_position, channel) = input;
+  // The step's own tokens.
+  float gates[kOwnTokens];
+  float results[kOwnTokens] = {};
+#pragma unroll
+  for (int own = 0; own < kOwnTokens; ++own) {
+    const int i = own * kRowLanes + quarter;
+    const float* projected = projected_row(job.convolution, run.first_row + i);
+    gates[own] = i < run.rows ? projected[job.gate_column + column] : 0;
+  }
+  maker.make_rows(tokens);
+  __syncthreads();
+#pragma unroll 1
+  for (int i = 0; i < run.rows; ++i) {
+    if (i == run.rows - run.drafts) {
+      state.store();
+    }
+    const float y = tokens[i].advance(job, state) + skip * tokens[i].value();
+#pragma unroll
+    for (int own = 0; own < kOwnTokens; ++own) {
+      results[own] = i == own * kRowLanes + quarter ? y : results[own];
     }
   }
-  const float step = head_decay.step(step_input);
-  const float decay = expf(-head_decay.rate * step);
-  __syncthreads();
 
-  const float value = reinterpret_cast<const float*>(parts[kValue])[threadIdx.x / kRowLanes];
-  const float y = state.advance(job, parts[kQuery], parts[kKey], {value, step, decay, beta_input}) +
-                  skip * value;
-
-  float gated = y * silu(gate_input);
-  const float squares = sum_lanes<kRowLanes>(job.is_delta ? y * y : gated * gated);
-  // Before the state's stores, which the cluster's barrier would wait for.
+  // The squares go out before the state's stores, which the cluster's barrier would wait for.
   if (is_clustered) {
     wait_for_cluster();
-    if (lane_index() < gridDim.z) {
-      send_to_block(lane_index(), shared_address(&warp_squares[head_row / kRowsOfSquare]),
-                    {squares, 0, 0, 0});
+  }
+  float squares[kOwnTokens];
+#pragma unroll
+  for (int own = 0; own < kOwnTokens; ++own) {
+    const int i = own * kRowLanes + quarter;
+    gates[own] = results[own] * silu(gates[own]);
+    const float normed = job.is_delta ? results[own] : gates[own];
+    squares[own] = sum_lanes<kRowLanes>(normed * normed);
+    if (i < run.rows && is_clustered && warp_row < gridDim.z) {
+      send_to_block(warp_row, shared_address(&warp_squares[i][head_row / kRowsOfSquare]),
+                    {squares[own], 0, 0, 0});
+    } else if (i < run.rows && !is_clustered && warp_row == 0) {
+      warp_squares[i][head_row / kRowsOfSquare].x = squares[own];
     }
+  }
+  if (is_clustered) {
     gather_lanes();
     arrive_in_cluster();
-  } else if (lane_index() == 0) {
-    warp_squares[warp].x = squares;
   }
-  state.store();
-
-  const int at = run.first_row * job.width() + column;
-  if (!job.finishes) {
-    if (quarter == 0) {
-      job.raw[at] = y;
-    }
-    return;
+  if (run.drafts == 0) {
+    state.store();
   }
-  if (job.is_delta) {
+  if (job.finishes && job.is_delta) {
     is_clustered ? wait_for_cluster() : __syncthreads();
-    const float part =
-        lane_index() * kRowsOfSquare < job.head_rows ? warp_squares[lane_index()].x : 0;
-    gated *= rsqrtf(__fdividef(sum_lanes(part), job.head_rows) + job.norm.epsilon);
-  } else if (lane_index() == 0) {
-    job.squares[at / kRowsOfSquare] = squares;
   }
-  if (quarter == 0) {
-    job.mixed[at] = round_to_bf16(gated * gain);
+
+  // The gate and the norm.
+#pragma unroll
+  for (int own = 0; own < kOwnTokens; ++own) {
+    const int i = own * kRowLanes + quarter;
+    const int at = (run.first_row + i) * job.width() + column;
+    if (job.finishes && job.is_delta) {
+      const auto of_warp = [&](int warp) {
+        return i < run.rows && warp * kRowsOfSquare < job.head_rows ? warp_squares[i][warp].x : 0;
+      };
+      const float sum = sum_lanes<kRowLanes>(of_warp(warp_row) + of_warp(warp_row + kRowsOfSquare));
+      gates[own] *= rsqrtf(__fdividef(sum, job.head_rows) + job.norm.epsilon);
+    }
+    if (i < run.rows && !job.finishes) {
+      job.raw[at] = results[own];
+    } else if (i < run.rows) {
+      job.mixed[at] = round_to_bf16(gates[own] * gain);
+      if (!job.is_delta && warp_row == 0) {
+        job.squares[at / kRowsOfSquare] = squares[own];
+      }
+    }
   }
 }
 
@@ -144,7 +275,8 @@ __global__ __launch_bounds__(kNormThreads) void gate_and_norm_kernel(
 }  // namespace
 
 void launch_kernel(Queue& queue, const RecurrentStep& job, const LaunchShape& shape) {
-  queue.launch(recurrent_step_kernel, shape, job);
+  queue.launch(job.has_lone_rows ? recurrent_step_kernel<1> : recurrent_step_kernel<kShortRows>,
+               shape, job);
 }
 
 void launch_kernel(Queue& queue, const GateAndNorm& job, const LaunchShape& shape) {

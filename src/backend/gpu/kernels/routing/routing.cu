@@ -11,14 +11,14 @@ __global__ void route_kernel(Route route) {
   if (token >= route.tokens) {
     return;
   }
-  const Choice choice = choose_rows(routing, token);
-  const float weight = routing_weight(routing, token, choice);
+  const int expert = choose_rows(routing, token);
+  const float weight = routing_weight(routing, token, expert);
   if (lane_index() < routing.token_rows) {
     const int row = token * routing.token_rows + lane_index();
-    route.out.experts[row] = choice.expert;
+    route.out.experts[row] = expert;
     route.out.weights[row] = weight;
-    route.out.input_scales[row] = input_scale(routing, choice);
-    route.out.by_expert[choice.expert * route.tokens + count_row(routing, choice.expert)] = row;
+    route.out.input_scales[row] = input_scale(routing, token, expert);
+    route.out.by_expert[expert * route.tokens + count_row(routing, expert)] = row;
   }
 }
 

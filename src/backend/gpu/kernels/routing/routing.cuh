@@ -6,59 +6,101 @@
 
 namespace moerun::gpu {
 
-// Lane r holds a token's routed row r.
-struct Choice {
-  int expert = 0;
-  float logit = -INFINITY;  // Or what else the choice was made by.
+// In this file, lane r of a warp holds what belongs to a token's routed row r.
+
+// The order keys of a lane's experts. Zero stands for none, so even a NaN's key is above that.
+template <int kPerLane>
+class ExpertKeys {
+ public:
+  __device__ ExpertKeys(const Routing& routing, const float* scores) {
+    const int last = routing.experts - 1;
+    float values[kPerLane];
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      values[i] = scores[min(expert_at(i), last)];
+    }
+    if (routing.selection_bias != nullptr) {  // Without one, the sigmoid changes no order.
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        values[i] = sigmoid(values[i]) + routing.selection_bias[min(expert_at(i), last)];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      keys_[i] = expert_at(i) <= last ? max(order_key(values[i]), kIndices) : 0;
+    }
+  }
+
+  // With its expert in a key's lowest bits, a round is one reduction. Returns false in the rare
+  // case that those bits could have decided.
+  __device__ bool choose_quickly(int ranks, int& choice) const {
+    std::uint32_t marked[kPerLane];
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      marked[i] = (keys_[i] & ~(kIndices - 1)) | expert_at(i);
+    }
+    std::uint32_t before = 0;
+    bool is_sure = true;
+#pragma unroll 1
+    for (int rank = 0; rank <= ranks; ++rank) {
+      // Keys below the one before wrap around, and so come first.
+      std::uint32_t own = 0;
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        own = max(own, marked[i] - before);
+      }
+      const std::uint32_t best = most_of_lanes(own) + before;
+      is_sure = is_sure && (best ^ before) >= kIndices;
+      choice = lane_index() == rank && rank < ranks ? best % kIndices : choice;
+      before = best;
+    }
+    return is_sure;
+  }
+
+  __device__ void choose_exactly(int ranks, int& choice) {
+#pragma unroll 1
+    for (int rank = 0; rank < ranks; ++rank) {
+      std::uint32_t own_key = keys_[0];
+      int own_expert = expert_at(0);
+#pragma unroll
+      for (int i = 1; i < kPerLane; ++i) {
+        own_expert = keys_[i] > own_key ? expert_at(i) : own_expert;
+        own_key = max(own_key, keys_[i]);
+      }
+      const int best = least_of_lanes(own_key == most_of_lanes(own_key) ? own_expert : kMaxExperts);
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        keys_[i] = expert_at(i) == best ? 0 : keys_[i];
+      }
+      choice = lane_index() == rank ? best : choice;
+    }
+  }
+
+ private:
+  static constexpr std::uint32_t kIndices = kPerLane * kWarpLanes;
+
+  __device__ static int expert_at(int i) { return i * kWarpLanes + lane_index(); }
+
+  std::uint32_t keys_[kPerLane];
 };
 
 template <int kPerLane>
-__device__ inline Choice choose_among(const Routing& routing, const float* scores, int ranks) {
-  const int experts = routing.experts;
-  const int lane = lane_index();
-  std::uint32_t keys[kPerLane];  // Zero once taken, so even a NaN's key is above that.
-  float values[kPerLane];
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    values[i] = scores[min(i * kWarpLanes + lane, experts - 1)];
-  }
-  if (routing.selection_bias != nullptr) {  // Without one, the sigmoid changes no order.
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      values[i] =
-          sigmoid(values[i]) + routing.selection_bias[min(i * kWarpLanes + lane, experts - 1)];
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    keys[i] = i * kWarpLanes + lane < experts ? max(order_key(values[i]), 1U) : 0;
-  }
-  Choice choice{experts + lane - routing.top_k};
-#pragma unroll 1
-  for (int rank = 0; rank < ranks; ++rank) {
-    std::uint32_t own_key = keys[0];
-    int own_expert = lane;
-#pragma unroll
-    for (int i = 1; i < kPerLane; ++i) {
-      own_expert = keys[i] > own_key ? i * kWarpLanes + lane : own_expert;
-      own_key = max(own_key, keys[i]);
-    }
-    const std::uint32_t best_key = most_of_lanes(own_key);
-    const int best = least_of_lanes(own_key == best_key ? own_expert : kMaxExperts);
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      keys[i] = i * kWarpLanes + lane == best ? 0 : keys[i];
-    }
-    if (lane == rank) {
-      choice = {best, value_of_key(best_key)};
-    }
+__device__ inline int choose_among(const Routing& routing, const float* scores, int ranks) {
+  ExpertKeys<kPerLane> keys(routing, scores);
+  int choice = routing.experts + lane_index() - routing.top_k;
+  if (!keys.choose_quickly(ranks, choice)) {
+    keys.choose_exactly(ranks, choice);
   }
   return choice;
 }
 
-// The first `ranks` choices of a token.
-__device__ inline Choice choose_experts(const Routing& routing, int token, int ranks) {
-  const float* scores = routing.scores + token * routing.stride;
+__device__ inline const float* scores_of(const Routing& routing, int token) {
+  return routing.scores + token * routing.stride;
+}
+
+// The first `ranks` experts of a token.
+__device__ inline int choose_experts(const Routing& routing, int token, int ranks) {
+  const float* scores = scores_of(routing, token);
   if (routing.experts <= 4 * kWarpLanes) {
     return choose_among<4>(routing, scores, ranks);
   }
@@ -68,15 +110,20 @@ __device__ inline Choice choose_experts(const Routing& routing, int token, int r
 }
 
 // All of a token's routed rows. A stack of shared experts alone has no choices to make.
-__device__ inline Choice choose_rows(const Routing& routing, int token) {
-  return routing.top_k == 0 ? Choice{lane_index()} : choose_experts(routing, token, routing.top_k);
+__device__ inline int choose_rows(const Routing& routing, int token) {
+  return routing.top_k == 0 ? lane_index() : choose_experts(routing, token, routing.top_k);
 }
 
-// What multiplies the input of this lane's row.
-__device__ inline float input_scale(const Routing& routing, const Choice& choice) {
-  const bool scales = routing.rule == RouterRule::sigmoid_on_input && lane_index() < routing.top_k;
-  return scales ? sigmoid(choice.logit) : 1;
+// What multiplies the input of an expert of the stack.
+__device__ inline float input_scale(const Routing& routing, int token, int expert) {
+  const bool scales = routing.rule == RouterRule::sigmoid_on_input && expert < routing.experts;
+  return scales ? sigmoid(scores_of(routing, token)[expert]) : 1;
 }
+
+struct Choice {
+  int expert;
+  float logit;
+};
 
 __device__ inline float sparsemixer_weight(const Routing& routing, const float* scores,
                                            const Choice& choice) {
@@ -108,7 +155,7 @@ __device__ inline float weight_by_rule(const Routing& routing, const float* scor
     return sparsemixer_weight(routing, scores, choice);
   }
   if (routing.rule == RouterRule::sigmoid_of_chosen) {
-    const float share = lane_index() < routing.top_k ? sigmoid(scores[choice.expert]) : 0;
+    const float share = lane_index() < routing.top_k ? sigmoid(choice.logit) : 0;
     return __fdividef(share, sum_lanes(share) + 1e-6F);
   }
   const float best = from_lane(choice.logit, 0);
@@ -125,8 +172,9 @@ __device__ inline float weight_by_rule(const Routing& routing, const float* scor
 }
 
 // What multiplies the result of this lane's row. All choices have been made.
-__device__ inline float routing_weight(const Routing& routing, int token, const Choice& choice) {
-  const float* scores = routing.scores + token * routing.stride;
+__device__ inline float routing_weight(const Routing& routing, int token, int expert) {
+  const float* scores = scores_of(routing, token);
+  const Choice choice{expert, lane_index() < routing.top_k ? scores[expert] : -INFINITY};
   const float shared = routing.shared_gate < 0 ? 1 : sigmoid(scores[routing.shared_gate]);
   const float chosen = weight_by_rule(routing, scores, choice) * routing.weight_scale;
   return lane_index() < routing.top_k ? chosen : shared;

@@ -3,14 +3,12 @@
 // the smallest logit that it keeps, 11 bits at a time, from histograms.
 // Their weights are integers, so the order of the atomics does not matter.
 #include "backend/backend.h"
-#include "backend/gpu/kernels/common/lanes.cuh"
+#include "backend/gpu/kernels/sampling/ranks.cuh"
 #include "backend/gpu/kernels/sampling/sampler.h"
 #include "backend/gpu/runtime.h"
 
 namespace moerun::gpu {
 namespace {
-
-using Wide = unsigned long long;
 
 constexpr int kThreads = Sampler::kThreads;
 constexpr int kWarps = kThreads / kWarpLanes;
@@ -30,17 +28,17 @@ __device__ TokenId token_of(int i) {
   return blockIdx.x * kBlockLogits + i * kThreads + threadIdx.x;
 }
 
-__device__ void load_logits(const Sampler& job, float (&logits)[kThreadLogits]) {
-  const float* row = job.logits + static_cast<std::int64_t>(blockIdx.y) * job.stride;
+__device__ void load_logits(const Sampler& job, const float* all, float (&logits)[kThreadLogits]) {
+  const float* row = all + static_cast<std::int64_t>(blockIdx.y) * job.stride;
 #pragma unroll
   for (int i = 0; i < kThreadLogits; ++i) {
     logits[i] = row[min(token_of(i), job.vocab_size - 1)];
   }
 }
 
-// Orders by score, and then by the lower token.
-__device__ Wide candidate(float score, TokenId token) {
-  return static_cast<Wide>(order_key(score)) << 32 | static_cast<unsigned>(~token);
+// Masked tokens are most of a vocabulary, and their atomics would all meet at one address.
+__device__ bool is_candidate(const Sampler& job, int i, float logit) {
+  return token_of(i) < job.vocab_size && logit > -INFINITY;
 }
 
 __device__ Wide weight_of(float logit, float top, const SamplingRule& rule) {
@@ -59,38 +57,95 @@ __device__ Wide drawn(float logit, TokenId token, float noise, float top,
   return expf(tempered) >= rule.min_p ? candidate(tempered + noise, token) : 1;
 }
 
-// Nothing is kept only if a penalty has made the largest logit infinite.
-__device__ TokenId winner_of(Wide best) {
-  return best <= 1 ? kNotFinite : ~static_cast<TokenId>(best);
-}
-
 // Returns the row's best candidate in thread 0 of the last block, and zero everywhere else.
 __device__ Wide best_of_row(SamplerState& state, Wide own) {
-  const unsigned key = most_of_lanes(static_cast<unsigned>(own >> 32));
-  const unsigned token = most_of_lanes(own >> 32 == key ? static_cast<unsigned>(own) : 0);
+  const Wide of_warp = best_of_lanes(own);
   if (lane_index() == 0) {
-    atomicMax(&state.best, static_cast<Wide>(key) << 32 | token);
+    atomicMax(&state.best, of_warp);
   }
   return is_last_block(&state.arrivals, gridDim.x) && threadIdx.x == 0 ? atomicExch(&state.best, 0)
                                                                        : 0;
 }
 
-__device__ void deliver(const Sampler& job, int slot, const SamplingRule& rule, TokenId token) {
-  job.delivered[blockIdx.y] = token;
-  job.last_sampled[slot] = max(token, 0);  // A step that is already queued needs a valid id.
+__device__ TokenUse& use_of(const Sampler& job, int slot, TokenId token) {
+  return job.uses[static_cast<std::int64_t>(slot) * job.vocab_size + token];
+}
+
+__device__ void count_use(const Sampler& job, int slot, const SamplingRule& rule, TokenId token) {
   if (rule.penalizes() && token >= 0) {
-    job.uses[static_cast<std::int64_t>(slot) * job.vocab_size + token] += kUsedInReply;
+    use_of(job, slot, token) += kUsedInReply;
   }
 }
 
-// Applies the penalties and finds the largest logit, which ends a greedy row.
+// With the last token that a sequence gains in the step.
+__device__ void conclude(const Sampler& job, int slot, const SamplingRule& rule, TokenId token) {
+  job.last_sampled[slot] = max(token, 0);  // A step that is already queued needs a valid id.
+  count_use(job, slot, rule, token);
+}
+
+__device__ void deliver(const Sampler& job, int slot, const SamplingRule& rule, TokenId token) {
+  const Draw draw = job.draws[blockIdx.y];
+  job.delivered[blockIdx.y] = token;
+  job.drawn[blockIdx.y] = token;
+  if (draw.drafts_before + draw.drafts_after == 0) {
+    conclude(job, slot, rule, token);
+  }
+}
+
+// What biases and the mask add to each of the thread's logits.
+__device__ void find_additions(const Sampler& job, const StepRow& row, const Draw& draw,
+                               float (&additions)[kThreadLogits]) {
+  __shared__ float biases[kBlockLogits];
+  __shared__ MaskWord mask[kBlockLogits / kMaskWordBits];
+  const TokenId first = blockIdx.x * kBlockLogits;
+  const int word = first / kMaskWordBits + threadIdx.x;
+  const int words = mask_words(job.vocab_size);
+  if (threadIdx.x < kBlockLogits / kMaskWordBits) {
+    mask[threadIdx.x] = draw.mask >= 0 && word < words ? job.masks[draw.mask * words + word] : ~0U;
+  }
+#pragma unroll
+  for (int i = 0; i < kThreadLogits; ++i) {
+    biases[token_of(i) - first] = 0;
+  }
+  __syncthreads();
+  const SlotRule& own = job.rules[row.slot];
+  for (int i = threadIdx.x; i < own.bias_count; i += kThreads) {
+    const TokenBias bias = own.biases[i];
+    if (bias.token / kBlockLogits == blockIdx.x && row.position < bias.end_position) {
+      atomicAdd(&biases[bias.token - first], bias.bias);
+    }
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kThreadLogits; ++i) {
+    additions[i] = allows(mask, token_of(i) - first) ? biases[token_of(i) - first] : -INFINITY;
+  }
+}
+
+// A row's penalties count the drafts up to its own.
+__device__ TokenUse use_at_row(const Sampler& job, int slot, const Draw& draw, TokenId token) {
+  TokenUse use = use_of(job, slot, token);
+  for (int back = 0; back < draw.drafts_before; ++back) {
+    use += job.rows[blockIdx.y - back].token == token ? kUsedInReply : 0;
+  }
+  return use;
+}
+
+// Adjusts the logits and finds the largest, which ends a greedy row.
 __global__ __launch_bounds__(kThreads) void find_top_kernel(Sampler job) {
-  const int slot = job.rows[blockIdx.y].slot;
-  const SamplingRule rule = job.rules[slot];
+  const StepRow row = job.rows[blockIdx.y];
+  const Draw draw = job.draws[blockIdx.y];
+  const int slot = row.slot;
+  const SamplingRule rule = job.rules[slot].rule;
   SamplerState& state = job.states[blockIdx.y];
+  const bool has_additions = draw.mask >= 0 || job.rules[slot].bias_count > 0;
+  float additions[kThreadLogits] = {};
+  if (has_additions) {
+    find_additions(job, row, draw, additions);
+  }
   wait_then_start_next();
   float logits[kThreadLogits];
-  load_logits(job, logits);
+  load_logits(job, job.logits, logits);
   Wide best = 1;
 #pragma unroll
   for (int i = 0; i < kThreadLogits; ++i) {
@@ -100,9 +155,11 @@ __global__ __launch_bounds__(kThreads) void find_top_kernel(Sampler job) {
         state.not_finite = 1;
       }
       if (rule.penalizes()) {
-        const TokenUse use = job.uses[static_cast<std::int64_t>(slot) * job.vocab_size + token];
-        logits[i] = penalized(logits[i], use, rule);
-        job.logits[static_cast<std::int64_t>(blockIdx.y) * job.stride + token] = logits[i];
+        logits[i] = penalized(logits[i], use_at_row(job, slot, draw, token), rule);
+      }
+      logits[i] += additions[i];
+      if (rule.penalizes() || has_additions || job.adjusted != job.logits) {
+        job.adjusted[static_cast<std::int64_t>(blockIdx.y) * job.stride + token] = logits[i];
       }
       best = max(best, candidate(logits[i], token));
     }
@@ -114,13 +171,14 @@ __global__ __launch_bounds__(kThreads) void find_top_kernel(Sampler job) {
   if (best == 0) {
     return;
   }
-  const bool is_finite = atomicExch(&state.not_finite, 0) == 0;
+  const float top = score_of(best);
+  const bool is_finite = atomicExch(&state.not_finite, 0) == 0 && isfinite(top);
   const bool is_done = !is_finite || rule.temperature == 0;
-  state.top = value_of_key(best >> 32);
+  state.top = top;
   state.floor = 0;
   state.is_done = is_done;
   if (is_done) {
-    deliver(job, slot, rule, is_finite ? ~static_cast<TokenId>(best) : kNotFinite);
+    deliver(job, slot, rule, is_finite ? winner_of(best) : kNotFinite);
   }
 }
 
@@ -193,7 +251,7 @@ __device__ Wide draw_among(const Contender* contenders, int count, const Contend
 // Ends a row whose rule keeps few tokens.
 __global__ __launch_bounds__(kThreads) void draw_among_few_kernel(Sampler job) {
   const StepRow row = job.rows[blockIdx.y];
-  const SamplingRule rule = job.rules[row.slot];
+  const SamplingRule rule = job.rules[row.slot].rule;
   SamplerState& state = job.states[blockIdx.y];
   Contender* contenders =
       job.contenders + static_cast<std::int64_t>(blockIdx.y) * most_contenders(job.vocab_size);
@@ -202,7 +260,7 @@ __global__ __launch_bounds__(kThreads) void draw_among_few_kernel(Sampler job) {
     return;
   }
   float logits[kThreadLogits];
-  load_logits(job, logits);
+  load_logits(job, job.adjusted, logits);
   const float top = state.top;
   const bool is_done = state.is_done;
   const unsigned bound = bound_of_groups(state, rule.top_k);
@@ -210,10 +268,11 @@ __global__ __launch_bounds__(kThreads) void draw_among_few_kernel(Sampler job) {
   for (int i = 0; i < kThreadLogits; ++i) {
     const TokenId token = token_of(i);
     const unsigned key = order_key(logits[i]);
-    if (!is_done && token < job.vocab_size && key > bound) {
+    const bool counts = !is_done && is_candidate(job, i, logits[i]);
+    if (counts && key > bound) {
       contenders[atomicAdd(&state.contenders, 1)] = {logits[i], token,
                                                      weight_of(logits[i], top, rule)};
-    } else if (!is_done && token < job.vocab_size && key == bound) {
+    } else if (counts && key == bound) {
       atomicAdd(&state.ties, 1);
       atomicMax(&state.best, candidate(gumbel_noise(rule.seed, row.position, token), token));
     }
@@ -222,8 +281,7 @@ __global__ __launch_bounds__(kThreads) void draw_among_few_kernel(Sampler job) {
     return;
   }
   const float tied_logit = value_of_key(bound);
-  const Contender tie{tied_logit, ~static_cast<TokenId>(state.best),
-                      weight_of(tied_logit, top, rule)};
+  const Contender tie{tied_logit, winner_of(state.best), weight_of(tied_logit, top, rule)};
   const Wide best =
       draw_among(contenders, state.contenders, tie, state.ties, rule, row.position, top);
   state.group_tops[threadIdx.x] = 0;
@@ -282,7 +340,7 @@ __global__ __launch_bounds__(kThreads) void filter_kernel(Stage job) {
   // A weight has 40 bits. In two halves of 20, a block's sums fit the fast 32-bit atomics.
   constexpr int kHalfBits = 20;
   __shared__ unsigned halves[2][kSamplerBins];
-  const SamplingRule rule = job.rules[job.rows[blockIdx.y].slot];
+  const SamplingRule rule = job.rules[job.rows[blockIdx.y].slot].rule;
   SamplerState& state = job.states[blockIdx.y];
   for (int bin = threadIdx.x; bin < kSamplerBins; bin += kThreads) {
     halves[0][bin] = 0;
@@ -291,7 +349,7 @@ __global__ __launch_bounds__(kThreads) void filter_kernel(Stage job) {
   __syncthreads();
   wait_then_start_next();
   float logits[kThreadLogits];
-  load_logits(job, logits);
+  load_logits(job, job.adjusted, logits);
   const float top = state.top;
   const unsigned floor = state.floor;
   const unsigned prefix = state.prefix;
@@ -304,7 +362,7 @@ __global__ __launch_bounds__(kThreads) void filter_kernel(Stage job) {
   for (int i = 0; i < kThreadLogits; ++i) {
     const unsigned key = order_key(logits[i]);
     const bool matches = job.digit == 0 || (key ^ prefix) >> unknown_bits == 0;
-    if (token_of(i) < job.vocab_size && key >= floor && matches) {
+    if (is_candidate(job, i, logits[i]) && key >= floor && matches) {
       const int bin = (key >> shift) % kSamplerBins;
       const Wide weight = job.by_mass ? weight_of(logits[i], top, rule) : 1;
       atomicAdd(&halves[0][bin], static_cast<unsigned>(weight % (1 << kHalfBits)));
@@ -327,7 +385,7 @@ __global__ __launch_bounds__(kThreads) void filter_kernel(Stage job) {
 
 __global__ __launch_bounds__(kThreads) void draw_kernel(Sampler job) {
   const StepRow row = job.rows[blockIdx.y];
-  const SamplingRule rule = job.rules[row.slot];
+  const SamplingRule rule = job.rules[row.slot].rule;
   SamplerState& state = job.states[blockIdx.y];
   float noise[kThreadLogits];
 #pragma unroll
@@ -336,7 +394,7 @@ __global__ __launch_bounds__(kThreads) void draw_kernel(Sampler job) {
   }
   wait_then_start_next();
   float logits[kThreadLogits];
-  load_logits(job, logits);
+  load_logits(job, job.adjusted, logits);
   const float top = state.top;
   const unsigned floor = state.floor;
   if (state.is_done) {
@@ -355,6 +413,26 @@ __global__ __launch_bounds__(kThreads) void draw_kernel(Sampler job) {
   }
 }
 
+// One thread, for each sequence that has drafts.
+__global__ void judge_drafts_kernel(Sampler job) {
+  const Draw draw = job.draws[blockIdx.y];
+  const StepRow* rows = job.rows + blockIdx.y;
+  const TokenId* drawn = job.drawn + blockIdx.y;
+  const SamplingRule rule = job.rules[rows->slot].rule;
+  wait_then_start_next();
+  if (threadIdx.x > 0 || draw.drafts_before > 0 || draw.drafts_after == 0) {
+    return;
+  }
+  int kept = 0;
+  while (kept < draw.drafts_after &&
+         (draw.simulated_kept >= 0 ? kept < draw.simulated_kept
+                                   : drawn[kept] == rows[kept + 1].token)) {
+    ++kept;
+    count_use(job, rows->slot, rule, rows[kept].token);
+  }
+  conclude(job, rows->slot, rule, drawn[kept]);
+}
+
 }  // namespace
 
 void launch_kernel(Queue& queue, const Sampler& job, const LaunchShape& shape) {
@@ -371,6 +449,9 @@ void launch_kernel(Queue& queue, const Sampler& job, const LaunchShape& shape) {
   }
   if (stages.draw) {
     queue.launch(draw_kernel, shape, job);
+  }
+  if (stages.drafts) {
+    queue.launch(judge_drafts_kernel, {{1, shape.blocks.y}, kWarpLanes}, job);
   }
 }
 

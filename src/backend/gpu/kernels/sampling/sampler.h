@@ -5,6 +5,7 @@
 
 #include "backend/gpu/kernels/common/launch.h"
 #include "backend/gpu/kernels/common/step_rows.h"
+#include "backend/logprobs.h"
 #include "backend/sampling.h"
 
 namespace moerun::gpu {
@@ -52,6 +53,7 @@ struct SamplerStages {
   bool top_k = false;
   bool top_p = false;
   bool draw = false;
+  bool drafts = false;
 
   void include(const SamplingRule& rule) {
     const bool draws = rule.temperature > 0 && !keeps_few(rule);
@@ -63,6 +65,12 @@ struct SamplerStages {
   auto operator<=>(const SamplerStages&) const = default;
 };
 
+struct SlotRule {
+  SamplingRule rule;
+  int bias_count = 0;
+  TokenBias biases[kMaxBiases];
+};
+
 // Blocks are [parts of the vocabulary, rows].
 struct Sampler {
   static constexpr const char* kName = "sample";
@@ -72,17 +80,40 @@ struct Sampler {
 
   SamplerStages stages;
   const StepRow* rows = nullptr;  // Those that are sampled.
-  float* logits = nullptr;        // [rows, stride]. Penalties change them.
+  const Draw* draws = nullptr;    // For each.
+  const float* logits = nullptr;  // [rows, stride]
+  float* adjusted = nullptr;      // By the rule's first step. They may be the same memory.
   int stride = 0;
   int vocab_size = 0;
-  SamplingRule* rules = nullptr;    // [slots]
+  SlotRule* rules = nullptr;        // [slots]
   TokenUse* uses = nullptr;         // [slots, vocab_size]
+  const MaskWord* masks = nullptr;  // [masked rows, mask_words()], in the host's memory.
   SamplerState* states = nullptr;   // [rows]
   Contender* contenders = nullptr;  // [rows, most_contenders(vocab_size)]
+  TokenId* drawn = nullptr;         // [rows]
   TokenId* last_sampled = nullptr;  // [slots]
-  TokenId* delivered = nullptr;     // [rows], in the host's memory.
+  TokenId* delivered = nullptr;     // As `drawn`, in the host's memory.
+};
+
+struct RowLogprobs {
+  float chosen;  // NaN if a logit is not finite.
+  Candidate top[kMaxTopLogprobs];
+};
+
+// A block takes a row.
+struct FindLogprobs {
+  static constexpr const char* kName = "logprobs";
+  static constexpr KernelSet kKernels = KernelSet::portable;
+  static constexpr int kThreads = 1024;
+
+  const float* logits = nullptr;  // [rows, stride]
+  int stride = 0;
+  int vocab_size = 0;
+  const TokenId* chosen = nullptr;   // [rows]
+  RowLogprobs* delivered = nullptr;  // [rows], in the host's memory.
 };
 
 void launch_kernel(Queue& queue, const Sampler& job, const LaunchShape& shape);
+void launch_kernel(Queue& queue, const FindLogprobs& job, const LaunchShape& shape);
 
 }  // namespace moerun::gpu

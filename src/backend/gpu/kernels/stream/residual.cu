@@ -70,25 +70,40 @@ class RowNorm {
   Row biases_;
 };
 
-// x + scale * the weighted sum of four columns of the token's parts.
-__device__ float4 add_parts(float4 x, const AddAndNormalize& job, int column, float scale) {
+__device__ float4 widened(float4 part) {
+  return part;
+}
+
+__device__ float4 widened(uint2 part) {
+  return widen_four(part.x, part.y);
+}
+
+template <class Four>
+__device__ float4 add_stored(float4 x, const AddAndNormalize& job, int column, float scale) {
   constexpr int kBatch = 9;  // Parts that a thread has in flight.
   const int count = job.parts.count;
-  const int stride = job.stream.stride;
-  const float* parts = job.parts.values + static_cast<std::int64_t>(blockIdx.x) * count * stride;
+  const int stride = job.stream.stride / 4;
+  const Four* parts = reinterpret_cast<const Four*>(job.parts.values) +
+                      static_cast<std::int64_t>(blockIdx.x) * count * stride + column / 4;
   const float* weights = job.parts.weights;
 #pragma unroll 1
   for (int first = 0; first < count; first += kBatch) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const bool is_inside = first + i < count;
-      const float4 part = is_inside ? load_four(parts + (first + i) * stride + column) : float4{};
+      const Four part = is_inside ? parts[(first + i) * stride] : Four{};
       const float weight =
           is_inside && weights != nullptr ? weights[blockIdx.x * count + first + i] : 1;
-      x = x + part * (weight * scale);
+      x = x + widened(part) * (weight * scale);
     }
   }
   return x;
+}
+
+// x + scale * the weighted sum of four columns of the token's parts.
+__device__ float4 add_parts(float4 x, const AddAndNormalize& job, int column, float scale) {
+  return job.parts.is_rounded ? add_stored<uint2>(x, job, column, scale)
+                              : add_stored<float4>(x, job, column, scale);
 }
 
 __device__ void start_stage(const StartStage& job, int position) {
@@ -125,21 +140,20 @@ __global__ __launch_bounds__(kMaxStreamThreads,
   const TokenId token =
       step_row.token == kLastSampled ? job.last_sampled[step_row.slot] : step_row.token;
   const PackedMatrix& table = job.table;
-  const int bytes = Decoder::bytes(table.format);
-  const std::uint8_t* strip =
-      table.tiles + table.strip_index(0, token / kStripRows) * table.strip_tiles * bytes;
+  const std::uint8_t* strip = table.strip_at(0, token / kStripRows);
   float* values = own_row(job.stream.values, job.stream);
-  const float scale = job.scale * Decoder::kFactor;
+  const float scale =
+      job.scale * Decoder::kFactor * (table.row_scales == nullptr ? 1 : table.row_scales[token]);
   if (lane_index() / 4 == token % kStripRows / 2) {
 #pragma unroll 1
     for (int tile = threadIdx.x / kWarpLanes; tile < table.strip_tiles;
          tile += blockDim.x / kWarpLanes) {
-      const auto share = Decoder::load(strip + tile * bytes, table.format);
+      const auto share = Decoder::load_from(strip, tile, table.format);
 #pragma unroll
       for (int step = 0; step < kTileSteps; ++step) {
-        const float4 four =
-            (token % 2 == 0 ? Decoder::widen(share, step, 0) : Decoder::widen(share, step, 1)) *
-            scale;
+        const float4 four = (token % 2 == 0 ? Decoder::widen(share, table.format, step, 0)
+                                            : Decoder::widen(share, table.format, step, 1)) *
+                            scale;
         float* first = values + tile * kTileColumns + operand_column(step, 0, 0);
         *reinterpret_cast<float2*>(first) = {four.x, four.y};
         *reinterpret_cast<float2*>(first + 8) = {four.z, four.w};

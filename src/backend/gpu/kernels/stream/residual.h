@@ -73,9 +73,10 @@ struct Embedding : StartStage {
 
 // What a product stored for each of a token's routed rows.
 struct StoredParts {
-  const float* values = nullptr;   // [tokens, count, stream.stride]
+  const float* values = nullptr;   // [tokens, count, stream.stride], in bf16 if is_rounded.
   const float* weights = nullptr;  // [tokens, count], or null for ones.
   int count = 0;
+  bool is_rounded = false;
 };
 
 // values += scale * the weighted sum of a token's parts; then the whole norm.

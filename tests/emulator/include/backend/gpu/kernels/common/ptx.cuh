@@ -24,8 +24,16 @@ void wait_for_copies() {
   emulator::wait(emulator::Unit::copies, kPending);
 }
 
-inline int swizzled_offset(int row, int vector) {
-  return row * 128 + (vector ^ (row % 8)) * 16;
+inline bool any_lane(bool says) {
+  return count_lanes(says) > 0;
+}
+
+inline void meet_at(int barrier, int threads) {
+  emulator::meet(barrier, threads);
+}
+
+inline void pass_by(int barrier, int threads) {
+  emulator::meet(barrier, threads, false, false);
 }
 
 inline void load_matrices(std::uint32_t (&out)[4], std::uint32_t row) {

@@ -4,7 +4,9 @@
 
 namespace moerun::gpu {
 
+using emulator::arrive_after_copies;
 using emulator::arrive_in_cluster;
+using emulator::copy_bulk;
 using emulator::wait_for_barrier;
 using emulator::wait_for_cluster;
 
@@ -12,9 +14,19 @@ inline void start_barrier(std::uint32_t barrier, int arrivals = 1) {
   emulator::start_barrier(barrier, arrivals);
 }
 
+inline void arrive_at(std::uint32_t barrier) {
+  emulator::arrive(barrier, 0);
+}
+
+inline void sleep_for(unsigned /*nanoseconds*/) {}
+
+inline void expect_bytes(std::uint32_t barrier, int bytes) {
+  emulator::arrive(barrier, bytes);
+}
+
 inline void copy_bulk_once(std::uint32_t to, const void* from, int bytes, std::uint32_t barrier) {
-  emulator::copy_async(to, from, bytes, true);
-  emulator::arrive(barrier, emulator::take_last(emulator::Unit::copies));
+  expect_bytes(barrier, bytes);
+  copy_bulk(to, from, bytes, barrier);
 }
 
 inline void prefetch_to_l2(const void* /*from*/, int /*bytes*/) {}

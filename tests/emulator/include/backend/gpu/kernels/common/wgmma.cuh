@@ -25,9 +25,20 @@ void wgmma_wait() {
 template <class Registers>
 void pin(Registers& /*registers*/) {}
 
-template <int kTokens, bool kTransposed = false>
-void wgmma(float (&sums)[kTokens / 2], const std::uint32_t (&a)[4], std::uint64_t b) {
-  emulator::wgmma(sums, kTokens, a, 0, b, kTransposed, true);
+template <int kWidth, bool kTransposed = false>
+void wgmma(float (&sums)[kWidth / 2], const std::uint32_t (&a)[4], std::uint64_t b) {
+  emulator::wgmma(sums, kWidth, a, 0, b, kTransposed, true);
 }
+
+template <int kWidth, bool kAdds>
+void wgmma(float (&sums)[kWidth / 2], std::uint64_t a, std::uint64_t b) {
+  emulator::wgmma(sums, kWidth, nullptr, a, b, false, kAdds);
+}
+
+template <int kCount>
+void take_registers() {}
+
+template <int kCount>
+void give_up_registers() {}
 
 }  // namespace moerun::gpu

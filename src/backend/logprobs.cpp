@@ -1,4 +1,4 @@
-#include "engine/logprobs.h"
+#include "backend/logprobs.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,0 +1,142 @@
+#include "backend/gpu/attention_plan.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <queue>
+
+#include "base/numeric.h"
+
+namespace moerun::gpu {
+namespace {
+
+// Splits are tried that fill the SMs once, and up to this many times.
+constexpr int kMostWaves = 3;
+
+bool is_split(const Piece& piece) {
+  return piece.splits > 1;
+}
+
+}  // namespace
+
+AttentionPlanner::AttentionPlanner(const AttentionKind& kind, int multiprocessors)
+    : kind_(kind),
+      multiprocessors_(multiprocessors),
+      decode_{kind.kv_heads * ceil_div(kind.group, kHeadsOfBlock), 128},
+      band_{kind.kv_heads, 256} {}
+
+AttentionPlan AttentionPlanner::plan(std::span<const Piece> sequences) const {
+  std::vector<Piece> lone_rows;
+  std::vector<Piece> bands;
+  int tokens = 0;
+  for (const Piece& whole : sequences) {
+    for (int before = 0; before < whole.rows; before += band_rows()) {
+      (whole.rows == 1 ? lone_rows : bands)
+          .push_back({whole.first_row + before, std::min(band_rows(), whole.rows - before),
+                      whole.first_position + before, whole.slot});
+    }
+    tokens += whole.rows;
+  }
+  AttentionPlan plan;
+  int partials = 0;
+  plan.lone_rows = deal(lone_rows, decode_, partials, plan.split_rows);
+  plan.bands = deal(bands, band_, partials, plan.split_rows);
+  std::size_t padded = plan.split_rows.empty() ? 0 : 1;
+  while (padded < plan.split_rows.size()) {
+    padded *= 4;
+  }
+  plan.split_rows.resize(std::min<std::size_t>(padded, tokens));
+  return plan;
+}
+
+PieceCounts AttentionPlanner::most_pieces(int tokens, int sequences) const {
+  // Padding adds less than one wave more.
+  return {sequences + pieces_in(kMostWaves + 1, decode_) + 1,
+          tokens / band_rows() + sequences + pieces_in(kMostWaves + 1, band_) + 1, tokens};
+}
+
+int AttentionPlanner::most_partials(int tokens) const {
+  const int of_bands =
+      tokens > 1 ? pieces_in(kMostWaves, band_) * std::min(tokens, band_rows()) : 0;
+  return pieces_in(kMostWaves, decode_) + of_bands;
+}
+
+int AttentionPlanner::positions_seen(const Piece& piece) const {
+  const int before = kind_.segment > 0  ? piece.first_position % kind_.segment
+                     : kind_.window > 0 ? std::min(piece.first_position, kind_.window - 1)
+                                        : piece.first_position;
+  return before + piece.rows - 1;
+}
+
+int AttentionPlanner::pieces_in(int waves, const Kernel& kernel) const {
+  return waves * multiprocessors_ / kernel.blocks;
+}
+
+// Gives each its share of the pieces of so many waves, and puts those with the longest first.
+std::vector<Piece> AttentionPlanner::split(std::vector<Piece> wholes, const Kernel& kernel,
+                                           int waves) const {
+  const auto work = [&](const Piece& whole) {
+    return std::int64_t{positions_seen(whole)} + kernel.positions;
+  };
+  std::int64_t all_work = 0;
+  for (const Piece& whole : wholes) {
+    all_work += work(whole);
+  }
+  for (Piece& whole : wholes) {
+    const auto share = static_cast<int>(work(whole) * pieces_in(waves, kernel) / all_work);
+    whole.splits = std::max(1, std::min(share, ceil_div(positions_seen(whole), kernel.positions)));
+  }
+  std::ranges::stable_sort(wholes, std::greater(), [&](const Piece& whole) {
+    return positions_seen(whole) / whole.splits;
+  });
+  return wholes;
+}
+
+// In positions, if each piece starts as soon as SMs are free. Merging costs as much as a start.
+int AttentionPlanner::duration(std::span<const Piece> wholes, const Kernel& kernel) const {
+  std::priority_queue<int, std::vector<int>, std::greater<>> free_at(
+      std::greater<>(), std::vector<int>(std::max(1, pieces_in(1, kernel))));
+  int end = 0;
+  for (const Piece& whole : wholes) {
+    for (int split = 0; split < whole.splits; ++split) {
+      const int own_end =
+          free_at.top() + kernel.positions + ceil_div(positions_seen(whole), whole.splits);
+      free_at.pop();
+      free_at.push(own_end);
+      end = std::max(end, own_end);
+    }
+  }
+  return end + (std::ranges::any_of(wholes, is_split) ? kernel.positions : 0);
+}
+
+std::vector<Piece> AttentionPlanner::deal(const std::vector<Piece>& wholes, const Kernel& kernel,
+                                          int& partials, std::vector<SplitRow>& split_rows) const {
+  std::vector<Piece> best = split(wholes, kernel, 0);
+  int shortest = duration(best, kernel);
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
+    std::vector<Piece> tried = split(wholes, kernel, waves);
+    if (const int taken = duration(tried, kernel); taken < shortest) {
+      shortest = taken;
+      best = std::move(tried);
+    }
+  }
+
+  std::vector<Piece> pieces;
+  for (Piece piece : best) {
+    piece.first_partial = partials;
+    for (int row = 0; is_split(piece) && row < piece.rows; ++row) {
+      split_rows.push_back({piece.first_row + row, partials, piece.splits});
+      partials += piece.splits;
+    }
+    for (; piece.split < piece.splits; ++piece.split) {
+      pieces.push_back(piece);
+    }
+  }
+  if (std::ranges::any_of(best, is_split)) {
+    const int waves = ceil_div(static_cast<int>(pieces.size()) * kernel.blocks, multiprocessors_);
+    pieces.resize(pieces_in(waves, kernel));
+  }
+  return pieces;
+}
+
+}  // namespace moerun::gpu

@@ -1,0 +1,178 @@
+#pragma once
+
+#include "backend/gpu/kernels/attention/attention.cuh"
+
+namespace moerun::gpu {
+
+// One head across a warp. A lane holds both elements of each RoPE pair that it turns.
+template <int kHeadSize>
+struct Head {
+  static constexpr int kPairs = kHeadSize / 2 / kWarpLanes;
+  static constexpr int kValues = 2 * kPairs;
+  float values[kValues] = {};
+
+  __device__ static int element(int i) {
+    return i / kPairs * kHeadSize / 2 + lane_index() * kPairs + i % kPairs;
+  }
+
+  struct alignas(4 * kPairs) Floats {
+    float values[kPairs];
+  };
+  struct alignas(2 * kPairs) Rounded {
+    Bf16 values[kPairs];
+  };
+  struct alignas(8 * kPairs) Rotation {
+    Turn turns[kPairs];
+  };
+
+  __device__ static Head load(const float* from) {
+    Head head;
+#pragma unroll
+    for (int first = 0; first < kValues; first += kPairs) {
+      const Floats part = *reinterpret_cast<const Floats*>(from + element(first));
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        head.values[first + i] = part.values[i];
+      }
+    }
+    return head;
+  }
+
+  __device__ static Head of_row(const AttentionBlock& block, int row, int index) {
+    return load(projected_head(block, row, index));
+  }
+
+  __device__ static Head gain_of(const DeviceNorm& norm) {
+    return norm.gain == nullptr ? Head{} : load(norm.gain);
+  }
+
+  __device__ static Rotation rotation_of(const AttentionBlock& block, int row) {
+    if (block.turns == nullptr) {
+      Rotation none;
+#pragma unroll
+      for (Turn& turn : none.turns) {
+        turn = {1, 0};
+      }
+      return none;
+    }
+    return reinterpret_cast<const Rotation*>(block.turns + row * block.turn_stride)[lane_index()];
+  }
+
+  __device__ float dot(const Head& other) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      sum += values[i] * other.values[i];
+    }
+    return sum_lanes(sum);
+  }
+
+  __device__ void scale(float factor) {
+#pragma unroll
+    for (float& value : values) {
+      value *= factor;
+    }
+  }
+
+  __device__ void add(float weight, const Head& other) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      values[i] += weight * other.values[i];
+    }
+  }
+
+  __device__ void normalize(const Head& gain, float epsilon) {
+    const float factor = rsqrtf(dot(*this) * (1.0F / kHeadSize) + epsilon);
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      values[i] *= factor * gain.values[i];
+    }
+  }
+
+  __device__ void rotate(const Rotation& rotation) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const Turn turn = rotation.turns[i];
+      const float first = values[i];
+      values[i] = first * turn.cosine - values[kPairs + i] * turn.sine;
+      values[kPairs + i] = values[kPairs + i] * turn.cosine + first * turn.sine;
+    }
+  }
+
+  __device__ void store(float* to) const {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      to[element(i)] = values[i];
+    }
+  }
+
+  __device__ void store(Bf16* to) const {
+#pragma unroll
+    for (int first = 0; first < kValues; first += kPairs) {
+      *reinterpret_cast<Rounded*>(to + element(first)) = rounded(first);
+    }
+  }
+
+  // Rounds it as the cache does, if that is q8.
+  template <class Layout>
+  __device__ void round_for() {
+#pragma unroll
+    for (int first = 0; Layout::kIsQuantized && first < kValues; first += kPairs) {
+      const float scale = group_scale(first);
+#pragma unroll
+      for (int i = first; i < first + kPairs; ++i) {
+        values[i] = cache_code(values[i], scale) * scale;
+      }
+    }
+  }
+
+  // `page` is the start of its KV head's keys or values there.
+  template <class Layout>
+  __device__ void store_in(std::uint8_t* page, int place) const {
+#pragma unroll
+    for (int first = 0; first < kValues; first += kPairs) {
+      const unsigned at = element(first);
+      std::uint8_t* vector = page + Layout::vector_offset(place, at / 8);
+      if constexpr (Layout::kIsQuantized) {
+        const float scale = group_scale(first);
+        Codes codes;
+#pragma unroll
+        for (int i = 0; i < kPairs; ++i) {
+          codes.values[i] = static_cast<int>(cache_code(values[first + i], scale) + kCodeOffset);
+        }
+        *reinterpret_cast<Codes*>(vector + at % 8) = codes;
+        if (at % kCacheGroup == 0) {
+          *reinterpret_cast<Bf16*>(page + Layout::scale_offset(place, at / kCacheGroup)) =
+              round_to_bf16(scale * kCodeOffset);
+        }
+      } else {
+        *reinterpret_cast<Rounded*>(vector + at % 8 * sizeof(Bf16)) = rounded(first);
+      }
+    }
+  }
+
+ private:
+  struct alignas(kPairs) Codes {
+    std::uint8_t values[kPairs];
+  };
+
+  __device__ Rounded rounded(int first) const {
+    Rounded part;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      part.values[i] = round_to_bf16(values[first + i]);
+    }
+    return part;
+  }
+
+  __device__ float group_scale(int first) const {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      largest = fmaxf(largest, fabsf(values[first + i]));
+    }
+    return cache_scale(max_lanes<1, kCacheGroup / kPairs>(largest));
+  }
+};
+
+}  // namespace moerun::gpu

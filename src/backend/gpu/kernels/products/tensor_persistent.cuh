@@ -1,0 +1,376 @@
+// The product of long prompts on Hopper. Each SM keeps one block, which takes items in turn: 16
+// strips by a band of up to 128 rows. Four warps copy, and run ahead into the next item while the
+// other eight, with two strips each, end this one.
+#pragma once
+
+#include <algorithm>
+
+#include "backend/gpu/kernels/common/sm90.cuh"
+#include "backend/gpu/kernels/common/wgmma.cuh"
+#include "backend/gpu/kernels/formats/decoders.cuh"
+#include "backend/gpu/kernels/products/bands.cuh"
+
+namespace moerun::gpu::persistent {
+
+constexpr int kBandRows = PersistentProduct::kBandRows;
+constexpr int kStrips = PersistentProduct::kStrips;
+constexpr int kWarpStrips = 2;
+constexpr int kMultiplyingWarps = kStrips / kWarpStrips;
+constexpr int kCopyingWarps = PersistentProduct::kWarps - kMultiplyingWarps;
+constexpr int kCopyingThreads = kCopyingWarps * kWarpLanes;
+constexpr int kCopyingRegisters = 56;
+constexpr int kMultiplyingRegisters = 224;
+constexpr int kWidthStep = 16;  // Bands are multiplied in widths of this many rows.
+static_assert(kCopyingThreads == kBandRows, "each copying thread looks up one row");
+
+struct Item {
+  BandRows<kBandRows> rows;
+  Band band;
+  int first_strip;
+};
+
+// A place in a ring whose places each have two barriers.
+template <int kPlaces>
+class RingCursor {
+ public:
+  struct Barriers {
+    std::uint64_t filled[kPlaces];
+    std::uint64_t emptied[kPlaces];
+
+    // By the whole block.
+    __device__ void start() {
+      if (threadIdx.x < kPlaces) {
+        start_barrier(shared_address(filled + threadIdx.x), kCopyingThreads);
+        start_barrier(shared_address(emptied + threadIdx.x), kMultiplyingWarps);
+      }
+    }
+  };
+
+  __device__ int place() const { return place_; }
+  __device__ int place_before() const { return (place_ == 0 ? kPlaces : place_) - 1; }
+
+  __device__ void await_filled(const Barriers& barriers) const {
+    wait_for_barrier(shared_address(barriers.filled + place_), parity_);
+  }
+  __device__ void await_emptied(const Barriers& barriers) const {
+    wait_for_barrier(shared_address(barriers.emptied + place_), 1 - parity_);
+  }
+
+  // By a multiplying warp, for the place that it has just left.
+  __device__ void release_before(const Barriers& barriers) const {
+    gather_lanes();
+    if (lane_index() == 0) {
+      arrive_at(shared_address(barriers.emptied + place_before()));
+    }
+  }
+
+  __device__ void advance() {
+    parity_ ^= place_ + 1 == kPlaces ? 1 : 0;
+    place_ = place_ + 1 == kPlaces ? 0 : place_ + 1;
+  }
+
+ private:
+  int place_ = 0;
+  int parity_ = 0;
+};
+
+// A block's shared memory. A stage holds 64 columns of the input and of the weights.
+template <class Decoder>
+struct Memory {
+  static constexpr int kInputBytes = kBandRows * kTileColumns * sizeof(Bf16);
+  static constexpr int kStripBytes = Decoder::kHeaderBytes + Decoder::kMaxTileBytes;
+  static constexpr int kStages = std::min(8, (222 << 10) / (kInputBytes + kStrips * kStripBytes));
+  using StageCursor = RingCursor<kStages>;
+  using ItemCursor = RingCursor<2>;
+
+  __device__ static Memory& get() { return *dynamic_shared<Memory, kSwizzleBytes>(); }
+
+  std::uint8_t inputs[kStages][kInputBytes];
+  std::uint8_t weights[kStages][kStrips][kStripBytes];  // Each tile after its header.
+  Item items[2];
+  typename StageCursor::Barriers stage_barriers;
+  typename ItemCursor::Barriers item_barriers;
+  int band_ends[kMaxExperts + kMaxTokenRows];  // For each expert: its bands and all before them.
+};
+
+__device__ inline int rows_of_expert(const Product& job, int expert) {
+  return job.is_routed() ? job.routing.counts[expert] : job.tokens;
+}
+
+// By one warp.
+__device__ inline void count_bands(const Product& job, int* band_ends) {
+  constexpr int kOfLane = (kMaxExperts + kMaxTokenRows) / kWarpLanes;
+  int bands[kOfLane];
+  int own = 0;
+#pragma unroll
+  for (int i = 0; i < kOfLane; ++i) {
+    const int expert = lane_index() * kOfLane + i;
+    const int rows = expert < job.routing.stack_experts() ? rows_of_expert(job, expert) : 0;
+    bands[i] = ceil_div<unsigned>(rows, kBandRows);
+    own += bands[i];
+  }
+  int end = sum_through_lane(own) - own;
+#pragma unroll
+  for (int i = 0; i < kOfLane; ++i) {
+    end += bands[i];
+    band_ends[lane_index() * kOfLane + i] = end;
+  }
+}
+
+// By a warp. An expert's bands are about equal, since a narrow one leaves the tensor cores idle.
+__device__ inline Band band_at(const Product& job, const int* band_ends, int index) {
+  int expert = 0;
+#pragma unroll 1
+  for (int first = 0; first == expert; first += kWarpLanes) {
+    expert += count_lanes(band_ends[first + lane_index()] <= index);
+  }
+  const int rows = rows_of_expert(job, expert);
+  const int bands = ceil_div<unsigned>(rows, kBandRows);
+  const int band_rows = round_up<unsigned>(ceil_div<unsigned>(rows, bands), kWidthStep);
+  const int first = (index - (band_ends[expert] - bands)) * band_rows;
+  return {expert, first, min(band_rows, rows - first)};
+}
+
+// Eight lanes copy a row of the input, or a strip's tile.
+template <class Decoder>
+class CopyingWarp {
+  using Shared = Memory<Decoder>;
+  static constexpr int kPassRows = kCopyingThreads / 8;
+
+ public:
+  __device__ explicit CopyingWarp(const PersistentProduct& job) : job_(job) {}
+
+  __device__ void copy_item(int index) {
+    Shared& shared = Shared::get();
+    const PackedMatrix& weights = job_.weights;
+    const Band band = band_at(job_, shared.band_ends, index / job_.strip_groups);
+    const int first_strip = index % job_.strip_groups * kStrips;
+
+    // Lane 4p + i looks up the i-th row that this warp copies in pass p.
+    const int place = lane_index() / 4 * kPassRows + own_line() / 4 * 4 + lane_index() % 4;
+    const int row = result_row(job_, band, min(place, band.count - 1));
+    item_cursor_.await_emptied(shared.item_barriers);
+    Item& item = shared.items[item_cursor_.place()];
+    item.rows.results[place] = row;
+    item.rows.scales[place] = Decoder::kFactor * routed_input_scale(job_, row);
+    if (place == 0) {
+      item.band = band;
+      item.first_strip = first_strip;
+    }
+    arrive_at(shared_address(shared.item_barriers.filled + item_cursor_.place()));
+    item_cursor_.advance();
+
+    const unsigned first_vector = input_row_of(job_, row) * weights.strip_tiles * 8;
+    const std::uint8_t* strip =
+        weights.strip_at(band.expert, min(first_strip + own_line(), weights.strips - 1));
+#pragma unroll 1
+    for (int tile = 0; tile < weights.strip_tiles; ++tile) {
+      stage_cursor_.await_emptied(shared.stage_barriers);
+      copy_weights(strip, tile);
+      copy_inputs(first_vector + tile * 8, band.count);
+      arrive_after_copies(shared_address(shared.stage_barriers.filled + stage_cursor_.place()));
+      stage_cursor_.advance();
+    }
+  }
+
+ private:
+  __device__ static int own_line() { return threadIdx.x % kCopyingThreads / 8; }
+  __device__ static int own_vector() { return threadIdx.x % 8; }
+
+  __device__ void copy_weights(const std::uint8_t* strip, int tile) const {
+    const TileFormat& format = job_.weights.format;
+    const int own = own_vector() * 16;
+    const std::uint32_t to =
+        shared_address(Shared::get().weights[stage_cursor_.place()][own_line()]) + own;
+    if (own < Decoder::kHeaderBytes) {
+      copy_async(to, strip + Decoder::span_offset(tile, format) + own);
+    }
+    const std::uint8_t* from = strip + Decoder::tile_offset(tile, format) + own;
+#pragma unroll
+    for (int at = 0; at < Decoder::kMaxTileBytes; at += 8 * 16) {
+      if (at + own < Decoder::tile_bytes(format)) {
+        copy_async(to + Decoder::kHeaderBytes + at, from + at);
+      }
+    }
+  }
+
+  // Rows past the band's end are not copied. Their sums are rubbish, and are never stored.
+  __device__ void copy_inputs(unsigned first_vector, int rows) const {
+    const std::uint32_t to = shared_address(Shared::get().inputs[stage_cursor_.place()]) +
+                             swizzled_offset(own_line(), own_vector());
+    const uint4* from = reinterpret_cast<const uint4*>(job_.input) + own_vector();
+#pragma unroll
+    for (int pass = 0; pass < kBandRows / kPassRows; ++pass) {
+      const unsigned vector = from_lane(first_vector, 4 * pass + lane_index() / 8);
+      if (pass * kPassRows + own_line() < rows) {
+        copy_async(to + swizzled_offset(pass * kPassRows, 0), from + vector);
+      }
+    }
+  }
+
+  const PersistentProduct& job_;
+  typename Shared::StageCursor stage_cursor_;
+  typename Shared::ItemCursor item_cursor_;
+};
+
+template <class Decoder>
+class MultiplyingWarp {
+  using Shared = Memory<Decoder>;
+
+ public:
+  __device__ MultiplyingWarp(const PersistentProduct& job, int warp) : job_(job), warp_(warp) {}
+
+  __device__ void take_item() {
+    Shared& shared = Shared::get();
+    item_cursor_.await_filled(shared.item_barriers);
+    const Item& item = shared.items[item_cursor_.place()];
+    float sums[kWarpStrips][kBandRows / 2];
+    const int rows = from_lane(item.band.count, 0);
+    if (rows > 112) {
+      multiply<128>(sums);
+    } else if (rows > 96) {
+      multiply<112>(sums);
+    } else if (rows > 80) {
+      multiply<96>(sums);
+    } else if (rows > 64) {
+      multiply<80>(sums);
+    } else if (rows > 32) {
+      multiply<64>(sums);
+    } else {
+      multiply<32>(sums);
+    }
+    // One copy of the endings serves both strips, to spare the instruction cache.
+#pragma unroll 1
+    for (int s = 0; s < kWarpStrips; ++s) {
+      if (const int strip = item.first_strip + warp_ * kWarpStrips + s;
+          strip < job_.weights.strips) {
+        StripEnding<kBandRows>(job_, item.band, item.rows, strip).finish_band(sums[0]);
+      }
+#pragma unroll
+      for (int i = 0; i < kBandRows / 2; ++i) {
+        sums[0][i] = sums[1][i];
+      }
+    }
+    item_cursor_.advance();
+    item_cursor_.release_before(shared.item_barriers);
+  }
+
+ private:
+  using Shares = typename Decoder::Share[kWarpStrips];
+  using Half = std::uint32_t[2 * kWarpStrips][4];  // The A operands of two steps of each strip.
+
+  // The tensor cores run half a tile while the next half is unpacked. No product is in flight as
+  // the loop turns, or ptxas would reserve its operands' registers for the whole kernel.
+  template <int kWidth>
+  __device__ void multiply(float (&all_sums)[kWarpStrips][kBandRows / 2]) {
+    Shared& shared = Shared::get();
+    float sums[kWarpStrips][kWidth / 2] = {};
+    Shares shares;
+    Half halves[2];
+    load(shares);
+    unpack(shares, 0, halves[0]);
+#pragma unroll 1
+    for (int left = job_.weights.strip_tiles; left > 0; --left) {
+      const std::uint64_t input =
+          swizzled_operand(shared_address(shared.inputs[stage_cursor_.place()]));
+      pin(sums[0]);
+      pin(sums[1]);
+      start<kWidth>(halves[0], input, sums);
+      unpack(shares, 2, halves[1]);
+      start<kWidth>(halves[1], input + 4, sums);
+      stage_cursor_.advance();
+      if (left > 1) {
+        load(shares);
+        wgmma_wait<1>();
+        unpack(shares, 0, halves[0]);
+      }
+      wgmma_wait<0>();
+      stage_cursor_.release_before(shared.stage_barriers);
+    }
+#pragma unroll
+    for (int s = 0; s < kWarpStrips; ++s) {
+      pin(sums[s]);
+#pragma unroll
+      for (int i = 0; i < kBandRows / 2; ++i) {
+        all_sums[s][i] = i < kWidth / 2 ? sums[s][i] : 0;
+      }
+    }
+  }
+
+  __device__ void load(Shares& shares) const {
+    Shared& shared = Shared::get();
+    stage_cursor_.await_filled(shared.stage_barriers);
+    if (job_.fences) {
+      publish_to_wgmma();
+    }
+#pragma unroll
+    for (int s = 0; s < kWarpStrips; ++s) {
+      shares[s] = Decoder::load_from_span(
+          shared.weights[stage_cursor_.place()][warp_ * kWarpStrips + s], 0, job_.weights.format);
+    }
+  }
+
+  __device__ void unpack(const Shares& shares, int first_step, Half& half) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kWarpStrips; ++i) {
+      Decoder::unpack(shares[i % kWarpStrips], job_.weights.format, first_step + i / kWarpStrips,
+                      half[i]);
+      pin(half[i]);
+    }
+  }
+
+  // A step's input is two vectors on from the one before.
+  template <int kWidth>
+  __device__ static void start(const Half& half, std::uint64_t input,
+                               float (&sums)[kWarpStrips][kWidth / 2]) {
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 2 * kWarpStrips; ++i) {
+      wgmma<kWidth>(sums[i % kWarpStrips], half[i], input + 2 * (i / kWarpStrips));
+    }
+    wgmma_commit();
+  }
+
+  const PersistentProduct& job_;
+  int warp_;
+  typename Shared::StageCursor stage_cursor_;
+  typename Shared::ItemCursor item_cursor_;
+};
+
+template <class Decoder>
+__global__ __launch_bounds__(PersistentProduct::kWarps* kWarpLanes, 1) void persistent_kernel(
+    const __grid_constant__ PersistentProduct job) {
+  if constexpr (kCompilesWgmma) {
+    auto& shared = Memory<Decoder>::get();
+    const int warp = warp_index();
+    shared.stage_barriers.start();
+    shared.item_barriers.start();
+    wait_then_start_next();
+    if (warp == 0) {
+      count_bands(job, shared.band_ends);
+    }
+    __syncthreads();
+    const int items =
+        from_lane(shared.band_ends[job.routing.stack_experts() - 1], 0) * job.strip_groups;
+
+    if (warp >= kMultiplyingWarps) {
+      give_up_registers<kCopyingRegisters>();
+      CopyingWarp<Decoder> own(job);
+#pragma unroll 1
+      for (int item = blockIdx.x; item < items; item += gridDim.x) {
+        own.copy_item(item);
+      }
+      commit_copies();
+      wait_for_copies<0>();
+    } else {
+      take_registers<kMultiplyingRegisters>();
+      MultiplyingWarp<Decoder> own(job, warp);
+#pragma unroll 1
+      for (int item = blockIdx.x; item < items; item += gridDim.x) {
+        own.take_item();
+      }
+    }
+  }
+}
+
+}  // namespace moerun::gpu::persistent
