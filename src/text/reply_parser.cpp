@@ -9,11 +9,11 @@ namespace moerun {
 
 struct ReplyParser::Parts {
   Parts(Tokenizer vocabulary, const ReplyFormat& format, std::vector<std::string> stops)
-      : tokenizer(std::move(vocabulary)),
-        drops_space(format.starts_text && tokenizer.strips_leading_space()),
+      : context(std::move(vocabulary), format),
+        drops_space(format.starts_text && context.tokenizer().strips_leading_space()),
         output(std::move(stops)),
-        reader(format.markup == Markup::harmony ? reply::make_harmony_reader(format, output)
-                                                : reply::make_tagged_reader(format, output)) {}
+        reader(format.markup == Markup::harmony ? reply::make_harmony_reader(context, output)
+                                                : reply::make_tagged_reader(context, output)) {}
 
   void read(std::string_view text) const {
     for (const char byte : text) {
@@ -21,7 +21,7 @@ struct ReplyParser::Parts {
     }
   }
 
-  Tokenizer tokenizer;
+  reply::Context context;
   bool drops_space;
   reply::Utf8Stream characters;
   reply::Output output;
@@ -39,17 +39,20 @@ ReplyParser& ReplyParser::operator=(ReplyParser&& other) noexcept = default;
 ReplyParser::~ReplyParser() = default;
 
 std::vector<ReplyEvent> ReplyParser::add(TokenId token) {
-  std::string_view bytes = parts_->tokenizer.bytes_of(token);
+  std::string_view bytes = parts_->context.tokenizer().bytes_of(token);
   if (std::exchange(parts_->drops_space, false)) {
     take_prefix(bytes, " ");
+  }
+  if (parts_->context.is_tag(token)) {
+    parts_->read(parts_->characters.finish() + reply::kTokenMark);
   }
   parts_->read(parts_->characters.add(bytes));
   return parts_->output.take();
 }
 
-std::vector<ReplyEvent> ReplyParser::finish(ReplyEnd /*end*/) {
+std::vector<ReplyEvent> ReplyParser::finish(ReplyEnd end) {
   parts_->read(parts_->characters.finish());
-  parts_->reader->finish();
+  parts_->reader->finish(end);
   parts_->output.flush();
   return parts_->output.take();
 }

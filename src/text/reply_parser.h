@@ -44,10 +44,13 @@ enum class ReplyEnd : std::uint8_t {
 //
 // - Text comes in pieces, with a part of a character, tag or stop string held back. Bytes that are
 //   not UTF-8 become U+FFFD.
-// - A call comes whole, in one event, because one that does not parse is content.
+// - A call comes whole, in one event, because one that does not parse is content. If its values
+// have
+//   no quotes, it waits until no later text could be a part of them.
 // - The kinds may come in any order, and more than once.
-// - Tags count by their text, however it is split into tokens. They and the blank lines around them
-//   do not show. Any other special token shows as its text, so a stop string can name it.
+// - A tag that has a special token, or a token and bounds reasoning, counts only as that token. Any
+//   other counts by its text, however that is split. Tags and the blank lines around them do not
+//   show. Any other special token shows as its text, so a stop string can name it.
 // - Stop strings are looked for in content alone.
 class ReplyParser {
  public:

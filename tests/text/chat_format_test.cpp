@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "text/chat_model.h"
+#include "text/replies.h"
 #include "text/small_tokenizers.h"
 
 namespace moerun {
@@ -269,6 +270,36 @@ TEST_F(PublishedTemplates, PartFromALaterTurnJustAfterTheEndOfAMessage) {
     for (const int end : prompt.message_ends) {
       EXPECT_EQ(std::count(prompt.tokens.begin(), prompt.tokens.begin() + end, '@') % 3, 0);
     }
+  }
+}
+
+// What a template shows of an assistant's message is what its model writes.
+TEST_F(PublishedTemplates, ShowRepliesThatParseWhereverTheyAreSplit) {
+  const std::string tools = R"("chat_template_kwargs": {"enable_thinking": true}, "tools": [
+      {"function": {"name": "now"}}, {"function": {"name": "book", "parameters": {"properties": {
+      "city": {"type": "string"}, "code": {"type": "string"}, "hot": {"type": "boolean"}}}}}])";
+  const std::string arguments =
+      R"({"city":"Zü \"rich\"\n<b>","code":"12","guests":[{"age":3.5,"name":"A"}],"hot":true})";
+  const std::string calls = R"({"role": "assistant", "reasoning_content": "Hm é", "tool_calls": [
+      {"function": {"name": "book", "arguments": )" +
+                            arguments + R"(}}, {"function": {"name": "now"}}]})";
+  for (const Published& published : kWithTools) {
+    SCOPED_TRACE(published.file);
+    const Model model = load(published);
+    const ChatPrompt asked = model.prompt({kHello}, tools);
+    const std::vector<TokenId> shown = model.prompt({kHello, calls}, tools).tokens;
+    const auto [unshared, start] = std::ranges::mismatch(asked.tokens, shown);
+    ASSERT_EQ(unshared, asked.tokens.end());
+    const std::string text = model.decode(
+        {start, std::ranges::find_first_of(start, shown.end(), asked.stop_tokens.begin(),
+                                           asked.stop_tokens.end())});
+    const bool has_both = text.find("now") != text.npos;
+    EXPECT_EQ(has_both, published.markup != Markup::harmony && published.markup != Markup::bare);
+    const std::string expected =
+        fmt::format("{}«book:{}»{}", text.find("Hm") != text.npos ? "«r:Hm é»" : "", arguments,
+                    has_both ? "«now:{}»" : "");
+    check(asked.reply, text, expected);
+    EXPECT_EQ(parse(model.tokenizer, asked.reply, model.tokenizer.encode(text)), expected);
   }
 }
 

@@ -2,113 +2,12 @@
 
 #include <gtest/gtest.h>
 
-#include <nlohmann/json.hpp>
 #include <random>
 
-#include "text/scratch_tokenizer.h"
-#include "text/utf8.h"
+#include "text/replies.h"
 
 namespace moerun {
 namespace {
-
-using Kind = ReplyEvent::Kind;
-using Strings = std::vector<std::string>;
-
-constexpr const char* kTools = R"({"g": null, "f": {"properties": {
-    "text": {"type": "string"}, "count": {"type": "integer"}, "flag": {"type": "boolean"},
-    "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "list": {"type": ["array"]},
-    "choice": {"enum": ["1", "2"]}}}})";
-
-ReplyFormat format_of(Markup markup, bool has_tools = true) {
-  ReplyFormat format;
-  format.markup = markup;
-  format.may_think = markup == Markup::tagged;
-  format.tools = has_tools ? std::make_shared<Json>(parse_json(kTools, "tools")) : nullptr;
-  return format;
-}
-
-ReplyFormat thinking_format() {
-  ReplyFormat format = format_of(Markup::tagged);
-  format.is_thinking = true;
-  return format;
-}
-
-// Writes events as «r:reasoning»«c:content»«name:arguments», joining the pieces of a text.
-class Transcript {
- public:
-  void add(const std::vector<ReplyEvent>& events) {
-    for (const ReplyEvent& event : events) {
-      EXPECT_FALSE(event.text.empty());
-      require_utf8(event.text);
-      if (event.kind == Kind::tool_call) {
-        EXPECT_TRUE(parse_json(event.text, "the arguments").is_object());
-        text_ += "«" + event.name + ":";
-      } else if (last_ == event.kind) {
-        text_.resize(text_.size() - std::string_view("»").size());
-      } else {
-        text_ += event.kind == Kind::content ? "«c:" : "«r:";
-      }
-      text_ += event.text + "»";
-      last_ = event.kind;
-    }
-  }
-
-  [[nodiscard]] const std::string& text() const { return text_; }
-
- private:
-  std::string text_;
-  Kind last_ = Kind::tool_call;
-};
-
-const Tokenizer& byte_tokenizer() {
-  static const Tokenizer tokenizer = Tokenizer::of_bytes();
-  return tokenizer;
-}
-
-// Feeds a byte at a time. Unless the reply `ends`, what is held back does not show.
-std::string parse(const ReplyFormat& format, std::string_view reply, const Strings& stops = {},
-                  bool ends = true) {
-  ReplyParser parser(byte_tokenizer(), format, stops);
-  Transcript transcript;
-  for (const unsigned char byte : reply) {
-    transcript.add(parser.add(byte));
-  }
-  if (ends) {
-    transcript.add(parser.finish());
-  }
-  return transcript.text();
-}
-
-std::string streamed(const ReplyFormat& format, std::string_view reply, const Strings& stops = {}) {
-  return parse(format, reply, stops, /*ends=*/false);
-}
-
-// The result is the same for single bytes and for two tokens that meet at any byte. Cut off at any
-// byte, the reply still gives well-formed events.
-void check(const ReplyFormat& format, const std::string& reply, const std::string& expected,
-           const Strings& stops = {}) {
-  SCOPED_TRACE(reply);
-  EXPECT_EQ(parse(format, reply, stops), expected);
-  std::set<std::string> halves;
-  for (std::size_t cut = 2; cut <= reply.size(); ++cut) {
-    halves.insert({reply.substr(0, cut), reply.substr(reply.size() - cut)});
-  }
-  const Tokenizer tokenizer = scratch_tokenizer({}, {halves.begin(), halves.end()});
-  for (std::size_t cut = 1; cut < reply.size(); ++cut) {
-    ReplyParser parser(tokenizer, format, stops);
-    Transcript transcript;
-    for (const std::string& half : {reply.substr(0, cut), reply.substr(cut)}) {
-      transcript.add(parser.add(tokenizer.find(bpe::spell_bytes(half)).value()));
-    }
-    transcript.add(parser.finish());
-    ASSERT_EQ(transcript.text(), expected) << "cut at " << cut;
-    parse(format, reply.substr(0, cut), stops);
-  }
-}
-
-void check_stays_text(const ReplyFormat& format, const std::string& reply) {
-  check(format, reply, "«c:" + reply + "»");
-}
 
 TEST(PlainReply, ShowsEverything) {
   check_stays_text({}, "\n<think>é😀</think><tool_call>{}<|end|>\n\n");
@@ -161,8 +60,8 @@ TEST(TaggedCalls, ParseAsJson) {
       qwen,
       "<think>\nHm\n</think>\n\nI will.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"text\": "
       "\"é\", \"n\": [1, -2.5e3, null]}}\n</tool_call>\n<tool_call>\n{\"arguments\": {}, "
-      "\"name\": \"other\"}\n</tool_call>\nDone",
-      R"(«r:Hm»«c:I will.»«f:{"text":"é","n":[1,-2.5e3,null]}»«other:{}»«c:Done»)");
+      "\"name\": \"g\"}\n</tool_call>\nDone",
+      R"(«r:Hm»«c:I will.»«f:{"text":"é","n":[1,-2.5e3,null]}»«g:{}»«c:Done»)");
   check(qwen, R"(<tool_call>{"name": "f", "arguments": {"a": "\"}}</tool_call>\\"}}</tool_call>)",
         R"(«f:{"a":"\"}}</tool_call>\\"}»)");
   check(qwen, R"(<tool_call>{"name": "f", "arguments": "{\"a\": \"\"}"})", R"(«f:{"a":""}»)");
@@ -170,7 +69,7 @@ TEST(TaggedCalls, ParseAsJson) {
         R"(«f:{"a":"x\ny","b":true}»)");
   check(qwen, R"(<tool_call>{"name": "f", "arguments": {"a": "\ud83d\ude00\ud83d\u00e9\/\d"}})",
         R"(«f:{"a":"😀�é/\\d"}»)");
-  EXPECT_EQ(streamed(qwen, R"(<tool_call>{"name": "g"})"), "«g:{}»");
+  EXPECT_EQ(streamed(qwen, R"(<tool_call>{"name": "g"}</tool_call>)"), "«g:{}»");
 }
 
 TEST(TaggedCalls, ThatDoNotParseAreText) {
@@ -186,12 +85,11 @@ TEST(TaggedCalls, ThatDoNotParseAreText) {
            R"(<tool_call>{"name": "f", "arguments": {"a": 1e999}}</tool_call>)",
            R"(<tool_call>{"arguments": {}}</tool_call>)",
            "<tool_call>\n<function=f>\n<parameter=text>\ncut",
-           "<tool_call><function=f><parameter=text>a</function></tool_call>",
        }) {
     check_stays_text(qwen, reply);
   }
-  check(qwen, R"(<tool_call>{"name": "f"</tool_call><tool_call><tool_call>{"name": "g"})",
-        R"(«c:<tool_call>{"name": "f"</tool_call><tool_call>»«g:{}»)");
+  check(qwen, R"(<tool_call>{"name": </tool_call><tool_call><tool_call>{"name": "g"})",
+        R"(«c:<tool_call>{"name": </tool_call>»«g:{}»)");
   check_stays_text(format_of(Markup::tagged, false), R"(<tool_call>{"name": "g"}</tool_call>)");
   EXPECT_EQ(streamed(qwen, "<tool_call> is"), "«c:<tool_call> is»");
 }
@@ -250,15 +148,15 @@ TEST(ListedCalls, ParseAsGranite3WritesThem) {
   check(granite, R"(Ok <|tool_call|>[{"name": "f", "arguments": {"a": "]"}}, {"name": "g"}])",
         R"(«c:Ok »«f:{"a":"]"}»«g:{}»)");
   check(granite, R"(<tool_call>[{"arguments": {}, "name": "g"}])", "«g:{}»");
-  check_stays_text(granite, R"(<|tool_call|>[{"name": "g"}, {"name)");
+  check(granite, R"(<|tool_call|>[{"name": "g"}, {"name)", R"(«g:{}»«c:{"name»)");
 }
 
 TEST(PythonCalls, ParseAsLfm2WritesThem) {
   const ReplyFormat lfm = format_of(Markup::tagged_python);
   check(lfm,
-        R"(<|tool_call_start|>[f(a='it\'s', b=(1, .5), c={"d": None}), x-y.z(e=false)])"
+        R"(<|tool_call_start|>[f(a='it\'s', b=(1, .5), c={"d": None}), g(e=false)])"
         "<|tool_call_end|>Checking.",
-        R"(«f:{"a":"it's","b":[1,0.5],"c":{"d":null}}»«x-y.z:{"e":false}»«c:Checking.»)");
+        R"(«f:{"a":"it's","b":[1,0.5],"c":{"d":null}}»«g:{"e":false}»«c:Checking.»)");
   check(lfm, R"x(<|tool_call_start|>[f(a="""p("]<") ""x""", b='', c="\x41")]<|tool_call_end|>)x",
         R"x(«f:{"a":"p(\"]<\") \"\"x","b":"","c":"A"}»)x");
   check(lfm, R"(<|tool_call_start|>[{"name": "g", "arguments": {}}]<|tool_call_end|>)", "«g:{}»");
@@ -364,10 +262,9 @@ TEST(AnyReply, OfJumbledMarkupGivesWellFormedEvents) {
                        "\xc3",
                        "1"};
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the same replies each run.
-  for (const Markup markup :
-       {Markup::tagged, Markup::json_list, Markup::tagged_python, Markup::bare, Markup::harmony}) {
-    const ReplyFormat format = format_of(markup);
-    for (int round = 0; round < 3000; ++round) {
+  for (int markup = 1; markup < kMarkupCount; ++markup) {
+    const ReplyFormat format = format_of(static_cast<Markup>(markup));
+    for (int round = 0; round < 1500; ++round) {
       std::string reply;
       for (int count = round % 12; count >= 0; --count) {
         reply += pieces[random() % pieces.size()];
@@ -379,11 +276,16 @@ TEST(AnyReply, OfJumbledMarkupGivesWellFormedEvents) {
 
 // Quadratic work on these would not end within the test's time.
 TEST(AnyReply, ThatIsHugeOrDeepComesBackAsText) {
-  for (const auto& [start, piece] : {std::pair("<tool_call>", "["),
-                                     {"<tool_call>{\"name\": \"f\", \"arguments\": ", "{\"a\":"},
-                                     {"<tool_call><function=f><parameter=a>", "</tool_call>"},
-                                     {"", "<tool_call>"},
-                                     {"", "\n"}}) {
+  for (const auto& [start, piece] :
+       {std::pair("<tool_call>", "["),
+        {"<tool_call>{\"name\": \"f\", \"arguments\": ", "{\"a\":"},
+        {"<tool_call><function=f><parameter=a>", "</tool_call>."},
+        {"<tool_call><function=f><parameter=list>[", "'</parameter>]',"},
+        {"<tool_call>{'name': 'f', 'arguments': {'a': [", "1, 'a', "},
+        {"", "{\"name\": "},
+        {"", "<function=f>"},
+        {"", "<tool_call>"},
+        {"", "\n"}}) {
     std::string reply = start;
     while (reply.size() < 300'000) {
       reply += piece;

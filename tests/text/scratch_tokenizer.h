@@ -6,7 +6,7 @@
 #include <string>
 
 #include "text/bpe/unicode.h"
-#include "text/reply/literal_reader.h"
+#include "text/reply/literal.h"
 #include "text/tokenizer.h"
 
 namespace moerun {

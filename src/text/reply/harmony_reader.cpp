@@ -5,7 +5,7 @@
 #include <array>
 #include <utility>
 
-#include "text/reply/calls.h"
+#include "text/reply/block.h"
 #include "text/reply/output.h"
 #include "text/take_prefix.h"
 #include "text/utf8.h"
@@ -30,7 +30,8 @@ std::string_view recipient_of(std::string_view header) {
   const std::size_t start = header.find(kRecipient);
   std::string_view name =
       start == header.npos ? "" : first_word(header.substr(start + kRecipient.size()));
-  return take_prefix(name, "functions.") || name != "assistant" ? name : "";
+  return take_prefix(name, syntax_of(Markup::harmony).name_prefix) || name != "assistant" ? name
+                                                                                          : "";
 }
 
 bool names_channel(std::string_view header, std::string_view channel) {
@@ -58,25 +59,36 @@ std::string_view stray_text(std::string_view header) {
   return rest;
 }
 
-class HarmonyReader final : public Reader {
- public:
-  HarmonyReader(const ReplyFormat& format, Output& output)
-      : has_tools_(format.tools != nullptr), output_(output) {
-    in_header_ = !format.continues && !format.is_thinking;
-    kind_ = format.is_thinking ? Kind::reasoning : Kind::content;
+std::vector<std::string> tags_of(const Context& context) {
+  std::vector<std::string> tags;
+  for (const char* tag :
+       {"<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"}) {
+    tags.push_back(context.token_form(tag));
   }
+  return tags;
+}
+
+class HarmonyReader final : public Reader, private CallSink {
+ public:
+  HarmonyReader(const Context& context, Output& output)
+      : context_(context),
+        output_(output),
+        tags_(tags_of(context)),
+        in_header_(!context.format().continues && !context.format().is_thinking),
+        kind_(context.format().is_thinking ? Kind::reasoning : Kind::content) {}
 
   void read(char byte) override {
     std::string text;
     const std::optional<std::string_view> tag = tags_.add(byte, text);
     read_text(text);
     if (tag) {
-      read_tag(*tag);
+      read_tag(unmarked(*tag));
     }
   }
 
-  void finish() override {
+  void finish(ReplyEnd end) override {
     read_text(tags_.release());
+    end_ = end;
     end_message(/*is_last=*/true);
   }
 
@@ -105,16 +117,30 @@ class HarmonyReader final : public Reader {
     if (in_header_ && held_.size() >= kMaxHeaderBytes && starts_character) {
       start_stray_body(/*is_reasoning=*/false);
     }
-    if (!in_header_ && recipient_.empty()) {
-      return write(text);
+    if (in_header_) {
+      held_ += unmarked(text);
+    } else {
+      read_body(text);
     }
-    held_ += text;
+  }
+
+  void read_body(std::string_view text) {
+    for (; call_ && !text.empty(); text.remove_prefix(1)) {
+      if (const std::optional<std::string> rest = call_->read(text.front())) {
+        end_call(*rest);
+      }
+    }
+    write(text);
   }
 
   void start_body(std::string_view header) {
     const bool is_reasoning = names_channel(header, "analysis") && !names_channel(header, "final");
     kind_ = is_reasoning ? Kind::reasoning : Kind::content;
-    recipient_ = has_tools_ ? recipient_of(header) : "";
+    if (const std::string_view tool = recipient_of(header);
+        context_.format().tools && !tool.empty()) {
+      kind_ = Kind::content;  // If it turns out to be no call.
+      call_ = make_arguments_reader(context_, std::string(tool), *this);
+    }
     in_header_ = false;
     starts_message_ = true;
     held_.clear();
@@ -124,7 +150,7 @@ class HarmonyReader final : public Reader {
     const std::string all = held_;
     const std::string_view text = stray_text(all);
     start_body(std::string_view(all).substr(0, all.size() - text.size()));
-    kind_ = is_reasoning ? Kind::reasoning : kind_;
+    kind_ = is_reasoning && !call_ ? Kind::reasoning : kind_;
     read_text(text);
   }
 
@@ -133,21 +159,24 @@ class HarmonyReader final : public Reader {
       // The answer is the last message, so the scraps of a header before it are not.
       start_stray_body(!is_last && !names_channel(held_, "final"));
     }
-    if (!recipient_.empty()) {
-      end_call();
+    if (call_) {
+      end_call(call_->finish(end_));
     }
     in_header_ = true;
-    recipient_.clear();
     held_.clear();
   }
 
-  void end_call() {
-    std::optional<std::string> arguments = parse_arguments(held_);
-    if (!arguments) {
-      kind_ = Kind::content;
-      return write(held_);
+  void end_call(std::string_view rest) {
+    call_.reset();
+    write(last_kind_ == Kind::tool_call ? trim_start(rest) : rest);
+  }
+
+  void add_text(std::string_view text) override { write(text); }
+
+  void add_calls(std::string_view /*source*/, std::vector<ReplyEvent> events) override {
+    for (ReplyEvent& event : events) {
+      output_.add(std::move(event));
     }
-    output_.call({.kind = Kind::tool_call, .text = std::move(*arguments), .name = recipient_});
     last_kind_ = Kind::tool_call;
   }
 
@@ -163,21 +192,22 @@ class HarmonyReader final : public Reader {
     output_.write(kind_, text);
   }
 
-  bool has_tools_;
+  const Context& context_;
   Output& output_;
-  TagFinder tags_{{"<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"}};
-  bool in_header_ = true;
-  std::string held_;  // The header, or a call's arguments.
-  std::string recipient_;
-  Kind kind_ = Kind::content;
+  TagFinder tags_;
+  bool in_header_;
+  std::string held_;  // The header.
+  std::unique_ptr<BlockReader> call_;
+  ReplyEnd end_ = ReplyEnd::natural;  // Of the message.
+  Kind kind_;
   std::optional<Kind> last_kind_;
   bool starts_message_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<Reader> make_harmony_reader(const ReplyFormat& format, Output& output) {
-  return std::make_unique<HarmonyReader>(format, output);
+std::unique_ptr<Reader> make_harmony_reader(const Context& context, Output& output) {
+  return std::make_unique<HarmonyReader>(context, output);
 }
 
 }  // namespace moerun::reply

@@ -4,7 +4,8 @@
 
 namespace moerun::reply {
 
-void Output::write(Kind kind, std::string_view text) {
+void Output::write(Kind kind, std::string_view marked) {
+  const std::string text = unmarked(marked);
   if (kind != Kind::content) {
     if (!text.empty()) {
       flush();
@@ -26,7 +27,10 @@ void Output::write(Kind kind, std::string_view text) {
   }
 }
 
-void Output::call(ReplyEvent event) {
+void Output::add(ReplyEvent event) {
+  if (event.kind != Kind::tool_call) {
+    return write(event.kind, event.text);
+  }
   flush();
   if (!stopped_) {
     events_.push_back(std::move(event));

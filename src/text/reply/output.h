@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "text/reply/context.h"
 #include "text/reply/text_stream.h"
 #include "text/reply_parser.h"
 
@@ -18,8 +19,8 @@ class Output {
   // No stop string is empty.
   explicit Output(std::vector<std::string> stops) : stops_(std::move(stops)) {}
 
-  void write(Kind kind, std::string_view text);
-  void call(ReplyEvent event);
+  void write(Kind kind, std::string_view marked);
+  void add(ReplyEvent event);
 
   // Gives up what may have become a stop string.
   void flush();
@@ -42,16 +43,17 @@ class Output {
   std::optional<std::string> stop_string_;
 };
 
-// Reads one kind of markup a byte at a time, so that how tokens cut the text cannot matter.
+// Reads one kind of markup a byte at a time, so that how ordinary tokens cut the text cannot
+// matter.
 class Reader {
  public:
   virtual ~Reader() = default;
   virtual void read(char byte) = 0;
-  virtual void finish() = 0;
+  virtual void finish(ReplyEnd end) = 0;
 };
 
-// The output outlives the reader.
-std::unique_ptr<Reader> make_tagged_reader(const ReplyFormat& format, Output& output);
-std::unique_ptr<Reader> make_harmony_reader(const ReplyFormat& format, Output& output);
+// The context and the output outlive the reader.
+std::unique_ptr<Reader> make_tagged_reader(const Context& context, Output& output);
+std::unique_ptr<Reader> make_harmony_reader(const Context& context, Output& output);
 
 }  // namespace moerun::reply

@@ -28,6 +28,12 @@ std::size_t character_length(std::string_view start) {
 
 }  // namespace
 
+std::string unmarked(std::string_view text) {
+  std::string plain(text);
+  std::erase(plain, kTokenMark);
+  return plain;
+}
+
 std::string_view trim_start(std::string_view text) {
   return text.substr(std::min(text.find_first_not_of(kBlanks), text.size()));
 }

@@ -10,6 +10,11 @@ namespace moerun::reply {
 
 inline constexpr std::string_view kBlanks = " \t\r\n";
 
+// No UTF-8 has this byte. Readers get it before a tag that came as its own token.
+inline constexpr char kTokenMark = '\xff';
+
+std::string unmarked(std::string_view text);
+
 inline bool is_blank(char byte) {
   return kBlanks.find(byte) != std::string_view::npos;
 }
