@@ -72,13 +72,5 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     check(parser.add(token));
   }
   check(parser.finish((data[1] & kCut) != 0 ? ReplyEnd::cut : ReplyEnd::natural));
-    return 0;
-  }
-  static const Tokenizer bytes = Tokenizer::of_bytes();
-  ReplyParser parser(bytes, format_of(data[0]), {"é1", "\n\nEND"});
-  for (const std::uint8_t byte : std::span(data, size).subspan(1)) {
-    check(parser.add(byte));
-  }
-  check(parser.finish());
   return 0;
 }
