@@ -96,7 +96,9 @@ TEST(ElementCalls, KeepMarkupThatAValueHolds) {
         lines("a </function> </tool_call>"), lines("a </parameter> <parameter=path> b"),
         lines("a <parameter=other> b"), lines("<tool_call> <function=run> <parameter=cmd> ls"),
         lines("<parameter=a> 1 </parameter> <parameter=b> 2 </parameter>"),
-        lines("<svg> <path> </text> </param> ."), std::string("It ends at </parameter>")}) {
+        lines("<svg> <path> </text> </param> ."),
+        lines("a </parameter> b </parameter> <param=text> c"),
+        std::string("It ends at </parameter>")}) {
     const std::string wrote = R"(«write:{"path":"a.txt","text":)" + reply::quote(text) + "}»";
     EXPECT_EQ(parse(kQwen, qwen_write(text)), wrote);
     EXPECT_EQ(parse(kQwen, kRun + qwen_write(text) + kRun), fmt::format("{0}{1}{0}", kRan, wrote));

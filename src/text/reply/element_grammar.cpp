@@ -295,6 +295,7 @@ bool ElementGrammar::walk(ElementReading& reading, const PlacedTag& tag) {
   if (tag.spelling != Spelling::exact) {
     reading.cost += kMisspeltTag;
     note_slip(reading, tag, Slip::misspelt);
+    reading.has_misspelling = true;
     reading.call.has_slip = true;
   }
   if (tag.is_spelled_out) {
@@ -512,8 +513,8 @@ bool ElementGrammar::end_call(Step& step) {
                         !(call.has_overrun && (call.has_slip || is_misspelt));
   const std::size_t end = step.has_arrived ? step.tag.end : step.tag.text_end;
   const int count = reading.calls ? reading.calls->count + 1 : 1;
-  reading.calls = std::make_shared<ElementCall>(call.tool, call.arguments, is_sound, is_complete, call.begin,
-                                                end, reading.calls, count);
+  reading.calls = std::make_shared<ElementCall>(call.tool, call.arguments, is_sound, is_complete,
+                                                call.begin, end, reading.calls, count);
   return true;
 }
 

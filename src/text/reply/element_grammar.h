@@ -41,7 +41,7 @@ struct Argument {
 struct ElementCall {
   const Tool* tool;
   std::shared_ptr<const Argument> arguments;
-  bool is_sound;  // Or else it is content.
+  bool is_sound;     // Or else it is content.
   bool is_complete;  // It has the required keys.
   std::size_t begin;
   std::size_t end;
@@ -58,8 +58,9 @@ struct ElementReading {
   std::bitset<256> slips{};  // A bit for each, by its tag and kind.
   bool is_plain = true;      // But for slips: it takes no tag for text, and fits the schemas.
   bool holds_tags = false;
+  bool has_misspelling = false;
   bool has_tags_in_prose = false;
-  bool is_abandoned = false;   // The text ended within a call.
+  bool is_abandoned = false;  // The text ended within a call.
   bool ends_with_closer = false;
   bool is_doomed = false;  // It takes the end of a call for prose, so it gives no call.
   std::shared_ptr<const ElementCall> calls{};

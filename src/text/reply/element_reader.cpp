@@ -62,7 +62,8 @@ void weigh_slips(ElementGrammar::Readings& ended) {
   });
   if (has_well_formed) {
     std::erase_if(ended, [](const ElementReading& reading) {
-      return reading.holds_tags && reading.slips.count() > (reading.has_tags_in_prose ? 0 : 1);
+      const std::size_t allowed = reading.has_tags_in_prose || reading.has_misspelling ? 0 : 1;
+      return reading.holds_tags && reading.slips.count() > allowed;
     });
   }
   if (ended.empty() || (ended.front().is_plain && is_sound(ended.front()))) {
@@ -218,7 +219,9 @@ class ElementReader final : public BlockReader {
     const ElementReading& best = readings_.front();
     const bool may_be_cut_short = best.slips.any() && best.holds_tags;
     Calls calls = calls_of(best);
-    std::erase_if(calls, [&](const ElementCall* call) { return !call->is_sound || (may_be_cut_short && !call->is_complete); });
+    std::erase_if(calls, [&](const ElementCall* call) {
+      return !call->is_sound || (may_be_cut_short && !call->is_complete);
+    });
     for (const ElementReading& rival : readings_) {
       if (rival.cost == best.cost) {
         const Calls others = calls_of(rival);
