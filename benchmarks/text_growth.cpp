@@ -121,15 +121,20 @@ void compare_replies() {
   const Tokenizer bytes = Tokenizer::of_bytes();
   const auto tools = std::make_shared<const Json>(parse_json(R"({"f": null})", "the tools"));
   const std::string line = "A line of a reply, with <b> and [é] in it.\n";
-  const std::string call = "<tool_call><function=f><parameter=a>b</parameter></function></tool_call>";
+  const std::string call =
+      "<tool_call><function=f><parameter=a>b</parameter></function></tool_call>";
   for (const auto& [markup, input] : std::vector<std::pair<Markup, Input>>{
            {Markup::tagged, {"lines of reasoning", "<think>", line, "</think>"}},
            {Markup::bare, {"lines of content", "", line, ""}},
            {Markup::tagged,
             {"lines in a JSON call", R"(<tool_call>{"name": "f", "arguments": {"a": ")", line,
              R"("}})"}},
-           {Markup::function_tags, {"lines in an XML call", "<tool_call><function=f><parameter=a>", line, "</parameter></function>"}},
-           {Markup::function_tags, {"XML calls in one's value", "<tool_call><function=f><parameter=a>", call, "</parameter></function>"}},
+           {Markup::function_tags,
+            {"lines in an XML call", "<tool_call><function=f><parameter=a>", line,
+             "</parameter></function>"}},
+           {Markup::function_tags,
+            {"XML calls in one's value", "<tool_call><function=f><parameter=a>", call,
+             "</parameter></function>"}},
            {Markup::function_tags, {"XML calls", "", call, ""}},
            {Markup::tagged_python, {"Python calls", "<|tool_call_start|>[", "f(a='b'), ", "]"}},
            {Markup::json_list, {"broken calls", "", R"(<|tool_call|>[{"name"]])", ""}},

@@ -18,7 +18,8 @@ moerun_library(moerun_chat
     chat_format.cpp chat_template.cpp chat/conventions.cpp chat/effort.cpp chat/history.cpp
     chat/messages.cpp chat/normalize.cpp chat/renderer.cpp chat/results.cpp chat/variables.cpp
     markup.cpp reply_parser.cpp reply/call_finder.cpp reply/context.cpp reply/element_grammar.cpp
-    reply/element_reader.cpp reply/element_tags.cpp reply/harmony_reader.cpp reply/literal.cpp
+    reply/element_reader.cpp reply/element_reading.cpp reply/element_tags.cpp
+    reply/harmony_reader.cpp reply/literal.cpp
     reply/literal_grammar.cpp reply/literal_reader.cpp reply/output.cpp reply/schema.cpp
     reply/tagged_reader.cpp reply/text_stream.cpp
   LINKS moerun_tokenizer moerun_jinja)

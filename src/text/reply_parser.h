@@ -65,7 +65,7 @@ class ReplyParser {
 
   // What was held back. Call it once, however the reply ended: it may hold calls. Of a reply that
   // was cut, only whole calls count, and the rest is text.
-  std::vector<ReplyEvent> finish(ReplyEnd end = ReplyEnd::cut);
+  std::vector<ReplyEvent> finish(ReplyEnd end);
 
   // Whether the text has ended the reply, so that the request should be cancelled.
   [[nodiscard]] bool stopped() const;

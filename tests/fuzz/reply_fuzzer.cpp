@@ -18,7 +18,13 @@ constexpr std::string_view kTools = R"({"g": null, "f": {"properties": {
 
 // The first byte's digit picks a markup. The second is '0' for tools and no more, and its other
 // bits change that.
-enum Option : std::uint8_t { kThinking = 1, kContinued = 2, kTagsAreTokens = 4, kCut = 8, kNoTools = 0x80 };
+enum Option : std::uint8_t {
+  kThinking = 1,
+  kContinued = 2,
+  kTagsAreTokens = 4,
+  kCut = 8,
+  kNoTools = 0x80
+};
 
 ReplyFormat format_of(std::uint8_t markup, std::uint8_t options) {
   static const auto tools = std::make_shared<const Json>(parse_json(kTools, "the tools"));
@@ -36,7 +42,8 @@ std::vector<TokenId> tokens_of(const Tokenizer& tokenizer, std::string_view repl
     const std::string_view tag = reply.substr(0, reply.substr(0, 32).find('>') + 1);
     const bool is_token = !is_spelled && tokenizer.is_added(tag);
     is_spelled = reply.front() == '\0';
-    tokens.push_back(is_token ? tokenizer.find(tag).value_or(0) : static_cast<std::uint8_t>(reply.front()));
+    tokens.push_back(is_token ? tokenizer.find(tag).value_or(0)
+                              : static_cast<std::uint8_t>(reply.front()));
     reply.remove_prefix(is_token ? tag.size() : 1);
   }
   return tokens;
@@ -63,8 +70,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   }
   static const Tokenizer bytes = Tokenizer::of_bytes();
   static const Tokenizer tags = scratch_tokenizer(
-      {"<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|tool_call|>", "<|tool_call_start|>",
-       "<|tool_call_end|>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|\"|>"},
+      {"<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|tool_call|>",
+       "<|tool_call_start|>", "<|tool_call_end|>", "<|channel>", "<channel|>", "<|tool_call>",
+       "<tool_call|>", "<|\"|>"},
       {}, {"<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_value>"});
   const Tokenizer& tokenizer = (data[1] & kTagsAreTokens) != 0 ? tags : bytes;
   ReplyParser parser(tokenizer, format_of(data[0], data[1]), {"é1", "\n\nEND"});

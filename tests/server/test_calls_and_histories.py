@@ -40,7 +40,9 @@ def called(api, *calls):
         keys = ("type", "call_id", "name", "arguments")
         return [dict(zip(keys, ("function_call", *call), strict=True)) for call in calls]
     if api == MESSAGES:
-        uses = [{"type": "tool_use", "id": i, "name": n, "input": json.loads(a)} for i, n, a in calls]
+        uses = [
+            {"type": "tool_use", "id": i, "name": n, "input": json.loads(a)} for i, n, a in calls
+        ]
         return [{"role": "assistant", "content": uses}]
     listed = [{"id": i, "function": {"name": name, "arguments": a}} for i, name, a in calls]
     return [{"role": "assistant", "tool_calls": listed}]
@@ -159,7 +161,12 @@ PYTHON = ["<|tool_call_start|>", "[run(cmd='grep 'main' a.c')]", "<|tool_call_en
     ("sign", "script", "special", "expected"),
     [
         ("", THINKING, THINKING[0:4:3], ("The tag is </think>, so cut there.", "Done.", [])),
-        ("<|channel|>", HARMONY, [], ("", "", [("write", {"path": "t.py", "text": "END = '<|end|>'"})])),
+        (
+            "<|channel|>",
+            HARMONY,
+            [],
+            ("", "", [("write", {"path": "t.py", "text": "END = '<|end|>'"})]),
+        ),
         (PYTHON[0], PYTHON, PYTHON[0:3:2], ("", "", [("run", {"cmd": "grep 'main' a.c"})])),
     ],
     ids=["spelled reasoning tag", "spelled end of a message", "unescaped quotes"],
@@ -204,6 +211,11 @@ def test_results_follow_the_order_of_their_calls(published, api):
 def test_a_history_needs_no_user(published, api):
     history = said("system", "Summary") + called(api, READ_A) + answered(api, "1", "text of a")
     assert_shows(published, api, history, "Summary", "a.txt", "text of a")
+
+
+def test_a_result_may_answer_no_call(published):
+    event = {"type": "function_call_output", "name": "timer", "output": "Time is up"}
+    assert_shows(published, RESPONSES, [*said("user", "Go"), event], "Go", "Time is up")
 
 
 @pytest.mark.parametrize("api", [CHAT, RESPONSES])  # Messages has arguments as objects.

@@ -91,7 +91,7 @@ TEST(ElementCalls, MayMisspellATag) {
 
 TEST(ElementCalls, KeepMarkupThatAValueHolds) {
   for (const std::string& text :
-       {kRun, kRun + '\n' + kRun, "Say:\n" + kRun + "\nand wait.\n",
+       {kRun, fmt::format("{0}\n{0}", kRun), "Say:\n" + kRun + "\nand wait.\n",
         lines("a </parameter> </function> </tool_call> b"), lines("a </parameter> b"),
         lines("a </function> </tool_call>"), lines("a </parameter> <parameter=path> b"),
         lines("a <parameter=other> b"), lines("<tool_call> <function=run> <parameter=cmd> ls"),
@@ -101,7 +101,8 @@ TEST(ElementCalls, KeepMarkupThatAValueHolds) {
         std::string("It ends at </parameter>")}) {
     const std::string wrote = R"(«write:{"path":"a.txt","text":)" + reply::quote(text) + "}»";
     EXPECT_EQ(parse(kQwen, qwen_write(text)), wrote);
-    EXPECT_EQ(parse(kQwen, kRun + qwen_write(text) + kRun), fmt::format("{0}{1}{0}", kRan, wrote));
+    EXPECT_EQ(parse(kQwen, fmt::format("{0}{1}{0}", kRun, qwen_write(text))),
+              fmt::format("{0}{1}{0}", kRan, wrote));
   }
   check(kQwen, qwen_call("read", lines("<parameter=path> a <parameter=lines> many </parameter>")),
         R"(«read:{"path":"a\n<parameter=lines>\nmany"}»)");
@@ -254,7 +255,7 @@ TEST(AnyMarkup, GivesTheWholeCallsOfAReplyThatIsCut) {
 }
 
 TEST(AnyMarkup, GivesACallToAToolThatWasNotOfferedAsContent) {
-  for (auto [markup, run, write] : pairs()) {
+  for (const auto& [markup, run, write] : pairs()) {
     std::string reply = run + write;
     reply.replace(reply.find("write"), 5, "erase");
     const std::string events = parse(format_of(markup), reply);

@@ -287,7 +287,8 @@ TEST_F(PublishedTemplates, ShowRepliesThatParseWhereverTheyAreSplit) {
     SCOPED_TRACE(published.file);
     const Model model = load(published);
     const ChatPrompt asked = model.prompt({kHello}, tools);
-    const std::vector<TokenId> shown = model.prompt({kHello, calls, message("tool", "Booked")}, tools).tokens;
+    const std::vector<TokenId> shown =
+        model.prompt({kHello, calls, message("tool", "Booked")}, tools).tokens;
     const auto [unshared, start] = std::ranges::mismatch(asked.tokens, shown);
     ASSERT_EQ(unshared, asked.tokens.end());
     const std::string text = model.decode(

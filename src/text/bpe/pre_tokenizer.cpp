@@ -25,7 +25,7 @@ constexpr std::string_view kByteLevelWords =
 template <class Value>
 Value choose(const Field& field,
              std::initializer_list<std::pair<std::string_view, Value>> options) {
-  const std::string chosen = field.text();
+  const std::string& chosen = field.text();
   for (const auto& [name, value] : options) {
     if (name == chosen) {
       return value;

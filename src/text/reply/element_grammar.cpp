@@ -69,39 +69,6 @@ bool is_outside(const ElementReading& reading) {
   return reading.at >= Role::call_end;
 }
 
-bool has_key(const ElementReading::Call& call, std::string_view key) {
-  for (const Argument* given = call.arguments.get(); given != nullptr;
-       given = given->previous.get()) {
-    if (given->parameter != nullptr && given->parameter->key == key) {
-      return true;
-    }
-  }
-  return false;
-}
-
-bool has_keys(const ElementReading::Call& call, const std::vector<std::string_view>& keys) {
-  return std::ranges::all_of(keys, [&](std::string_view key) { return has_key(call, key); });
-}
-
-const Parameter& parameter_of(Tool& tool, const std::string& key) {
-  const auto [place, is_new] = tool.parameters.try_emplace(key);
-  if (is_new) {
-    place->second = {key, tool.schema.member(key), tool.schema.declares(key)};
-  }
-  return place->second;
-}
-
-// The same list, with the parameter in the place that had none.
-std::shared_ptr<const Argument> with_key(const Argument& last, const Parameter& parameter) {
-  auto copy = std::make_shared<Argument>(last);
-  if (last.parameter == nullptr) {
-    copy->parameter = &parameter;
-  } else {
-    copy->previous = with_key(*last.previous, parameter);
-  }
-  return copy;
-}
-
 // Prose never has a closing tag just before another tag, or at its very end. A call does.
 void check_prose(ElementReading& reading, const PlacedTag& tag) {
   if (std::exchange(reading.ends_with_closer, false) && tag.follows && !reading.is_doomed) {
@@ -159,27 +126,6 @@ bool ElementGrammar::takes_tags(const ElementReading& reading) const {
 
 bool ElementGrammar::takes_text(const ElementReading& reading) const {
   return takes_tags(reading) || (!names_in_tags() && text_.size() - reading.gap <= kMaxNameBytes);
-}
-
-bool ElementGrammar::may_run_on(const ElementCall& call) {
-  const auto takes_text = [&](std::string_view key) {
-    return call.tool->schema.member(key).takes(Type::string);
-  };
-  bool has_text = std::ranges::any_of(call.tool->declared, takes_text);
-  for (const Argument* given = call.arguments.get(); given != nullptr;
-       given = given->previous.get()) {
-    has_text = has_text || given->parameter == nullptr || !given->parameter->is_declared;
-  }
-  return has_text;
-}
-
-bool ElementGrammar::is_in_last_text(const ElementReading& reading) {
-  const ElementReading::Call& call = reading.call;
-  return reading.at == Role::value_start && call.tool->is_offered &&
-         call.parameter->schema.takes(Type::string) &&
-         std::ranges::all_of(call.tool->required, [&](std::string_view key) {
-           return key == call.parameter->key || has_key(call, key);
-         });
 }
 
 void ElementGrammar::advance(const ElementReading& reading, const PlacedTag& tag, Readings& next) {
@@ -543,24 +489,6 @@ void ElementGrammar::conclude(const ElementReading& reading, const PlacedTag& la
     }
   }
   next.push_back(std::move(ended));
-}
-
-ReplyEvent ElementGrammar::event_of(const ElementCall& call) const {
-  Literal arguments{Type::object};
-  for (const Argument* given = call.arguments.get(); given != nullptr;
-       given = given->previous.get()) {
-    // With no quotes, only the schema tells the number 1 from the string "1".
-    const Schema& schema = given->parameter->schema;
-    const std::string text = unmarked(slice(given->begin, given->end));
-    std::optional<Literal> value = parse_literal(text, 1);
-    const bool is_text = !value || (schema.takes(Type::string) &&
-                                    (value->type == Type::string || !schema.takes(value->type)));
-    arguments.items.push_back(is_text ? Literal{Type::string, text} : std::move(*value));
-    arguments.items.back().key = given->parameter->key;
-  }
-  std::ranges::reverse(arguments.items);
-  fit_to_schema(arguments, call.tool->schema);
-  return {.kind = ReplyEvent::Kind::tool_call, .text = json_of(arguments), .name = call.tool->name};
 }
 
 }  // namespace moerun::reply

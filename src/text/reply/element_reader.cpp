@@ -194,14 +194,13 @@ class ElementReader final : public BlockReader {
     }
     if (best.at == Role::block_end && best.gap == tag_end_ && best.calls->count < kMaxHeldCalls) {
       const Calls calls = calls_of(best);
-      if (std::ranges::none_of(
-              calls, [](const ElementCall* call) { return ElementGrammar::may_run_on(*call); })) {
+      if (std::ranges::none_of(calls, [](const ElementCall* call) { return may_run_on(*call); })) {
         give_calls();
         give_text(tag_end_);
         end_ = tag_end_;
       }
     } else if ((best.calls->count >= kMaxHeldCalls && best.at != Role::call_end) ||
-               ElementGrammar::is_in_last_text(best)) {
+               is_in_last_text(best)) {
       give_calls();
       const auto given = best.calls;
       std::erase_if(readings_, [&](const ElementReading& other) { return other.calls != given; });
@@ -235,7 +234,7 @@ class ElementReader final : public BlockReader {
       if (!trim_start(take(given_, call->begin)).empty()) {
         give_text(call->begin);
       }
-      sink_.add_calls(take(given_, call->end), {grammar_.event_of(*call)});
+      sink_.add_calls(take(given_, call->end), {event_of(*call, text_)});
       given_ = call->end;
     }
   }
