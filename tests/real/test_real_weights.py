@@ -142,3 +142,16 @@ def test_quantizing_on_load_loses_no_more_than_mlx(smollm2, smollm2_moe_q4):
     by_mlx_rule = divergence(smollm2_moe_q4.trace("reference").logits, exact)
     print(f"divergence {ours:.4f}, and {by_mlx_rule:.4f} by MLX's rule")
     assert ours <= by_mlx_rule
+
+
+def test_q4m_keeps_granite_close_to_its_floats(moerun, tmp_path):
+    floats, quantized, text = download(GRANITE), tmp_path / "q4m", tmp_path / "text.txt"
+    subprocess.run([moerun, "quantize", floats, quantized], check=True)
+    assert (quantized / "model.safetensors").stat().st_size <= 800e6
+    text.write_text(PROSE.read_text() + CONVERTER.read_text())
+    files = [tmp_path / "floats.npy", tmp_path / "q4m.npy"]
+    for model, file in zip([floats, quantized], files, strict=True):
+        command = [moerun, "trace", model, "--text", text, "--device", "cpu", "--width", "512"]
+        subprocess.run([*command, "--logits", file], stdout=subprocess.DEVNULL, check=True)
+    lines = subprocess.check_output([moerun, "compare", *files], text=True).splitlines()
+    assert float(dict(line.split(": ") for line in lines)["kl"]) <= 0.06
