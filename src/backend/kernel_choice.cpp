@@ -38,7 +38,7 @@ constexpr std::array<Defaults, 4> kDefaults{{
       .vector_max_tokens = 2},
      Tier::sm80,
      Tier::sm90},
-    // Estimates. Without tensor cores a tile of rows costs more, so single rows win for longer.
+    // Estimates. Without tensor cores a band of rows costs more, so single rows win for longer.
     {"hip",
      {.fused_max_width = 16384,
       .fused_max_tokens = 8,

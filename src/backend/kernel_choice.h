@@ -92,7 +92,7 @@ struct MoeChoice {
 // Every format has every path, so the format is not an argument.
 MoeChoice choose_moe_path(const KernelPolicy& policy, int expert_width, int tokens);
 
-// Whether a dense product streams the weights for each token, or for a tile of tokens.
+// Whether a dense product streams the weights for each token, or once for a band of them.
 enum class ProductPath : std::uint8_t { vector, tiled };
 
 std::string_view path_name(ProductPath path);

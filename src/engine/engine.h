@@ -17,7 +17,7 @@ namespace moerun {
 void require_finite(const TokenEvent& event);
 
 // Runs any number of requests in shared steps. Each step has one token of every decoding sequence,
-// and a chunk of the prompts. One thread at a time may use it.
+// and some tokens of the prompts. One thread at a time may use it.
 class Engine {
  public:
   // The backend was made for that device, capacity and model, and outlives the engine. At most

@@ -38,7 +38,7 @@ StepLimits step_limits(DeviceKind device, const Capacity& capacity, int vocab_si
   // A CPU's step takes about as long as it has tokens. A GPU needs hundreds of them before reading
   // the experts stops being most of the step.
   return {.tokens = capacity.step_tokens,
-          .prompt_chunk = is_gpu(device) ? 1024 : 64,
+          .prompt_tokens = is_gpu(device) ? 1024 : 64,
           .logit_rows = std::max(kLogitsInStep / vocab_size, kScoringSlowdown)};
 }
 
@@ -58,7 +58,8 @@ std::vector<Share> plan_step(std::span<const Share> offers, const StepLimits& li
   }
   if (!prompts.empty()) {
     const bool alone = prompts.size() == offers.size();
-    const int room = alone ? limits.tokens : std::min(limits.tokens - decoded, limits.prompt_chunk);
+    const int room =
+        alone ? limits.tokens : std::min(limits.tokens - decoded, limits.prompt_tokens);
     Dealer dealer(room, alone ? limits.logit_rows : limits.logit_rows / kScoringSlowdown);
     const auto [oldest_offer, oldest] = prompts.front();
     dealer.raise(shares[oldest], std::min(oldest_offer, ceil_div(room, 4)));

@@ -9,9 +9,9 @@
 namespace moerun {
 
 struct StepLimits {
-  int tokens = 0;        // In all.
-  int prompt_chunk = 0;  // Of prompts, while a job decodes and so waits for each step.
-  int logit_rows = 0;    // Of prompts whose every token is scored on the host.
+  int tokens = 0;         // In all.
+  int prompt_tokens = 0;  // Of prompts, while a job decodes and so waits for each step.
+  int logit_rows = 0;     // Of prompts whose every token is scored on the host.
 };
 
 StepLimits step_limits(DeviceKind device, const Capacity& capacity, int vocab_size);

@@ -63,8 +63,8 @@ def test_bytes_include_keys_and_values(bench):
     assert deep["bytes_per_token"] - shallow["bytes_per_token"] == 100 * 2 * values
 
 
-def test_bytes_start_again_with_each_chunk(bench):
-    # Three layers have chunks of 32, and one sees all. A position is two heads of 64.
+def test_bytes_start_again_with_each_segment(bench):
+    # Three layers have segments of 32, and one sees all. A position is two heads of 64.
     flags = ("-p", 0, "-n", 2, "--depth")
     (first,), (third,) = (bench(*flags, depth, case="llama4-mlx") for depth in (10, 74))
     assert third["bytes_per_token"] - first["bytes_per_token"] == 64 * 2 * 2 * 128

@@ -39,7 +39,7 @@ class Generation : public testing::TestWithParam<DeviceKind> {
 
 INSTANTIATE_TEST_SUITE_P(Devices, Generation, testing::Values(DeviceKind::cpu, DeviceKind::cuda));
 
-TEST_P(Generation, ChunksThePromptAndNeverRunsPastMaxTokens) {
+TEST_P(Generation, SplitsThePromptAndNeverRunsPastMaxTokens) {
   const Reply reply = reply_to(engine, request_for(counting(37), 3));
   EXPECT_EQ(reply.tokens, backend.reply(counting(37), 3));
   EXPECT_EQ(reply.finish, Finish::max_tokens);
@@ -108,9 +108,9 @@ TEST_P(Generation, APromptTakesWholeStepsOnlyWhileNothingDecodes) {
   shared.add(request_for({1}, 2));
   shared.add(request_for(counting(9000), 1));
   run_all(shared);
-  const int chunk = GetParam() == DeviceKind::cuda ? 1024 : 64;
-  EXPECT_EQ(wide.steps[1], (std::vector{1, chunk}));
-  EXPECT_EQ(wide.steps[2], std::vector{std::min(4000, 5001 - chunk)});
+  const int prompt_tokens = GetParam() == DeviceKind::cuda ? 1024 : 64;
+  EXPECT_EQ(wide.steps[1], (std::vector{1, prompt_tokens}));
+  EXPECT_EQ(wide.steps[2], std::vector{std::min(4000, 5001 - prompt_tokens)});
 }
 
 TEST_P(Generation, TakesPagesAsRepliesGrowAndPreemptsTheYoungest) {

@@ -60,7 +60,7 @@ struct CodeFormats {
   struct Policy {
     using Codes = CodeKind;
     static constexpr int kHeaders = ScaleKind::kHeaders;
-    // If not, a single input unpacks a chunk too.
+    // If not, the blocks are unpacked even for a single input.
     static constexpr bool kStreams = kCheap && (kHeaders == 0 || Simd::kStreamsSpans);
     static constexpr bool kSplit = kNarrowDots && Codes::kBits > 4 && !kRaises;
     static constexpr bool kLowered = Codes::kBits == 8 && Simd::kSignedWeights;

@@ -106,7 +106,7 @@ struct CodeKernels {
 
   // A few blocks, unpacked once for all the inputs.
   template <class Sum>
-  struct Chunk {
+  struct Unpacked {
     static constexpr int kMostBlocks = 8 / Sum::kLevels;
     Plane<Sum::kPlaneQuads> planes[kMostBlocks][Sum::kPlanes];
     int first_block;
@@ -115,25 +115,25 @@ struct CodeKernels {
 
   // Takes the first kCount inputs, or all if they are fewer.
   template <class Sum, int kCount>
-  [[gnu::flatten, gnu::noinline]] MOERUN_TIER static void multiply_chunk(
-      const Chunk<Sum>& chunk, std::span<const InputBlock* const> inputs, float* sums) {
+  [[gnu::flatten, gnu::noinline]] MOERUN_TIER static void multiply_held(
+      const Unpacked<Sum>& unpacked, std::span<const InputBlock* const> inputs, float* sums) {
     if constexpr (kCount > 1) {
       if (inputs.size() < kCount) {
-        return multiply_chunk<Sum, kCount - 1>(chunk, inputs, sums);
+        return multiply_held<Sum, kCount - 1>(unpacked, inputs, sums);
       }
     }
     const InputBlock* starts[kCount];
     for (int i = 0; i < kCount; ++i) {
-      starts[i] = inputs[i] + chunk.first_block;
+      starts[i] = inputs[i] + unpacked.first_block;
     }
-    const int blocks = chunk.blocks;
+    const int blocks = unpacked.blocks;
 #pragma GCC unroll 1
-    for (int first = 0; first < kVectors; first += Simd::kTileVectors) {
+    for (int first = 0; first < kVectors; first += Simd::kHeldVectors) {
       for (int block = 0; block < blocks; ++block) {
 #pragma GCC unroll 4
         for (int index = 0; index < Sum::kPlanes; ++index) {
-          multiply_plane<Sum, Simd::kTileVectors, kCount>(chunk.planes[block][index], index, first,
-                                                          starts, block, sums);
+          multiply_plane<Sum, Simd::kHeldVectors, kCount>(unpacked.planes[block][index], index,
+                                                          first, starts, block, sums);
         }
       }
     }
@@ -165,19 +165,19 @@ struct CodeKernels {
     }
   }
 
-  // Requests the next chunk a little at a time: all at once, it would stall the arithmetic.
+  // Requests the next blocks a little at a time: all at once, it would stall the arithmetic.
   template <class Sum>
-  MOERUN_TIER static void multiply_tiles(const Chunk<Sum>& chunk,
-                                         const PanelProduct<InputBlock>& product,
-                                         const auto& reader) {
+  MOERUN_TIER static void multiply_all(const Unpacked<Sum>& unpacked,
+                                       const PanelProduct<InputBlock>& product,
+                                       const auto& reader) {
     const int count = static_cast<int>(product.inputs.size());
-    for (int first = 0, requested = 0; first < count; first += Simd::kTileInputs) {
-      const int end = std::min(first + Simd::kTileInputs, count);
-      for (; requested * count < Chunk<Sum>::kMostBlocks * end; ++requested) {
+    for (int first = 0, requested = 0; first < count; first += Simd::kHeldInputs) {
+      const int end = std::min(first + Simd::kHeldInputs, count);
+      for (; requested * count < Unpacked<Sum>::kMostBlocks * end; ++requested) {
         reader.request(requested);
       }
-      multiply_chunk<Sum, Simd::kTileInputs>(chunk, product.inputs.subspan(first),
-                                             product.sums + first * kPanelRows);
+      multiply_held<Sum, Simd::kHeldInputs>(unpacked, product.inputs.subspan(first),
+                                            product.sums + first * kPanelRows);
     }
   }
 
@@ -191,14 +191,15 @@ struct CodeKernels {
     Reader<Policy> reader(product);
     using Sum = typename Policy::Sum;
     const int blocks = ceil_div(product.last_column, kBlockColumns);
-    Chunk<Sum> chunk;
-    for (chunk.first_block = 0; chunk.first_block < blocks; chunk.first_block += chunk.blocks) {
-      chunk.blocks = std::min(Chunk<Sum>::kMostBlocks, blocks - chunk.first_block);
-      for (int block = 0; block < chunk.blocks; ++block) {
+    Unpacked<Sum> unpacked;
+    for (unpacked.first_block = 0; unpacked.first_block < blocks;
+         unpacked.first_block += unpacked.blocks) {
+      unpacked.blocks = std::min(Unpacked<Sum>::kMostBlocks, blocks - unpacked.first_block);
+      for (int block = 0; block < unpacked.blocks; ++block) {
         reader.next_block();
-        unpack<Policy>(reader, chunk.planes[block]);
+        unpack<Policy>(reader, unpacked.planes[block]);
       }
-      multiply_tiles(chunk, product, reader);
+      multiply_all(unpacked, product, reader);
     }
   }
 

@@ -60,11 +60,11 @@ struct FloatKernels {
 
   // Keeps in registers the sums of kWidth pairs of vectors and `count` inputs, at most kCount.
   template <class Policy, int kWidth, int kCount>
-  MOERUN_TIER static void multiply_tile(const PanelProduct<float>& product, int first_pair,
+  MOERUN_TIER static void multiply_held(const PanelProduct<float>& product, int first_pair,
                                         int first, int count) {
     if constexpr (kCount > 1) {
       if (count < kCount) {
-        return multiply_tile<Policy, kWidth, kCount - 1>(product, first_pair, first, count);
+        return multiply_held<Policy, kWidth, kCount - 1>(product, first_pair, first, count);
       }
     }
     const std::int64_t stride = product.sums_stride;
@@ -116,36 +116,36 @@ struct FloatKernels {
 
   template <class Policy>
   [[gnu::noinline]] MOERUN_TIER static void multiply_as(const PanelProduct<float>& product) {
-    constexpr int kMost = Simd::kFloatTileInputs;
+    constexpr int kMost = Simd::kHeldFloatInputs;
     const int inputs = static_cast<int>(product.inputs.size());
     if (inputs <= kMost / kPairs) {
-      return multiply_tile<Policy, kPairs, kMost / kPairs>(product, 0, 0, inputs);
+      return multiply_held<Policy, kPairs, kMost / kPairs>(product, 0, 0, inputs);
     }
     for (int first = 0, passes = ceil_div(inputs, kMost); passes > 0; --passes) {
       const int count = ceil_div(inputs - first, passes);
       for (int pair = 0; pair < kPairs; ++pair) {
-        multiply_tile<Policy, 1, kMost>(product, pair, first, count);
+        multiply_held<Policy, 1, kMost>(product, pair, first, count);
       }
       first += count;
     }
   }
 
-  // For more inputs than a tile has, widens a few columns at a time, once for them all.
+  // For more inputs than registers hold, widens a few columns at a time, once for them all.
   MOERUN_TIER static void multiply_widened(const PanelProduct<float>& product) {
     constexpr int kColumns = 128;
     constexpr int kColumnBytes = kPanelRows * sizeof(float);
     const Format& format = product.format;
     alignas(kCacheLine) float weights[kColumns][kPanelRows];
     std::array<const float*, kBatchInputs> inputs;
-    PanelProduct<float> chunk = product;
-    chunk.panel = {reinterpret_cast<std::uint8_t*>(weights), kColumnBytes,
-                   kFloatStrands * kColumnBytes};
-    chunk.inputs = std::span(inputs).first(product.inputs.size());
+    PanelProduct<float> widened = product;
+    widened.panel = {reinterpret_cast<std::uint8_t*>(weights), kColumnBytes,
+                     kFloatStrands * kColumnBytes};
+    widened.inputs = std::span(inputs).first(product.inputs.size());
     const std::uint8_t* group = product.panel.scales;
     Floats scales[2 * kPairs]{};
     for (int first = 0, group_end = 0; first < product.last_column; first += kColumns) {
-      chunk.last_column = std::min(kColumns, product.last_column - first);
-      for (int column = 0; column < chunk.last_column; ++column) {
+      widened.last_column = std::min(kColumns, product.last_column - first);
+      for (int column = 0; column < widened.last_column; ++column) {
         if (first + column == group_end) {
           group = E4m3::read_scales(format, group, 0, kPairs, scales);
           group_end += format.group;
@@ -161,13 +161,13 @@ struct FloatKernels {
       }
       std::ranges::transform(product.inputs, inputs.begin(),
                              [&](const float* input) { return input + first; });
-      multiply_as<Plain<FloatType::f32>>(chunk);
+      multiply_as<Plain<FloatType::f32>>(widened);
     }
   }
 
   MOERUN_TIER static void multiply(const PanelProduct<float>& product) {
     if (product.format.encoding != Encoding::floats) {
-      return product.inputs.size() <= Simd::kFloatTileInputs ? multiply_as<E4m3>(product)
+      return product.inputs.size() <= Simd::kHeldFloatInputs ? multiply_as<E4m3>(product)
                                                              : multiply_widened(product);
     }
     switch (product.format.type) {

@@ -15,9 +15,9 @@ struct Avx2 {
   using Words [[gnu::vector_size(32)]] = std::uint32_t;
   using Dots [[gnu::vector_size(32)]] = std::uint16_t;
 
-  static constexpr int kTileVectors = 2;
-  static constexpr int kTileInputs = 4;
-  static constexpr int kFloatTileInputs = 6;
+  static constexpr int kHeldVectors = 2;
+  static constexpr int kHeldInputs = 4;
+  static constexpr int kHeldFloatInputs = 6;
   static constexpr bool kSignedWeights = false;
   static constexpr bool kStreamsSpans = true;
 

@@ -15,9 +15,9 @@ struct Avx512 {
   using Words [[gnu::vector_size(64)]] = std::uint32_t;
   using Dots = Words;
 
-  static constexpr int kTileVectors = 2;
-  static constexpr int kTileInputs = 6;
-  static constexpr int kFloatTileInputs = 8;
+  static constexpr int kHeldVectors = 2;
+  static constexpr int kHeldInputs = 6;
+  static constexpr int kHeldFloatInputs = 8;
   static constexpr bool kSignedWeights = false;
   static constexpr bool kStreamsSpans = true;
 

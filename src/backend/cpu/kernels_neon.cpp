@@ -15,9 +15,9 @@ struct Neon {
   using Words [[gnu::vector_size(16)]] = std::uint32_t;
   using Dots = Words;
 
-  static constexpr int kTileVectors = 4;
-  static constexpr int kTileInputs = 4;
-  static constexpr int kFloatTileInputs = 8;
+  static constexpr int kHeldVectors = 4;
+  static constexpr int kHeldInputs = 4;
+  static constexpr int kHeldFloatInputs = 8;
   static constexpr bool kSignedWeights = true;
   static constexpr bool kStreamsSpans = true;
 

@@ -16,9 +16,9 @@ struct Portable {
 
   // The sums that stay in registers: of codes, so many vectors of rows for so many inputs, and of
   // floats, two vectors for so many inputs.
-  static constexpr int kTileVectors = 2;
-  static constexpr int kTileInputs = 4;
-  static constexpr int kFloatTileInputs = 6;
+  static constexpr int kHeldVectors = 2;
+  static constexpr int kHeldInputs = 4;
+  static constexpr int kHeldFloatInputs = 6;
 
   static constexpr bool kSignedWeights = false;  // How add_products reads them.
 
