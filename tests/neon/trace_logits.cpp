@@ -37,7 +37,8 @@ void trace(const Flags& flags) {
                                  number(flags, "--batch", 1)};
   Demand demand = forcing_demand(sequences, schedule);
   demand.context = std::stoi(flags.at("--context"));
-  const ModelDescription model = load_checkpoint(flags.at("trace"), std::nullopt, *demand.context);
+  const ModelDescription model =
+      load_checkpoint(Checkpoint(flags.at("trace")), std::nullopt, *demand.context);
   const Device device = find_device(flags.at("--device"));
   const Capacity capacity = plan_capacity(device, model, demand);
   const auto backend =
