@@ -19,6 +19,8 @@ CONFIGURE := CMAKE_GENERATOR=Ninja cmake -S . >/dev/null
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1
 CXX_FILES = $(shell find src python examples tests benchmarks \
   -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+# The emulator has its own headers in place of CUDA's, which only its own build finds.
+TIDY_FILES = $(filter-out tests/emulator/%,$(filter %.cpp %.cu,$(CXX_FILES)))
 SHELL_FILES = .ci/run $(filter-out %.py %/__pycache__,$(wildcard scripts/*))
 
 .PHONY: run build package test test-real test-package sanitize lint format clean configure-tests
@@ -75,6 +77,16 @@ test-neon: packages-test .venv/test.installed
 	  --gtest_filter='*/cpu_neon:-$(SLOW)'
 	@$(PYTHON) tests/oracle/check.py build-neon/moerun --cases tests/oracle --jobs $(JOBS)
 
+# The GPU's kernels on the host. Here too, the SLOW tests would take too long.
+.PHONY: test-emulated
+EMULATED_TESTS ?= */cuda_*
+test-emulated: SLOW := *RealModels*:*Thousand*:*Gibibytes*:*Qwen3*:*GptOss*:*Granite*:*Mixtral*
+test-emulated:
+	@scripts/install-packages build test emulator
+	@$(CONFIGURE) -B build-emulated -DMOERUN_EMULATED_GPU=ON
+	@cmake --build build-emulated --parallel $(JOBS) --target conformance_test
+	@build-emulated/conformance_test --gtest_brief=1 --gtest_filter='$(EMULATED_TESTS):-$(SLOW)'
+
 # A finding aborts, since the usual exit status of 1 would pass for a report of bad input.
 # The shared libstdc++ goes first, since ASan misses throws inside the static one and misreports.
 sanitize: packages-test .venv/test.installed
@@ -130,7 +142,7 @@ lint: packages-lint configure-tests .venv/lint.installed
 	@$(PYTHON) -m ruff format --check
 	@$(PYTHON) -m ruff check
 	@$(PYTHON) -m mypy
-	@$(PYTHON) scripts/tidy.py build $(JOBS) $(filter %.cpp %.cu,$(CXX_FILES))
+	@$(PYTHON) scripts/tidy.py build $(JOBS) $(TIDY_FILES)
 
 format: packages-lint .venv/lint.installed
 	@clang-format-22 -i $(CXX_FILES)
