@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "backend/cache_layout.h"
+#include "backend/gpu/features.h"
 #include "backend/kernel_choice.h"
 #include "base/error.h"
 
@@ -104,6 +105,14 @@ TEST(KernelChoice, ArmSharesOnlyThePortableTier) {
   EXPECT_EQ(tier_under(std::nullopt), Tier::neon);
   EXPECT_EQ(tier_under(Tier::portable), Tier::portable);
   EXPECT_THROW(tier_under(Tier::avx2), Error);
+}
+
+TEST(KernelChoice, AnRtx50RunsBulkCopiesOnlyFromCodeLaterThanHoppers) {
+  EXPECT_FALSE(gpu::runs_bulk_copies(12, 90));
+  EXPECT_TRUE(gpu::runs_bulk_copies(12, 120));
+  EXPECT_TRUE(gpu::runs_bulk_copies(10, 90));
+  EXPECT_TRUE(gpu::runs_bulk_copies(9, 90));
+  EXPECT_FALSE(gpu::runs_bulk_copies(9, 89));
 }
 
 TEST(KernelChoice, AnErrorNamesTheVariable) {

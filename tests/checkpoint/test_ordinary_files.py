@@ -224,6 +224,31 @@ def test_an_old_mlx_conversion_with_one_tensor_an_expert(same, case):
     same(case, unstack)
 
 
+@pytest.mark.parametrize(
+    "modules",
+    [
+        ["mlp.switch_mlp.up_proj"],
+        ["mlp.switch_mlp.gate_proj", "self_attn.k_proj"],
+        ["mlp.switch_mlp.down_proj", "self_attn.q_proj"],
+    ],
+)
+def test_mlx_with_more_bits_for_some_modules(copy_of, logits, modules):
+    model = copy_of(case := "qwen3_moe-mlx")
+    formats = json.loads(model.config_file.read_text())["quantization"]
+    for module in modules:
+        codes = model.tensors[f"model.layers.0.{module}.weight"]
+        pairs = np.frombuffer(codes.data, np.uint8)
+        codes.data = np.stack([pairs & 15, pairs >> 4], axis=1).tobytes()
+        codes.shape[-1] *= 2
+        formats[f"model.layers.0.{module}"] = {"group_size": 64, "bits": 8}
+    model.configure(quantization=formats, quantization_config=formats)
+    model.save()
+    assert np.array_equal(logits(model.path), logits(CASES / case))
+    # The same integers meet the same activations, so only the order of the sums may differ.
+    got, expected = (logits(path, device="cpu") for path in (model.path, CASES / case))
+    assert np.linalg.norm(got - expected) < 1e-4 * np.linalg.norm(expected)
+
+
 def test_qwen3_with_its_experts_merged_by_transformers(same):
     def merge(model):
         for module in ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts"):

@@ -1,6 +1,7 @@
 """`inspect`, mostly at the shapes of real models."""
 
 import re
+import shutil
 
 import pytest
 from commands import CPU, FLOAT_CASE, REFERENCE, ROOT
@@ -36,3 +37,15 @@ def test_shows_what_sets_a_family_apart(run, config, facts):
 def test_shows_the_format_after_quantizing(run):
     assert "q8" not in run("inspect", FLOAT_CASE, *CPU).stdout
     assert re.search("query .* q8", run("inspect", FLOAT_CASE, *CPU, "--quantize", "q8").stdout)
+
+
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="this machine has a driver")
+def test_a_missing_driver_is_not_called_an_old_one(run):
+    said = run("inspect", FLOAT_CASE, "--device", "cuda", status=1).stderr
+    assert re.search("has no driver for one|was built without CUDA|has no cuda backend", said)
+
+
+def test_kernels_that_do_not_load_are_refused_with_cuda_s_reason(run, gpu):
+    no_code = {"CUDA_FORCE_PTX_JIT": "1", "CUDA_DISABLE_PTX_JIT": "1"}
+    said = run("inspect", FLOAT_CASE, "--device", "cuda", status=1, env=no_code).stderr
+    assert re.search(r"do not load on .* \(.*(PTX|kernel image).*\): .*ARCHITECTURES=\d+", said)

@@ -27,6 +27,7 @@ struct Case {
   Format gates = input;  // Of the delta rule's a and b.
   bool biased_convolution = kind == Kind::mamba2;
   bool biased = false;
+  bool cycles_keys = false;
   // The tokens over which a state fades to 1 / e, from the first head to the last.
   float shortest_memory = 2;
   float longest_memory = 200;
@@ -93,7 +94,8 @@ Operation mixer_of(const Case& test) {
                    .convolution = convolution_of(test, channels),
                    .decay = decay_of(test),
                    .norm = {random_norm(test.head_size, 47).gain, epsilon},
-                   .output = output};
+                   .output = output,
+                   .cycles_keys = test.cycles_keys};
 }
 
 // A gated value is a product of normal numbers, whose fourth moment is about 27 times the square of
@@ -150,7 +152,8 @@ TEST_P(Conformance, RecurrentMixersForgetWrongDrafts) {
   for (const Kind kind : kKinds) {
     check(*this, {.kind = kind}, with_drafts());
   }
-  check(*this, {.kind = Kind::delta_rule, .heads = 2, .head_size = 128, .key_heads = 1}, with_drafts());
+  check(*this, {.kind = Kind::delta_rule, .heads = 2, .head_size = 128, .key_heads = 1},
+        with_drafts());
 }
 
 TEST_P(Conformance, RecurrentMixersOfEveryShape) {
@@ -165,6 +168,15 @@ TEST_P(Conformance, RecurrentMixersOfEveryShape) {
     for (const int taps : {1, 2, 3, 4}) {
       check(*this, {.kind = kind, .heads = 3, .key_heads = 1, .taps = taps}, brief());
     }
+  }
+}
+
+// As in GGUF's Qwen3.5. Three heads share each of two keys, so swapping those counts would show.
+TEST_P(Conformance, DeltaRuleHeadsThatCycleThroughTheKeys) {
+  for (const int head_size : {64, 128}) {
+    check(*this,
+          {.kind = Kind::delta_rule, .heads = 6, .head_size = head_size, .cycles_keys = true},
+          brief());
   }
 }
 
