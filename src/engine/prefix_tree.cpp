@@ -19,7 +19,7 @@ PrefixTree::Key PrefixTree::key_of(const Transcript& transcript, const Path& pat
                                    int position) {
   const int index = pages_for(required) - 1;
   const auto own = transcript.tokens.first(required).subspan(index * kPageTokens);
-  return {.parent_page = index == 0 ? kRoot : path[index - 1]->page,
+  return {.parent = index == 0 ? kRoot : path[index - 1]->id,
           .scope = std::string(index == 0 ? transcript.scope : ""),
           .tokens = {own.begin(), own.end()},
           .position = position};
@@ -106,9 +106,8 @@ void PrefixTree::mark(const Transcript& transcript, Sequence& sequence, int requ
   const Path path = insert_path(transcript, sequence);
   Node& node = insert_node(transcript, path, sequence, required, sequence.position);
   if (required > sequence.position) {
-    const int own = sequence.pages[node.index()];
-    pool_.share_page(own, Holder::tree);
-    pool_.release_page(std::exchange(node.page, own), Holder::tree);
+    release_page(node);
+    hold_page(node, sequence.pages[node.index()]);
   }
   touch(&node);
   drop_snapshot(node);
@@ -122,7 +121,9 @@ PrefixTree::Path PrefixTree::insert_path(const Transcript& transcript, Sequence&
   Path path;
   for (int end = kPageTokens; end <= sequence.position; end += kPageTokens) {
     Node& node = insert_node(transcript, path, sequence, end, end);
-    if (int& own = sequence.pages[node.index()]; own != node.page) {
+    if (int& own = sequence.pages[node.index()]; pool_.is_host_page(node.page)) {
+      bring_back(node, own);
+    } else if (own != node.page) {
       pool_.share_page(node.page, Holder::sequence);
       pool_.release_page(std::exchange(own, node.page), Holder::sequence);
     }
@@ -130,7 +131,7 @@ PrefixTree::Path PrefixTree::insert_path(const Transcript& transcript, Sequence&
   }
   for (const int end : transcript.ends) {
     if (end <= sequence.position) {
-      by_age_.splice(by_age_.end(), by_age_, insert_node(transcript, path, sequence, end, end).age);
+      make_youngest(insert_node(transcript, path, sequence, end, end));
     }
   }
   touch(path.empty() ? nullptr : path.back());
@@ -144,12 +145,11 @@ PrefixTree::Node& PrefixTree::insert_node(const Transcript& transcript, const Pa
   Node& node = entry->second;
   if (is_new) {
     const int index = pages_for(required) - 1;
-    node = {.key = &entry->first,
+    node = {.id = next_id_++,
+            .key = &entry->first,
             .parent = index == 0 ? nullptr : path[index - 1],
-            .page = sequence.pages[index],
-            .required = required,
-            .age = by_age_.insert(by_age_.end(), &node)};
-    pool_.share_page(node.page, Holder::tree);
+            .required = required};
+    hold_page(node, sequence.pages[index]);
     if (node.parent != nullptr) {
       ++node.parent->children;
     }
@@ -157,10 +157,66 @@ PrefixTree::Node& PrefixTree::insert_node(const Transcript& transcript, const Pa
   return node;
 }
 
+// The exchange for a page on the host: its values replace the sequence's, and marks take those to
+// the host. If that has no room for them, the node gets the sequence's values instead.
+void PrefixTree::bring_back(Node& node, int own_page) {
+  if (by_page_.contains(own_page)) {
+    pool_.share_page(node.page, Holder::sequence);
+    const bool has_room = make_room_on_host();
+    pool_.release_page(node.page, Holder::sequence);
+    if (!has_room) {
+      release_page(node);
+      hold_page(node, own_page);
+      return;
+    }
+    move_page(own_page, pool_.take_host_page());
+  }
+  move_page(node.page, own_page);
+}
+
+void PrefixTree::move_page(int from, int to) {
+  backend_.copy_page(from, to);
+  pool_.copy_soundness(from, to);
+  for (Node* node : nodes_of(from)) {
+    release_page(*node);
+    hold_page(*node, to);
+  }
+}
+
+std::vector<PrefixTree::Node*> PrefixTree::nodes_of(int page) const {
+  std::vector<Node*> nodes;
+  for (auto [entry, end] = by_page_.equal_range(page); entry != end; ++entry) {
+    nodes.push_back(entry->second);
+  }
+  return nodes;
+}
+
+std::list<PrefixTree::Node*>& PrefixTree::ages_of(const Node& node) {
+  return pool_.is_host_page(node.page) ? on_host_ : on_card_;
+}
+
+void PrefixTree::hold_page(Node& node, int page) {
+  node.page = page;
+  node.age = ages_of(node).insert(ages_of(node).end(), &node);
+  by_page_.emplace(page, &node);
+  pool_.share_page(page, Holder::tree);
+}
+
+void PrefixTree::release_page(Node& node) {
+  ages_of(node).erase(node.age);
+  by_page_.erase(std::find_if(by_page_.lower_bound(node.page), by_page_.end(),
+                              [&](const auto& entry) { return entry.second == &node; }));
+  pool_.release_page(node.page, Holder::tree);
+}
+
+void PrefixTree::make_youngest(Node& node) {
+  ages_of(node).splice(ages_of(node).end(), ages_of(node), node.age);
+}
+
 // Ancestors come out younger, so a prefix is evicted from its end.
 void PrefixTree::touch(Node* node) {
   for (; node != nullptr; node = node->parent) {
-    by_age_.splice(by_age_.end(), by_age_, node->age);
+    make_youngest(*node);
   }
 }
 
@@ -170,9 +226,11 @@ bool PrefixTree::evict_page() {
   }
   const int free_before = pool_.free_pages();
   while (pool_.free_pages() == free_before) {
-    Node& oldest = *by_age_.front();
-    if (oldest.children > 0 || pool_.is_used(oldest.page)) {
-      by_age_.splice(by_age_.end(), by_age_, oldest.age);
+    Node& oldest = *on_card_.front();
+    if (!pool_.is_used(oldest.page) && make_room_on_host()) {
+      move_page(oldest.page, pool_.take_host_page());
+    } else if (oldest.children > 0 || pool_.is_used(oldest.page)) {
+      make_youngest(oldest);
     } else {
       erase(oldest);
     }
@@ -180,16 +238,45 @@ bool PrefixTree::evict_page() {
   return true;
 }
 
-bool PrefixTree::evict_snapshot() {
-  if (snapshots_.empty()) {
+bool PrefixTree::make_room_on_host() {
+  while (pool_.free_host_pages() == 0) {
+    const auto oldest = std::ranges::find_if(on_host_, [&](const Node* node) {
+      return node->children == 0 && !pool_.is_used(node->page);
+    });
+    if (oldest == on_host_.end()) {
+      return false;
+    }
+    erase(**oldest);
+  }
+  return true;
+}
+
+bool PrefixTree::evict_snapshot(std::optional<int> kept) {
+  const auto is_on_host = [&](const Node* node) { return pool_.is_host_slot(*node->snapshot); };
+  const auto oldest = std::ranges::find_if_not(snapshots_, is_on_host);
+  if (oldest == snapshots_.end()) {
     return false;
   }
-  drop_snapshot(*snapshots_.front());
+  // It takes the place only of one that is older.
+  const auto older = std::find_if(snapshots_.begin(), oldest,
+                                  [&](const Node* node) { return node->snapshot != kept; });
+  if (pool_.free_host_slots() == 0 && older != oldest) {
+    drop_snapshot(**older);
+  }
+  Node& node = **oldest;
+  if (pool_.free_host_slots() == 0) {
+    drop_snapshot(node);
+    return true;
+  }
+  const int slot = pool_.take_host_slot();
+  backend_.copy_slot(*node.snapshot, slot);
+  pool_.release_slot(std::exchange(*node.snapshot, slot));
   return true;
 }
 
 void PrefixTree::drop_unsound() {
-  std::vector<Node*> longest_first(by_age_.begin(), by_age_.end());
+  std::vector<Node*> longest_first(on_card_.begin(), on_card_.end());
+  longest_first.insert(longest_first.end(), on_host_.begin(), on_host_.end());
   std::ranges::sort(longest_first, std::greater(), &Node::required);
   for (Node* node : longest_first) {
     if (node->children == 0 && !pool_.is_sound(node->page)) {
@@ -208,11 +295,10 @@ void PrefixTree::drop_snapshot(Node& node) {
 
 void PrefixTree::erase(Node& leaf) {
   drop_snapshot(leaf);
-  pool_.release_page(leaf.page, Holder::tree);
+  release_page(leaf);
   if (leaf.parent != nullptr) {
     --leaf.parent->children;
   }
-  by_age_.erase(leaf.age);
   nodes_.erase(nodes_.find(*leaf.key));
 }
 

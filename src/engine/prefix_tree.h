@@ -24,7 +24,7 @@ struct Transcript {
   std::span<const int> ends{};  // The lengths at which its messages end, rising.
 };
 
-// What the cache has of a transcript.
+// What the cache has of a transcript. Its pages and its snapshot may be on the host.
 struct Prefix {
   int usable = 0;                 // The first tokens, which a sequence can start after.
   std::vector<int> pages{};       // They hold those. The last may go on with other tokens.
@@ -41,11 +41,14 @@ struct Prefix {
 //
 // A sequence that uses a node's page uses those of all its ancestors. So every cached page can be
 // freed, by dropping leaves.
+//
+// Where the pool has pages and slots on the host, what is evicted moves there, and the oldest there
+// is dropped. A sequence holds such a page only while it starts, to keep it from being dropped.
 class PrefixTree {
  public:
   // If `needs_snapshots`, a sequence can start only where there is one.
-  PrefixTree(CachePool& pool, bool needs_snapshots)
-      : pool_(pool), needs_snapshots_(needs_snapshots) {}
+  PrefixTree(Backend& backend, CachePool& pool, bool needs_snapshots)
+      : backend_(backend), pool_(pool), needs_snapshots_(needs_snapshots) {}
 
   // The longest prefix of up to `most` tokens. Counts as a use of what it finds.
   Prefix find(const Transcript& transcript, int most);
@@ -64,19 +67,24 @@ class PrefixTree {
   void mark(const Transcript& transcript, Sequence& sequence, int required,
             const StateTaker& take_state);
 
-  // Each frees the one that has gone unused longest, and returns false if there is none.
+  // Each frees the one that has gone unused longest, and returns false if there is none. If `kept`
+  // is a snapshot on the host, it stays.
   bool evict_page();
-  bool evict_snapshot();
+  bool evict_snapshot(std::optional<int> kept);
+
+  // Copies a page between the card and the host. The nodes that held it hold the copy.
+  void move_page(int from, int to);
 
   // Drops the nodes whose pages are not sound. A sequence that uses such a page must insert no
   // more: the sequences that share its later pages might then not use their ancestors.
   void drop_unsound();
 
  private:
-  static constexpr int kRoot = -1;
+  using NodeId = std::int64_t;
+  static constexpr NodeId kRoot = -1;
 
   struct Key {
-    int parent_page = kRoot;
+    NodeId parent = kRoot;
     std::string scope;            // Only at the root.
     std::vector<TokenId> tokens;  // That must match, from the start of its page.
     int position = 0;             // That it has values up to, from the start of the sequence.
@@ -85,6 +93,7 @@ class PrefixTree {
   };
 
   struct Node {
+    NodeId id = 0;
     const Key* key = nullptr;
     Node* parent = nullptr;
     int page = 0;
@@ -114,15 +123,26 @@ class PrefixTree {
   Path insert_path(const Transcript& transcript, Sequence& sequence);
   Node& insert_node(const Transcript& transcript, const Path& path, const Sequence& sequence,
                     int required, int position);
+  void bring_back(Node& node, int own_page);
+  [[nodiscard]] std::vector<Node*> nodes_of(int page) const;
+  std::list<Node*>& ages_of(const Node& node);
+  void hold_page(Node& node, int page);
+  void release_page(Node& node);
+  void make_youngest(Node& node);
   void touch(Node* node);
+  bool make_room_on_host();
   void drop_snapshot(Node& node);
   void erase(Node& leaf);
 
+  Backend& backend_;
   CachePool& pool_;
   bool needs_snapshots_;
   std::map<Key, Node> nodes_;
-  std::list<Node*> by_age_;     // The least recently used first.
-  std::list<Node*> snapshots_;  // Likewise. There are fewer than slots.
+  std::multimap<int, Node*> by_page_;
+  std::list<Node*> on_card_;    // The least recently used first.
+  std::list<Node*> on_host_;    // Likewise.
+  std::list<Node*> snapshots_;  // Likewise. There are fewer than slots, the host's included.
+  NodeId next_id_ = 0;
 };
 
 // How many of their first tokens are the same.

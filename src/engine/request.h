@@ -43,6 +43,10 @@ struct Request {
 
   // With `prompt_logprobs`, takes the [vocab_size] logits that follow each token of the prompt.
   std::function<void(int position, std::span<const float> logits)> read_prompt_logits{};
+
+  // For `bench`: the first decode steps feed these, in place of the tokens that were drawn. Not for
+  // a request that reuses prefixes.
+  std::vector<TokenId> fed_tokens{};
 };
 
 using RequestId = std::int64_t;
@@ -80,9 +84,10 @@ struct Events {
 
 struct EngineStatistics {
   int running = 0;
-  int waiting = 0;       // Not started, or preempted.
-  int pages_used = 0;    // By running requests, of Capacity::pages.
-  int pages_cached = 0;  // By the prefix cache alone, which gives them up on need.
+  int waiting = 0;        // Not started, or preempted.
+  int pages_used = 0;     // By running requests, of Capacity::pages.
+  int pages_cached = 0;   // By the prefix cache alone, which gives them up on need.
+  int pages_on_host = 0;  // Cached too, of Capacity::host_pages.
 
   // Since the engine was made.
   std::int64_t prefilled_tokens = 0;  // Computed again after a preemption, they count again.

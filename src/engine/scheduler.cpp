@@ -263,6 +263,7 @@ EngineStatistics Scheduler::statistics() const {
   statistics.waiting = waiting_;
   statistics.pages_used = cache_.pool().used_pages();
   statistics.pages_cached = cache_.pool().cached_pages();
+  statistics.pages_on_host = cache_.pool().held_host_pages();
   return statistics;
 }
 

@@ -1,9 +1,9 @@
 #include "engine/sequence_cache.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "model/description.h"
-
 #include "model/facts.h"
 
 namespace moerun {
@@ -34,7 +34,7 @@ SequenceCache::SequenceCache(Backend& backend, DeviceKind device, const Capacity
       takes_snapshots_(needs_snapshots(model, capacity)),
       most_cached_pages_(is_gpu(device) ? capacity.pages : kHostCachedPages),
       pool_(capacity),
-      tree_(pool_, takes_snapshots_) {}
+      tree_(backend, pool_, takes_snapshots_) {}
 
 int SequenceCache::pages_left_after(const Prefix& prefix, int positions) const {
   const auto already_used = static_cast<int>(
@@ -45,7 +45,7 @@ int SequenceCache::pages_left_after(const Prefix& prefix, int positions) const {
 // Making room may evict the very snapshot or page that is copied here. Nothing has written to it
 // since, so the copy is still right.
 Sequence SequenceCache::start(const Prefix& prefix, int positions) {
-  make_room_for_slot();
+  make_room_for_slot(prefix.snapshot);
   Sequence sequence{.slot = pool_.take_slot(), .position = prefix.usable};
   if (prefix.snapshot && *prefix.snapshot != sequence.slot) {
     backend_.copy_slot(*prefix.snapshot, sequence.slot);
@@ -54,12 +54,39 @@ Sequence SequenceCache::start(const Prefix& prefix, int positions) {
     pool_.share_page(page, CachePool::Holder::sequence);
     sequence.pages.push_back(page);
   }
-  grow(sequence, positions);
-  const int index = prefix.usable / kPageTokens;
-  if (prefix.usable % kPageTokens != 0 && prefix.pages[index] != sequence.pages.at(index)) {
-    backend_.copy_page(prefix.pages[index], sequence.pages[index]);
+  if (prefix.usable % kPageTokens != 0) {
+    sequence.pages.push_back(copy_of(prefix.pages.back()));
   }
+  for (int& page : sequence.pages) {
+    if (pool_.is_host_page(page)) {
+      make_room_for_page();
+      const int on_host = std::exchange(page, pool_.take_page());
+      tree_.move_page(on_host, page);
+      pool_.release_page(on_host, CachePool::Holder::sequence);
+    }
+  }
+  grow(sequence, positions);
   return sequence;
+}
+
+int SequenceCache::copy_of(int page) {
+  const bool is_on_host = pool_.is_host_page(page);
+  if (is_on_host) {
+    pool_.share_page(page, CachePool::Holder::sequence);  // Or an evicted page could replace it.
+  }
+  make_room_for_page();
+  const int copy = pool_.take_page();
+  if (copy != page) {
+    backend_.copy_page(page, copy);
+  }
+  if (is_on_host) {
+    pool_.release_page(page, CachePool::Holder::sequence);
+  }
+  return copy;
+}
+
+bool SequenceCache::make_room_for_slot(std::optional<int> kept) {
+  return pool_.free_slots() > 0 || tree_.evict_snapshot(kept);
 }
 
 bool SequenceCache::grow(Sequence& sequence, int positions) {
@@ -80,7 +107,7 @@ bool SequenceCache::make_room_for_page() {
 
 void SequenceCache::mark(Sequence& sequence, const Transcript& transcript, int required) {
   tree_.mark(transcript, sequence, required, [&]() -> std::optional<int> {
-    if (!takes_snapshots_ || !make_room_for_slot()) {
+    if (!takes_snapshots_ || !make_room_for_slot(std::nullopt)) {
       return std::nullopt;
     }
     const int spare = pool_.take_slot();

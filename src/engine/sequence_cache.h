@@ -50,8 +50,9 @@ class SequenceCache {
   void drop_unsound() { tree_.drop_unsound(); }
 
  private:
-  bool make_room_for_slot() { return pool_.free_slots() > 0 || tree_.evict_snapshot(); }
+  bool make_room_for_slot(std::optional<int> kept);
   bool make_room_for_page();
+  int copy_of(int page);
 
   Backend& backend_;
   bool takes_snapshots_;

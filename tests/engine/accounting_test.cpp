@@ -93,6 +93,7 @@ class Crowd {
   }
 
   [[nodiscard]] EngineStatistics statistics() const { return rig_.engine.statistics(); }
+  [[nodiscard]] int pages_from_host() const { return rig_.backend.pages_from_host; }
 
  private:
   struct Due {
@@ -108,6 +109,7 @@ class Crowd {
     RC_ASSERT(now.pages_used <= now.running * pages_for(kContext));
     RC_ASSERT(now.pages_cached >= 0);
     RC_ASSERT(now.pages_used + now.pages_cached <= capacity_.pages);
+    RC_ASSERT(now.pages_on_host <= capacity_.host_pages);
   }
 
   [[nodiscard]] Tokens prompt_of(const Arrival& arrival) const {
@@ -166,6 +168,7 @@ class Crowd {
 
 TEST(Accounting, ACrowdInTightMemoryGetsTheRepliesItWouldAloneAndLosesNoPageOrSlot) {
   EngineStatistics totals;
+  int pages_from_host = 0;
   EXPECT_TRUE(rc::check([&] {
     const DeviceKind device = *one_in(2).as("on a GPU") ? DeviceKind::cuda : DeviceKind::cpu;
     const bool recurrent = *one_in(2).as("recurrent");
@@ -173,7 +176,9 @@ TEST(Accounting, ACrowdInTightMemoryGetsTheRepliesItWouldAloneAndLosesNoPageOrSl
     const Capacity capacity{.context = kContext,
                             .slots = parallel + *from_to(0, 3).as("spare slots"),
                             .pages = *from_to(5, 15).as("pages"),
-                            .step_tokens = *from_to(10, 110).as("step tokens")};
+                            .step_tokens = *from_to(10, 110).as("step tokens"),
+                            .host_pages = std::max(*from_to(-8, 16).as("host pages"), 0),
+                            .host_slots = *from_to(0, 3).as("host slots")};
     Crowd crowd(device, recurrent, capacity, parallel);
     const auto arrivals = rc::gen::container<std::vector<Arrival>>(any_arrival());
     for (const Arrival& arrival : *rc::gen::scale(0.5, arrivals)) {
@@ -182,10 +187,12 @@ TEST(Accounting, ACrowdInTightMemoryGetsTheRepliesItWouldAloneAndLosesNoPageOrSl
     crowd.check_replies();
     totals.preemptions += crowd.statistics().preemptions;
     totals.reused_tokens += crowd.statistics().reused_tokens;
+    pages_from_host += crowd.pages_from_host();
     crowd.check_nothing_lost();
   }));
   EXPECT_GT(totals.preemptions, 20);
   EXPECT_GT(totals.reused_tokens, 1000);
+  EXPECT_GT(pages_from_host, 20);
 }
 
 }  // namespace

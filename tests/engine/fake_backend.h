@@ -44,8 +44,8 @@ class FakeBackend : public Backend {
       : capacity_(capacity),
         vocab_size_(model.vocab_size),
         is_recurrent_(!std::holds_alternative<Attention>(*model.operations().at(0))),
-        cache_(static_cast<std::size_t>(capacity.pages) * kPageTokens),
-        states_(capacity.slots) {}
+        cache_(static_cast<std::size_t>(capacity.pages + capacity.host_pages) * kPageTokens),
+        states_(capacity.slots + capacity.host_slots) {}
 
   // What it draws after the prompt, if nothing stops it.
   [[nodiscard]] std::vector<TokenId> reply(std::span<const TokenId> prompt, int length) const {
@@ -97,10 +97,15 @@ class FakeBackend : public Backend {
 
   void apply_masks(std::span<const MaskWord> /*masks*/) override {}
 
-  void copy_slot(int from, int to) override { states_.at(to) = states_.at(from); }
+  void copy_slot(int from, int to) override {
+    ASSERT_LT(std::min(from, to), capacity_.slots);
+    states_.at(to) = states_.at(from);
+  }
 
   void copy_page(int from, int to) override {
-    ASSERT_TRUE(from != to && std::min(from, to) >= 0 && std::max(from, to) < capacity_.pages);
+    ASSERT_TRUE(from != to && std::min(from, to) >= 0 && std::min(from, to) < capacity_.pages);
+    ASSERT_LT(std::max(from, to), capacity_.pages + capacity_.host_pages);
+    pages_from_host += from >= capacity_.pages ? 1 : 0;
     std::copy_n(cache_.begin() + from * kPageTokens, kPageTokens,
                 cache_.begin() + to * kPageTokens);
   }
@@ -120,7 +125,9 @@ class FakeBackend : public Backend {
 
   std::vector<std::vector<int>> steps;  // The tokens of each sequence of each step.
   std::vector<std::vector<TokenId>> prompts;
-  std::vector<MoePath> paths;  // Of each policy.
+  std::vector<MoePath> paths;    // Of each policy.
+  std::vector<TokenId> decoded;  // What steps of one token were given.
+  int pages_from_host = 0;
   int steps_before_fault = -1;
 
   // As on a GPU, it spoils even the earlier tokens of its step. A spoiled position makes the logits
@@ -157,6 +164,10 @@ class FakeBackend : public Backend {
     const int end = sequence.position + static_cast<int>(sequence.tokens.size());
     ASSERT_LE(end, capacity_.context);
     ASSERT_EQ(std::ssize(sequence.pages), ceil_div(end, kPageTokens));
+    ASSERT_LT(std::ranges::max(sequence.pages), capacity_.pages);
+    if (sequence.tokens.size() == 1) {
+      decoded.push_back(sequence.tokens.front());
+    }
     const auto cached = [&](int position) -> Cached& {
       return cache_.at(sequence.pages[position / kPageTokens] * kPageTokens +
                        position % kPageTokens);

@@ -24,6 +24,8 @@ constexpr int kReplyTokens = 10;
 // Both give a windowed layer its rings.
 constexpr Capacity kRoomy{.context = 256, .slots = 18, .pages = 64, .step_tokens = 32};
 constexpr Capacity kTight{.context = 256, .slots = 2, .pages = 5, .step_tokens = 32};
+constexpr int kHostPages = 12;
+constexpr int kHostSlots = 4;
 
 // The distance between two sets of all log-probabilities, over their spread: the oracle's error.
 double relative_error(const Logprobs& got, const Logprobs& expected) {
@@ -67,10 +69,18 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
         is_exact() ? 0 : limits.section(device_name == "cpu" ? "cpu" : "gpu").positive("worst");
     const KernelPolicy policy = make_policy(device_.kind, device_.best_tier, {});
     roomy_ = make_backend(device_, model_, kRoomy, policy);
-    tight_ = make_backend(device_, model_, kTight, policy);
+    tight_ = make_backend(device_, model_, with_room_on_host(), policy);
   }
 
   [[nodiscard]] bool is_exact() const { return device_.kind == DeviceKind::reference; }
+
+  // A host backend has no other memory, so further pages and slots stand in for it.
+  [[nodiscard]] Capacity with_room_on_host() const {
+    Capacity capacity = kTight;
+    (is_gpu(device_.kind) ? capacity.host_pages : capacity.pages) += kHostPages;
+    (is_gpu(device_.kind) ? capacity.host_slots : capacity.slots) += kHostSlots;
+    return capacity;
+  }
 
   // Each starts with an empty cache, and queues steps ahead as on a GPU.
   Engine roomy() { return {*roomy_, DeviceKind::cuda, kRoomy, model_, 16}; }
@@ -175,6 +185,23 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
     return first;
   }
 
+  // The same holds after other requests have taken every page and slot.
+  void check_return_from_host() {
+    Capacity capacity = kTight;
+    capacity.host_pages = kHostPages;
+    capacity.host_slots = kHostSlots;
+    Engine engine(*tight_, DeviceKind::cuda, capacity, model_);
+    const Reply first = reply_to(engine, probe(ids(80)));
+    engine.add(request_for(counting(130), 1));
+    engine.add(request_for(counting(70), 1));
+    run_all(engine);
+    ASSERT_EQ(engine.statistics().pages_cached, 0);
+    const Reply second = reply_to(engine, probe(ids(80)));
+    EXPECT_EQ(second.cached, 79);
+    EXPECT_EQ(second.tokens, first.tokens);
+    EXPECT_EQ(relative_error(second.logprobs.back(), first.logprobs.back()), 0);
+  }
+
   void check_branches(const Reply& expected) {
     Engine engine = roomy();
     reply_to(engine, reusing(request_for(joined(ids(70), counting(9, ids_[70] ^ 1)), 3), {70}));
@@ -213,6 +240,7 @@ TEST_P(Families, AReplyIsTheSameInCompanyAfterPreemptionAndFromACachedPrefix) {
   check_company(expected);
   check_preemption(expected);
   check_branches(check_repetition());
+  check_return_from_host();
 }
 
 }  // namespace

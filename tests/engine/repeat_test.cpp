@@ -73,13 +73,15 @@ std::vector<Tokens> replies_to(Engine& engine, const Request& request, int copie
   return choices;
 }
 
-Rig any_rig(int parallel, int spare_slots, int pages) {
+Rig any_rig(int parallel, int spare_slots, int pages, int host_pages = 0, int host_slots = 0) {
   const DeviceKind device = *one_in(4).as("on a CPU") ? DeviceKind::cpu : DeviceKind::cuda;
   const bool recurrent = *one_in(2).as("recurrent");
   const Capacity capacity{.context = kContext,
                           .slots = parallel + spare_slots,
                           .pages = pages,
-                          .step_tokens = *from_to(10, 200).as("step tokens")};
+                          .step_tokens = *from_to(10, 200).as("step tokens"),
+                          .host_pages = host_pages,
+                          .host_slots = host_slots};
   return {device, recurrent, capacity, parallel};
 }
 
@@ -96,7 +98,8 @@ TEST(Repeat, TheFakeBackendTellsStepsOfOtherShapesApart) {
 TEST(Repeat, GetsTheSameTokensWhateverWasCachedAndHoweverTightTheMemory) {
   EXPECT_TRUE(rc::check([] {
     // A model that needs snapshots is always planned with spare slots.
-    Rig rig = any_rig(*from_to(1, 3), *from_to(1, 4), *from_to(5, 14));
+    Rig rig = any_rig(*from_to(1, 3), *from_to(1, 4), *from_to(5, 14),
+                      std::max(*from_to(-8, 16), 0), *from_to(0, 3));
     rig.backend.rounds_by_shape = true;
     Requests requests;
     for (int round = 0; round < 4; ++round) {
@@ -112,7 +115,8 @@ TEST(Repeat, GetsTheSameTokensWhateverWasCachedAndHoweverTightTheMemory) {
 
 TEST(Repeat, SoDoSeveralRequestsWithSeveralChoicesWhileTheCacheHoldsThem) {
   EXPECT_TRUE(rc::check([] {
-    Rig rig = any_rig(3, 120, 200);
+    const bool is_card_small = *one_in(2);
+    Rig rig = is_card_small ? any_rig(3, 3, 20, 300, 200) : any_rig(3, 120, 200);
     rig.backend.rounds_by_shape = true;
     Requests requests;
     fill_cache(rig.engine, requests);

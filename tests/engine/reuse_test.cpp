@@ -97,6 +97,29 @@ TEST_P(Reuse, ThePrefixThatWentUnusedLongestIsEvicted) {
   EXPECT_LT(rig.cached_of(counting(500, 1)), 300);
 }
 
+TEST_P(Reuse, AConversationThatOthersPushedOffTheCardResumesFromTheHost) {
+  const Capacity capacity{.context = 640,
+                          .slots = 2,
+                          .pages = 10,
+                          .step_tokens = 50,
+                          .host_pages = 30,
+                          .host_slots = 6};
+  Rig small(device, recurrent, capacity, 1);
+  small.cached_of(counting(600));
+  small.cached_of(counting(600, 1));
+  small.cached_of(counting(600, 2));
+  EXPECT_EQ(small.cached_of(counting(610)), 600);
+  EXPECT_EQ(small.backend.pages_from_host, 10);
+
+  // The host is bounded too, and drops the oldest.
+  for (const int first : {3, 4, 5}) {
+    small.cached_of(counting(600, first));
+  }
+  EXPECT_EQ(small.engine.statistics().pages_on_host, 30);
+  EXPECT_EQ(small.cached_of(counting(600, 4)), 599);
+  EXPECT_EQ(small.cached_of(counting(600, 1)), 0);
+}
+
 TEST_P(Reuse, AHostCachesNoMoreThanItsRequestsCallFor) {
   Rig large(device, recurrent, {.context = 20000, .slots = 9, .pages = 2000, .step_tokens = 4096},
             1);
