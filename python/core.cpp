@@ -13,6 +13,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/interruption.h"
+#include "base/size_text.h"
 #include "runner/runner.h"
 
 namespace nb = nanobind;
@@ -98,7 +99,8 @@ class Stream {
 
 void open(Runner* runner, const nb::bytes& model, const std::string& device,
           const std::optional<std::string>& quantize, std::optional<int> context, int threads,
-          int parallel, const std::optional<nb::bytes>& chat_template) {
+          int parallel, const std::optional<nb::bytes>& chat_template,
+          const std::optional<std::string>& gpu_memory, const std::string& cache_type) {
   ModelOptions options;
   options.model = from_bytes(model);
   options.device = device;
@@ -107,6 +109,10 @@ void open(Runner* runner, const nb::bytes& model, const std::string& device,
   if (quantize) {
     options.quantize = blaming_caller([&] { return parse_quantization(*quantize); });
   }
+  if (gpu_memory) {
+    options.gpu_memory = blaming_caller([&] { return parse_size(*gpu_memory, "gpu_memory"); });
+  }
+  options.cache_type = parse_cache_type(cache_type);
   const auto file = chat_template ? std::optional(from_bytes(*chat_template)) : std::nullopt;
   new (runner) Runner(released([&] { return Runner::open(options, file, parallel); }));
 }

@@ -30,6 +30,8 @@ class Runner:
         threads: int,
         parallel: int,
         chat_template: bytes | None,
+        gpu_memory: str | None,
+        cache_type: str,
         /,
     ) -> None: ...
     def info(self) -> tuple[str, str, str, int, int]: ...

@@ -96,6 +96,8 @@ class Model:
         threads: int | None = None,
         parallel: int = 1,
         chat_template: str | os.PathLike[str] | None = None,
+        gpu_memory: str | None = None,
+        cache_type: str = "bf16",
     ) -> None:
         self._open_runner: _core.Runner | None = _core.Runner(
             path_bytes(path_or_id),
@@ -105,6 +107,8 @@ class Model:
             whole_or_none("threads", threads) or 0,
             whole("parallel", parallel),
             None if chat_template is None else path_bytes(chat_template),
+            None if gpu_memory is None else string("gpu_memory", gpu_memory),
+            string("cache_type", cache_type),
         )
         self._name, self._device, why_no_gpu, self._context, self._vocab_size = self._runner.info()
         if why_no_gpu:

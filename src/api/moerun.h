@@ -47,6 +47,8 @@ typedef struct moerun_load_options {
   int32_t parallel;          /* Calls that share steps, while further ones wait. Default: 1. */
   int (*is_cancelled)(void* user); /* Asked often while loading. Nonzero cancels the load. */
   void* user;
+  int64_t gpu_memory;     /* The most bytes to take of each card. Default: what is free. */
+  const char* cache_type; /* Of keys and values: "bf16", the default, or "q8". */
 } moerun_load_options;
 
 /* Loads a checkpoint folder or a Hugging Face id. `options` may be NULL. On failure `*model` is

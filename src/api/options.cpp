@@ -13,7 +13,8 @@ namespace moerun::api {
 namespace {
 
 // A new field must not land in what was padding, where an older caller leaves anything.
-static_assert(sizeof(moerun_load_options) == offsetof(moerun_load_options, user) + sizeof(void*));
+static_assert(sizeof(moerun_load_options) ==
+              offsetof(moerun_load_options, cache_type) + sizeof(void*));
 static_assert(sizeof(moerun_generate_options) ==
               offsetof(moerun_generate_options, stops) + sizeof(void*));
 
@@ -87,6 +88,12 @@ ModelOptions model_options(const char* model, const moerun_load_options& options
   }
   if (options.context != 0) {
     result.context = options.context;
+  }
+  if (options.gpu_memory != 0) {
+    result.gpu_memory = options.gpu_memory;
+  }
+  if (options.cache_type != nullptr) {
+    result.cache_type = parse_cache_type(options.cache_type);
   }
   return result;
 }

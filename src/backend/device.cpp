@@ -102,11 +102,12 @@ Device find_device(std::string_view request, int threads) {
 }
 
 bool add_next_card(Device& device) {
+  constexpr std::int64_t kUsefulBytes = std::int64_t{3} << 30;
   for (int ordinal = device.cards.back().ordinal + 1; ordinal < gpu::count_cards(); ++ordinal) {
     try {
       // A card without tensor cores would take them from the others too.
       const Card card = gpu::find_card(ordinal);
-      if (!card.shares_host_memory &&
+      if (!card.shares_host_memory && card.free_bytes >= kUsefulBytes &&
           (card.best_tier != Tier::portable || device.best_tier == Tier::portable)) {
         add_card(device, card);
         refresh_memory(device);

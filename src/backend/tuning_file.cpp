@@ -24,9 +24,10 @@ bool is_there(const fs::path& file) {
   return fs::exists(file, ignored);
 }
 
-// Each tier has kernels of its own, and so crossovers of its own.
+// Each tier has kernels of its own, and so crossovers of its own. Several cards go by the first's.
 std::string entry_name(const Device& device, Tier tier) {
-  return fmt::format("{}, {}", device.name, tier_name(tier));
+  return fmt::format("{}, {}", device.cards.size() > 1 ? device.cards.front().name : device.name,
+                     tier_name(tier));
 }
 
 Json read_document(const fs::path& file) {

@@ -33,12 +33,27 @@ std::int64_t prompt_tokens_of(const BenchTest& test) {
   return test.phase == Phase::decode ? start_of(test) : end_of(test);
 }
 
+std::vector<TokenId> repeating_tokens(const BenchTest& test, int vocab_size, std::uint64_t seed,
+                                      TokenId last) {
+  std::vector<TokenId> tokens(test.tokens);
+  for (std::size_t index = 0; index < tokens.size(); ++index) {
+    const std::uint64_t bits = random_bits(seed, index);
+    const bool repeats = static_cast<double>(bits >> 32) * 0x1p-32 < *test.repeat;
+    last = repeats ? last : static_cast<TokenId>(random_bits(bits, 0) % vocab_size);
+    tokens[index] = last;
+  }
+  return tokens;
+}
+
 Request random_request(const BenchTest& test, int vocab_size, int turn, int stream) {
   Request request;
   request.prompt.resize(prompt_tokens_of(test));
   const std::uint64_t seed = random_bits(random_bits(test.sampling.seed, turn), stream);
   for (std::size_t index = 0; index < request.prompt.size(); ++index) {
     request.prompt[index] = static_cast<TokenId>(random_bits(seed, index) % vocab_size);
+  }
+  if (test.repeat) {
+    request.fed_tokens = repeating_tokens(test, vocab_size, seed + 1, request.prompt.back());
   }
   request.sampling = test.sampling;
   request.sampling.seed = ~seed;
@@ -61,6 +76,8 @@ struct Runs {
   std::int64_t steps = 0;
   std::int64_t routed_blocks = 0;
   std::int64_t distinct_experts = 0;
+  std::int64_t needed_experts = 0;
+  std::int64_t missed_experts = 0;
   BackendReport last_report;
 };
 
@@ -85,6 +102,8 @@ void run_once(Backend& backend, Engine& engine, const BenchTest& test, int vocab
   runs.last_report = backend.report();
   runs.routed_blocks += runs.last_report.routed_blocks - before.routed_blocks;
   runs.distinct_experts += runs.last_report.distinct_experts - before.distinct_experts;
+  runs.needed_experts += runs.last_report.needed_experts - before.needed_experts;
+  runs.missed_experts += runs.last_report.missed_experts - before.missed_experts;
 }
 
 // The last step of a long prompt may be of a few tokens, so the first speaks for the rest.
@@ -150,6 +169,11 @@ BenchResult summarize(Runs runs, const ModelDescription& model, const Capacity& 
   result.bytes_per_token = std::llround(stream_bytes / test.tokens);
   result.peak_memory_bytes = runs.last_report.peak_memory_bytes;
   result.moe_path = runs.last_report.moe_path;
+  if (runs.needed_experts > 0) {
+    result.expert_hit_rate =
+        1 - static_cast<double>(runs.missed_experts) / static_cast<double>(runs.needed_experts);
+    result.link_bytes_per_s = runs.last_report.link_bytes_per_s;
+  }
   return result;
 }
 

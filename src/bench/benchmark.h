@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -19,6 +20,9 @@ struct BenchTest {
   int depth = 0;   // Positions in each stream's cache when the clock starts.
   int streams = 1;
   SamplingRule sampling{};
+  // If set, decoding feeds random tokens and not those that it draws. Each equals the one before it
+  // with this probability.
+  std::optional<double> repeat{};
 };
 
 struct BenchResult {
@@ -28,6 +32,10 @@ struct BenchResult {
   std::int64_t bytes_per_token = 0;  // Of weights, keys, values and recurrent state.
   std::int64_t peak_memory_bytes = 0;
   MoePath moe_path = MoePath::none;
+
+  // With experts in host memory: the share of those that a step needed which were on the card.
+  std::optional<double> expert_hit_rate;
+  double link_bytes_per_s = 0;
 };
 
 // What the largest of the tests needs. They all have as many streams.

@@ -41,7 +41,8 @@ std::vector<BenchTest> tests_of(const BenchOptions& options) {
     tests.push_back({Phase::prefill, tokens, options.depth, options.streams, sampling});
   }
   if (options.tokens > 0) {
-    tests.push_back({Phase::decode, options.tokens, options.depth, options.streams, sampling});
+    tests.push_back(
+        {Phase::decode, options.tokens, options.depth, options.streams, sampling, options.repeat});
   }
   return tests;
 }
@@ -71,6 +72,13 @@ std::string json_line(const Setup& setup, const Line& line) {
       {"moe_path", path_name(line.result.moe_path)},
       {"gpu_shared", line.gpu_shared},
   };
+  if (line.test.repeat) {
+    object["repeat"] = *line.test.repeat;
+  }
+  if (line.result.expert_hit_rate) {
+    object["expert_hit_rate"] = rounded(*line.result.expert_hit_rate, 1e4);
+    object["link_bytes_per_s"] = std::llround(line.result.link_bytes_per_s);
+  }
   if (line.baseline != nullptr) {
     object["tie"] = is_tie(line.result.tokens_per_s, line.baseline->tokens_per_s);
   }
@@ -85,6 +93,10 @@ std::string table_line(const Line& line) {
     const Measurement& other = line.baseline->tokens_per_s;
     arm += fmt::format(": {:.2f} times{}", rate.median / other.median,
                        is_tie(rate, other) ? ", a tie" : "");
+  }
+  if (result.expert_hit_rate) {
+    arm += fmt::format(" ({:.0f}% hits, a link of {:.0f} GB/s)", 100 * *result.expert_hit_rate,
+                       result.link_bytes_per_s / 1e9);
   }
   if (line.gpu_shared) {
     arm += " (GPU shared)";
@@ -101,14 +113,19 @@ std::string table_line(const Line& line) {
 
 int bench(const BenchOptions& options) {
   const std::vector<BenchTest> tests = tests_of(options);
-  const Setup setup(options.model, tell);
+  Setup setup(options.model, tell);
+  const auto versus = [&] {
+    return tuned_policy(tuning_file_path(), setup.device,
+                        with_assignment(overrides_from_environment(), *options.versus));
+  };
+  if (options.versus) {
+    versus();  // It may be refused, and loading takes long.
+  }
+  const auto [capacity, backend] = setup.load(bench_demand(tests));
   std::vector<KernelPolicy> arms{setup.policy};
   if (options.versus) {
-    arms.push_back(tuned_policy(tuning_file_path(), setup.device,
-                                with_assignment(overrides_from_environment(), *options.versus)));
+    arms.push_back(versus());
   }
-  const Capacity capacity = setup.plan(bench_demand(tests));
-  const std::unique_ptr<Backend> backend = setup.load(capacity);
   if (!options.json) {
     print(fmt::format(kTableRow, "test", "tokens", "depth", "streams", "tok/s", "spread", "GB/s",
                       "experts", "memory", "tier", "path", "arm"));

@@ -21,6 +21,10 @@ struct GenerateOptions : ChatOptions {
   bool raw = false;
 };
 
+// More sequences add little to a CPU's total rate, and each may hold a large recurrent state.
+constexpr int kParallelOnGpu = 32;
+constexpr int kParallelOnCpu = 16;
+
 struct ServeOptions : ChatOptions {
   std::string host = "127.0.0.1";
   int port = 8080;
@@ -71,6 +75,7 @@ struct BenchOptions {
   int tokens = 128;
   int depth = 0;
   int streams = 1;
+  std::optional<double> repeat;
   std::optional<std::string> versus;  // VAR=VALUE
   bool json = false;
 };

@@ -13,6 +13,7 @@
 #include "backend/device.h"
 #include "base/fail.h"
 #include "base/parse_number.h"
+#include "base/size_text.h"
 #include "checkpoint/quantization.h"
 #include "checkpoint/synthetic_weights.h"
 #include "cli/commands.h"
@@ -72,6 +73,18 @@ Reader count_into(Target& target, int lowest, int highest = kMaxContext) {
   return [=, &target](const std::string& value) { target = number_within(value, lowest, highest); };
 }
 
+// A number of tokens, as "4096" or "32k".
+inline int context_from(std::string_view text) {
+  constexpr int kThousand = 1024;
+  const bool is_short = text.ends_with('k') || text.ends_with('K');
+  const int unit = is_short ? kThousand : 1;
+  const std::optional<int> count = parse_number<int>(text.substr(0, text.size() - is_short));
+  if (!count || *count < 1 || *count > kMaxContext / unit) {
+    fail("'{}' is not a whole number from 1 to {}, such as 4096 or 32k", text, kMaxContext);
+  }
+  return *count * unit;
+}
+
 inline void require_one_of(const CLI::Option* first, const CLI::Option* second) {
   if (first->empty() && second->empty()) {
     throw CLI::RequiredError(first->get_name() + " or " + second->get_name());
@@ -81,12 +94,15 @@ inline void require_one_of(const CLI::Option* first, const CLI::Option* second) 
 inline CLI::Option* add_device(CLI::App& command, std::string& device) {
   const auto read = [&](const std::string& name) {
     if (!is_device_name(name)) {
-      fail("'{}' is not auto, cuda, cuda:N, hip, hip:N, cpu or reference", name);
+      fail(
+          "'{}' is not auto, cuda, cuda:N, hip, hip:N, cpu or reference, nor a list like "
+          "cuda:0,cuda:1",
+          name);
     }
     device = name;
   };
   return add_value(command, "--device", "NAME",
-                   "auto (default), cuda[:N], hip[:N], cpu or reference", read);
+                   "auto (default), cuda[:N], hip[:N], cpu, reference, or cuda:0,cuda:1", read);
 }
 
 inline CLI::Option* add_threads(CLI::App& command, int& threads) {
@@ -99,12 +115,23 @@ inline void add_device_flags(CLI::App& command, ModelOptions& options) {
     const bool is_any_format = options.synthetic && name != Quantization::q4m().name();
     options.quantize = is_any_format ? parse_synthetic_format(name) : parse_quantization(name);
   };
+  const auto read_context = [&](const std::string& text) { options.context = context_from(text); };
+  const auto read_memory = [&](const std::string& size) {
+    options.gpu_memory = parse_size(size, "it");
+  };
+  const auto read_cache_type = [&](const std::string& name) {
+    options.cache_type = parse_cache_type(name);
+  };
   for (CLI::Option* option : {
            add_device(command, options.device),
            add_threads(command, options.threads),
            add_value(command, "--context", "N",
-                     "The longest sequence (default: the model's own, or the most that fits)",
-                     count_into(options.context, 1)),
+                     "The longest sequence, as 32k (default: the model's own, or what fits)",
+                     read_context),
+           add_value(command, "--gpu-memory", "SIZE",
+                     "The most to take of each card, as 10GB (default: what is free)", read_memory),
+           add_value(command, "--cache-type", "TYPE", "Keys and values as bf16 (default) or q8",
+                     read_cache_type),
            add_value(command, "--quantize", "FORMAT",
                      "Quantize float weights while loading: q4m, q8, mxfp4, ...", read_format),
        }) {

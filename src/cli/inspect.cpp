@@ -10,6 +10,7 @@
 #include "checkpoint/gguf/types.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "engine/placement.h"
 #include "model/facts.h"
 #include "runner/setup.h"
 
@@ -129,15 +130,49 @@ std::string describe_layers(const ModelDescription& model, const KernelPolicy& p
   return text;
 }
 
+std::string need_text(const MemoryNeed& need) {
+  return fmt::format("{}: {} of weights, {} of cache, {} of scratch", size_text(need.total()),
+                     size_text(need.weights), size_text(need.cache), size_text(need.scratch));
+}
+
 std::string describe_memory(const Setup& setup, const Capacity& capacity) {
-  const MemoryNeed need = memory_need(setup.device, setup.model, capacity);
-  const bool fits = need.total() <= setup.device.free_bytes;
+  const bool fits = fits_in_memory(setup.device, setup.model, capacity);
+  const std::int64_t free = MemoryBudget(setup.device, setup.model, Margin::none).total();
   return field("context", fmt::format("{}; the model's own is {}", capacity.context,
                                       setup.model.max_context)) +
-         field("memory", fmt::format("{}: {} of weights, {} of cache, {} of scratch",
-                                     size_text(need.total()), size_text(need.weights),
-                                     size_text(need.cache), size_text(need.scratch))) +
-         field("free", size_text(setup.device.free_bytes) + (fits ? "" : ", so it does not fit"));
+         field("memory", need_text(memory_need(setup.device, setup.model, capacity))) +
+         field("free", size_text(free) + (fits ? "" : ", so it does not fit"));
+}
+
+std::string stage_lines(const Setup& setup, const Capacity& capacity, int stage) {
+  const StagePlan& plan = capacity.stages[stage];
+  const MemoryNeed need = stage_need(setup.device, setup.model, capacity, stage);
+  std::string text =
+      field(fmt::format("  card {}", setup.device.cards[stage].ordinal),
+            fmt::format("layers {}-{} take {}", setup.model.blocks[plan.blocks.first].layer,
+                        setup.model.blocks[plan.blocks.end - 1].layer, need_text(need)));
+  if (plan.berths) {
+    text += field("", fmt::format("keeps at least {} of each layer, and all those of {}",
+                                  count_text(*plan.berths, "expert"),
+                                  count_text(plan.whole_layers, "layer")));
+  }
+  return text;
+}
+
+// `user` is the command whose plan it is.
+std::string describe_plan(const Setup& setup, const Capacity& capacity, std::string_view user) {
+  if (!fits_in_memory(setup.device, setup.model, capacity)) {
+    return "\n" + field(user, "does not fit");
+  }
+  std::string text = "\n" + field(user, placement_text(setup.device, setup.model, capacity));
+  text += field("  steps", fmt::format("of up to {}, with {} and keys and values in {}",
+                                       count_text(capacity.step_tokens, "token"),
+                                       count_text(capacity.slots, "slot"),
+                                       cache_type_name(capacity.cache_type)));
+  for (int stage = 0; stage < capacity.stage_count(); ++stage) {
+    text += stage_lines(setup, capacity, stage);
+  }
+  return text;
 }
 
 std::string describe_crossovers(const KernelPolicy& policy) {
@@ -157,8 +192,14 @@ std::string describe_crossovers(const KernelPolicy& policy) {
 }  // namespace
 
 int inspect(const ModelOptions& options) {
-  const Setup setup(options, tell);
+  Setup setup(options, tell, Purpose::plan);
   const ModelDescription& model = setup.model;
+  // The server's comes first, since it needs the most cards.
+  const std::optional<Capacity> served =
+      is_gpu(setup.device.kind) ? std::optional(setup.plan(serving_demand(kParallelOnGpu)))
+                                : std::nullopt;
+  const Capacity capacity =
+      setup.plan({.positions = {1}, .growth = kMaxContext, .step_tokens = kMaxContext});
   std::string text = field("model", model.name) + field("family", model.family);
   text += field(
       "shape", fmt::format("{}, hidden size {}, vocabulary {}, {}",
@@ -171,10 +212,12 @@ int inspect(const ModelOptions& options) {
   if (!setup.device.why_no_gpu.empty()) {
     text += field("no GPU", setup.device.why_no_gpu);
   }
-  const Capacity capacity =
-      setup.plan({.positions = {1}, .growth = kMaxContext, .step_tokens = kMaxContext});
   const KernelLists lists = list_kernels(setup, capacity);
-  text += describe_memory(setup, capacity) + describe_crossovers(setup.policy);
+  text += describe_memory(setup, capacity);
+  if (served) {
+    text += describe_plan(setup, capacity, "generate") + describe_plan(setup, *served, "serve");
+  }
+  text += describe_crossovers(setup.policy);
   text += lists.empty() ? "" : "\nkernels are listed with their blocks x the warps of each\n";
   text += "\nembedding and output head\n" + matrix_line("embedding", *model.embedding);
   text += model.head.weight == model.embedding ? matrix_line("head", *model.embedding, "  tied")

@@ -150,7 +150,8 @@ class Program {
   void add_inspect() {
     CLI::App& command =
         add_command("inspect", "Show a model's shapes, formats, memory and kernels",
-                    "Loads no weights. The MOERUN_ variables apply, as in a run.\n\n"
+                    "Loads no weights. The MOERUN_ variables apply, as in a run.\n"
+                    "Without a GPU, --gpu-memory shows the plan for a card of that size.\n\n"
                     "  moerun inspect MODEL --quantize q4m --context 8192");
     add_model_or_synthetic(command, inspect_);
     command.final_callback([this] { status_ = inspect(inspect_); });
@@ -231,6 +232,8 @@ class Program {
               count_into(options.depth, 0));
     add_value(command, "--streams", "S", "Sequences that run together (default: 1)",
               count_into(options.streams, 1, kMaxSequences));
+    add_value(command, "--repeat", "P", "Decode random tokens, repeating each with probability P",
+              [&](const std::string& value) { options.repeat = number_within(value, 0.0, 1.0); });
     const auto read_versus = [&](const std::string& assignment) {
       with_assignment({}, assignment);
       options.versus = assignment;

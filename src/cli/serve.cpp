@@ -10,10 +10,6 @@ namespace {
 
 using server::ServedModel;
 
-// More sequences add little to a CPU's total rate, and each may hold a large recurrent state.
-constexpr int kParallelOnGpu = 32;
-constexpr int kParallelOnCpu = 16;
-
 ServedModel load(const ServeOptions& options) {
   Runner runner(options.model, options.chat_template, tell);
   if (!runner.text().chat) {

@@ -138,7 +138,7 @@ class TraceOutput {
 int trace(const TraceOptions& options) {
   const std::string& file = options.ids_file ? *options.ids_file : *options.text_file;
   const std::string text = read_text_file(file);
-  const Setup setup(options.model, tell);
+  Setup setup(options.model, tell);
   const int vocab_size = setup.model.vocab_size;
   const bool by_line = options.batch.has_value();
   TokenLists sequences =
@@ -154,11 +154,10 @@ int trace(const TraceOptions& options) {
 
   const ForcingSchedule schedule{options.prefill, options.width, options.batch.value_or(1)};
   const Demand demand = forcing_demand(sequences, schedule);
-  const Capacity capacity = setup.plan(demand);
+  const auto [capacity, backend] = setup.load(demand);
   if (capacity.step_tokens < demand.step_tokens) {
     tell(fmt::format("steps are cut to {} tokens, the most on this device", capacity.step_tokens));
   }
-  const std::unique_ptr<Backend> backend = setup.load(capacity);
   TraceOutput output(sequences, vocab_size, options.logits_file);
   print(fmt::format(
       "# model\t{}\n# device\t{}\n# format\t{}\n# chunks\t{}\tprefill\t{}\twidth\t{}\tbatch\t{}\n"

@@ -20,6 +20,9 @@ constexpr int kOffloadStepTokens = 8192;
 // What an agent needs. Experts leave the card rather than let it have less.
 constexpr int kAgentContext = 32768;
 
+// The most of a card that a longer context takes from the experts, unless the user asks.
+constexpr std::int64_t kLongContextBytes = 2'800'000'000;
+
 // What every capacity that a plan tries starts from.
 Capacity outline_of(const MemoryBudget& budget, const Demand& demand) {
   Capacity outline{.context = 1, .pages = 1, .step_tokens = kHostStepTokens};
@@ -186,7 +189,7 @@ Capacity plan_offloaded(const MemoryBudget& budget, const Demand& demand, Contex
   };
   const int context = std::max(
       longest_in((budget.total() - with_steps) / 3 * 2, std::min(kAgentContext, contexts.high)),
-      longest_in(room / 4, contexts.high));
+      longest_in(std::min(room / 4, kLongContextBytes), contexts.high));
 
   // Further sequences and their snapshots take up to a twelfth.
   if (demand.parallel > 0) {

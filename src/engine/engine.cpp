@@ -21,7 +21,7 @@ Engine::Engine(Backend& backend, DeviceKind device, const Capacity& capacity,
       vocab_size_(model.vocab_size),
       // A host backend computes inside `submit`, where a step ahead would only delay each token.
       queue_depth_(is_gpu(device) ? kMaxQueuedSteps : 1),
-      limits_(step_limits(device, capacity, model.vocab_size)),
+      planner_(step_limits(device, capacity, model.vocab_size)),
       scheduler_(backend, device, capacity, model, parallel) {}
 
 RequestId Engine::add(Request request) {
@@ -95,7 +95,7 @@ bool Engine::submit_step() {
   std::vector<StepSequence> step;
   std::vector<Output> outputs;
   std::vector<Share> prefills;
-  for (const Share& share : plan_step(offers, limits_)) {
+  for (const Share& share : planner_.plan(offers)) {
     if (!share.job->decodes()) {
       prefills.push_back(share);
     }

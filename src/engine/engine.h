@@ -76,7 +76,7 @@ class Engine {
   int context_;
   int vocab_size_;
   int queue_depth_;
-  StepLimits limits_;
+  StepPlanner planner_;
   Scheduler scheduler_;
   std::deque<std::vector<Output>> queued_;
   RequestId next_id_ = 0;

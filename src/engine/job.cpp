@@ -12,6 +12,7 @@ namespace {
 
 void check(const Request& request, int context, int vocab_size) {
   check_prompt(request.prompt, context, vocab_size);
+  check_token_ids(request.fed_tokens, vocab_size, "the tokens to feed");
   if (request.max_tokens < 1) {
     fail("a reply must be allowed at least one token, not {}", request.max_tokens);
   }
@@ -108,8 +109,12 @@ bool Job::wants_logits() const {
 
 StepSequence Job::feed(int count) {
   const bool unseen = decodes_ && !request_.top_logprobs;
-  const std::span<const TokenId> fed =
+  std::span<const TokenId> fed =
       unseen ? std::span(&kLastSampled, 1) : tokens().subspan(position(), count);
+  if (const int index = position() - prompt_length();
+      decodes_ && index < std::ssize(request_.fed_tokens)) {
+    fed = std::span(request_.fed_tokens).subspan(index, 1);
+  }
   decodes_ = position() + count >= length();
   if (wants_logits()) {
     return sequence_.feed(fed, StepOutput::logits);

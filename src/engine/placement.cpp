@@ -1,7 +1,10 @@
 #include "engine/placement.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
-#include <numeric>
+#include <cmath>
+#include <utility>
 
 #include "base/fail.h"
 #include "base/size_text.h"
@@ -27,6 +30,14 @@ std::vector<const RoutedExperts*> routed_in(const ModelDescription& model, Block
     }
   }
   return routed;
+}
+
+std::int64_t expert_bytes(const ModelDescription& model) {
+  std::int64_t bytes = 0;
+  for (const RoutedExperts* routed : routed_in(model, {0, static_cast<int>(model.blocks.size())})) {
+    bytes += one_expert_bytes(routed->experts) * routed->count();
+  }
+  return bytes;
 }
 
 std::int64_t block_bytes(const Block& block) {
@@ -142,26 +153,46 @@ void allow_host_prefixes(const MemoryBudget& budget, Capacity& capacity) {
       static_cast<int>(std::min(bytes / std::max<std::int64_t>(need.page, 1), useful));
 }
 
-std::string placement_text(const Device& device, const ModelDescription& model,
-                           const Capacity& capacity) {
-  double all = 0;
-  double on_cards = 0;
+double share_on_cards(const ModelDescription& model, const Capacity& capacity) {
+  double on_host = 0;
   for (const StagePlan& plan : capacity.stages) {
     int layer = 0;
     for (const RoutedExperts* routed : routed_in(model, plan.blocks)) {
-      const auto bytes = static_cast<double>(one_expert_bytes(routed->experts));
-      const bool is_whole = layer++ < plan.whole_layers || !plan.berths;
-      all += bytes * routed->count();
-      on_cards += bytes * (is_whole ? routed->count() : *plan.berths);
+      if (layer++ >= plan.whole_layers && plan.berths) {
+        on_host += static_cast<double>(one_expert_bytes(routed->experts)) *
+                   std::max(routed->count() - *plan.berths, 0);
+      }
     }
   }
-  const auto expert_bytes = static_cast<std::int64_t>(all);
-  return fmt::format(
-      "{} of dense weights, a context of {}, and {:.0f}% or more of {} of experts on the {}, with "
-      "{} in host memory",
-      size_text(weight_bytes(model) - expert_bytes), capacity.context, 100 * on_cards / all,
-      size_text(expert_bytes), capacity.stage_count() > 1 ? "cards" : "card",
-      size_text(memory_need(device, model, capacity).host));
+  return on_host == 0 ? 1 : 1 - on_host / static_cast<double>(expert_bytes(model));
+}
+
+std::int64_t host_prefix_bytes(const MemoryNeed& need, const Capacity& capacity) {
+  return capacity.host_pages * need.page + capacity.host_slots * need.slot;
+}
+
+std::string placement_text(const Device& device, const ModelDescription& model,
+                           const Capacity& capacity) {
+  const std::int64_t experts = expert_bytes(model);
+  const MemoryNeed need = memory_need(device, model, capacity);
+  std::string text = fmt::format("{} of dense weights, a context of {}",
+                                 size_text(weight_bytes(model) - experts), capacity.context);
+  if (capacity.has_experts_on_host()) {
+    text += fmt::format(", and at least {:.0f}% of {} of experts",
+                        std::floor(100 * share_on_cards(model, capacity)), size_text(experts));
+  } else if (experts > 0) {
+    text += fmt::format(", and all {} of experts", size_text(experts));
+  }
+  text += capacity.stage_count() > 1 ? " on the cards" : " on the card";
+  std::vector<std::string> on_host;
+  if (need.host > 0) {
+    on_host.push_back(size_text(need.host) + " of experts");
+  }
+  if (const std::int64_t bytes = host_prefix_bytes(need, capacity); bytes > 0) {
+    on_host.push_back(fmt::format("up to {} of cached prefixes", size_text(bytes)));
+  }
+  return on_host.empty() ? text
+                         : fmt::format("{}; {} in host memory", text, fmt::join(on_host, " and "));
 }
 
 }  // namespace moerun

@@ -20,7 +20,14 @@ void place_experts(const MemoryBudget& budget, Capacity& capacity);
 // Sets how many cached pages and snapshots may move to the host's memory.
 void allow_host_prefixes(const MemoryBudget& budget, Capacity& capacity);
 
-// As "1.52 GB of dense weights, a context of 65536, and 31% of 18.12 GB of experts on the card".
+// The share of the experts' bytes that the cards always hold. Idle cache and scratch hold more.
+double share_on_cards(const ModelDescription& model, const Capacity& capacity);
+
+// The most that cached prefixes take of the host's memory.
+std::int64_t host_prefix_bytes(const MemoryNeed& need, const Capacity& capacity);
+
+// One line, as "1.52 GB of dense weights, a context of 65536, and all 18.12 GB of experts on the
+// card".
 std::string placement_text(const Device& device, const ModelDescription& model,
                            const Capacity& capacity);
 

@@ -22,6 +22,19 @@ void check_range(std::string_view name, Number value, Number lowest, Number high
 
 }  // namespace
 
+CacheType parse_cache_type(std::string_view name) {
+  for (const CacheType type : {CacheType::bf16, CacheType::q8}) {
+    if (name == cache_type_name(type)) {
+      return type;
+    }
+  }
+  throw BadArgument(fmt::format("the cache type must be bf16 or q8, not '{}'", name));
+}
+
+std::string_view cache_type_name(CacheType type) {
+  return type == CacheType::q8 ? "q8" : "bf16";
+}
+
 SamplingRule SamplingOptions::applied_to(SamplingRule rule) const {
   // A filter would do nothing to a greedy rule, so it asks for sampling unless a temperature
   // follows.
@@ -61,6 +74,9 @@ void check_options(const ModelOptions& options, int parallel) {
   }
   check_range("threads", options.threads, 0, kMaxThreads);
   check_range("context", options.context.value_or(1), 1, kMaxContext);
+  if (options.gpu_memory.value_or(1) < 1) {
+    throw BadArgument(fmt::format("gpu_memory must be positive, not {}", *options.gpu_memory));
+  }
   check_range("parallel", parallel, 1, kMaxSequences);
 }
 

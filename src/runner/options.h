@@ -5,9 +5,11 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
+#include "backend/cache_layout.h"
 #include "backend/sampling.h"
 #include "base/error.h"
 #include "base/json_field.h"
@@ -47,7 +49,13 @@ struct ModelOptions {
   std::string device = "auto";
   int threads = 0;
   std::optional<int> context;
+  std::optional<std::int64_t> gpu_memory;  // Bytes of each card.
+  CacheType cache_type = CacheType::bf16;
 };
+
+// "bf16" or "q8". Throws a BadArgument for any other name.
+CacheType parse_cache_type(std::string_view name);
+std::string_view cache_type_name(CacheType type);
 
 // What the user set, over the defaults.
 struct SamplingOptions {

@@ -43,8 +43,13 @@ Runner Runner::open(const ModelOptions& options, const std::optional<std::string
 }
 
 void Runner::load(const Demand& demand) {
-  const Capacity capacity = setup_.plan(demand);
-  run_on(setup_.load_engine(capacity, std::max(demand.parallel, 1)), capacity, demand);
+  if (!setup_.device.why_no_gpu.empty()) {
+    setup_.tell("using the CPU: " + setup_.device.why_no_gpu);
+  }
+  auto [capacity, backend] = setup_.load(demand);
+  auto engine = std::make_unique<Engine>(*backend, setup_.device.kind, capacity, setup_.model,
+                                         std::max(demand.parallel, 1));
+  run_on({std::move(backend), std::move(engine)}, capacity, demand);
 }
 
 void Runner::run_on(LoadedEngine loaded, const Capacity& capacity, const Demand& demand) {

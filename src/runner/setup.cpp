@@ -1,25 +1,98 @@
 #include "runner/setup.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "backend/tuning_file.h"
 #include "base/count_text.h"
+#include "base/fail.h"
 #include "base/size_text.h"
 #include "base/thread_pool.h"
 #include "checkpoint/hub/hub.h"
+#include "engine/placement.h"
 #include "model/facts.h"
 #include "model/load.h"
+#include "runner/download_check.h"
 
 namespace moerun {
+namespace {
 
-Setup::Setup(const ModelOptions& given, Teller teller)
+bool has_gpu() {
+  return is_gpu(find_device("auto").kind);
+}
+
+bool imagines_card(const ModelOptions& options, Purpose purpose) {
+  return purpose == Purpose::plan && options.gpu_memory && options.device != "cpu" &&
+         options.device != "reference" && !has_gpu();
+}
+
+// As many as the request names.
+Device imagined_cards(std::string_view request, std::int64_t bytes) {
+  Device device = imagined_device(bytes);
+  for (int ordinal = 1; ordinal <= std::ranges::count(request, ','); ++ordinal) {
+    device.cards.emplace_back(Card(device.cards.front())).ordinal = ordinal;
+    device.name += " + " + device.cards.front().name;
+    device.free_bytes += bytes;
+  }
+  return device;
+}
+
+Device device_for(const ModelOptions& options, bool is_imagined) {
+  if (is_imagined) {
+    return imagined_cards(options.device, *options.gpu_memory);
+  }
+  Device device = find_device(options.device, options.threads);
+  device.memory_cap = options.gpu_memory;
+  return device;
+}
+
+KernelPolicy policy_for(const Device& device) {
+  return tuned_policy(tuning_file_path(), device, overrides_from_environment());
+}
+
+Checkpoint locate(const ModelOptions& options, const Device& device) {
+  if (options.synthetic) {
+    return "";
+  }
+  return locate_model(options.model, ModelFiles::all, require_supported,
+                      [&](const Checkpoint& unfinished, std::int64_t bytes) {
+                        require_room_for_download(options, device, unfinished, bytes);
+                      });
+}
+
+void warn_of_format(const Setup& setup) {
+  const std::optional<Quantization>& quantize = setup.options.quantize;
+  if (quantize && setup.expert_format() != format_name(quantize->feed_forward)) {
+    setup.tell(
+        fmt::format("warning: the feed-forward stays {}: {} applies only to float matrices whose "
+                    "width is a multiple of {}",
+                    setup.expert_format(), quantize->name(), quantize->feed_forward.group));
+  } else if (quantize && !setup.options.synthetic && !quantize->warning().empty()) {
+    setup.tell(quantize->warning());
+  }
+}
+
+// Leaves the next plan an eighth less of each card.
+void lower_cap(Device& device) {
+  const std::int64_t free = std::ranges::max(device.cards, {}, &Card::free_bytes).free_bytes;
+  device.memory_cap = std::min(device.memory_cap.value_or(free), free) / 8 * 7;
+}
+
+}  // namespace
+
+Setup::Setup(const ModelOptions& given, Teller teller, Purpose purpose)
     : options(given),
       tell(std::move(teller)),
-      device(find_device(given.device, given.threads)),
-      policy(tuned_policy(tuning_file_path(), device, overrides_from_environment())),
-      checkpoint(given.synthetic ? ""
-                                 : locate_model(given.model, ModelFiles::all, require_supported)),
-      model(describe(given.context.value_or(0))) {}
+      is_imagined(imagines_card(given, purpose)),
+      device(device_for(given, is_imagined)),
+      policy(policy_for(device)),
+      checkpoint(locate(given, device)),
+      model(describe(given.context.value_or(0))) {
+  if (given.context > model.max_context) {
+    tell(fmt::format("warning: {} was made for a context of {} tokens, not {}", model.name,
+                     model.max_context, *given.context));
+  }
+}
 
 ModelDescription Setup::describe(int context) const {
   if (options.synthetic) {
@@ -32,46 +105,53 @@ ModelDescription Setup::describe(int context) const {
   return described;
 }
 
-Capacity Setup::plan(Demand demand) const {
+Capacity Setup::plan(Demand demand) {
   demand.context = options.context;
-  const Capacity capacity = plan_capacity(device, model, demand);
-  if (capacity.context > model.max_context) {
-    tell(fmt::format("warning: {} was made for a context of {} tokens, not {}", model.name,
-                     model.max_context, capacity.context));
+  demand.cache_type = options.cache_type;
+  if (options.cache_type == CacheType::q8 && !is_gpu(device.kind)) {
+    fail("the cache type q8 needs a GPU");
   }
-  if (capacity.slots < demand.parallel) {
-    tell(fmt::format("warning: the free memory holds {} at once, not {}",
-                     count_text(capacity.slots, "sequence"), demand.parallel));
+  Capacity capacity = plan_capacity(device, model, demand);
+  const bool may_add_cards = options.device == "auto" && is_gpu(device.kind) && !is_imagined;
+  while (may_add_cards && capacity.stage_count() < model.layers() &&
+         (capacity.has_experts_on_host() || !fits_in_memory(device, model, capacity)) &&
+         add_next_card(device)) {
+    policy = policy_for(device);
+    capacity = plan_capacity(device, model, demand);
   }
   return capacity;
 }
 
-std::unique_ptr<Backend> Setup::load(const Capacity& capacity) const {
-  require_memory(device, model, capacity);
-  if (options.quantize && expert_format() != format_name(options.quantize->feed_forward)) {
-    tell(fmt::format(
-        "warning: the feed-forward stays {}: {} applies only to float matrices whose "
-        "width is a multiple of {}",
-        expert_format(), options.quantize->name(), options.quantize->feed_forward.group));
-  } else if (options.quantize && !options.synthetic && !options.quantize->warning().empty()) {
-    tell(options.quantize->warning());
+LoadedModel Setup::load(const Demand& demand) {
+  constexpr int kAttempts = 3;
+  for (int attempt = 1;; ++attempt) {
+    refresh_memory(device);  // A download may have taken an hour.
+    const Capacity capacity = plan(demand);
+    require_memory(device, model, capacity);
+    // With experts on the host, few slots are the plan and no shortage.
+    if (capacity.slots < demand.parallel && !capacity.has_experts_on_host()) {
+      tell(fmt::format("warning: the free memory holds {} at once, not {}",
+                       count_text(capacity.slots, "sequence"), demand.parallel));
+    }
+    if (attempt == 1) {
+      warn_of_format(*this);
+      tell(fmt::format("loading {} ({}, {}) on {}", model.name, expert_format(),
+                       size_text(weight_bytes(model)), device_text(device, policy.tier)));
+    }
+    if (is_gpu(device.kind)) {
+      tell("plan: " + placement_text(device, model, capacity));
+    }
+    try {
+      return {capacity, make_backend(device, options.context ? model : describe(capacity.context),
+                                     capacity, policy)};
+    } catch (const OutOfMemory&) {
+      if (attempt == kAttempts) {
+        throw;
+      }
+      tell("warning: the GPU has less room than it reported, so the plan shrinks");
+      lower_cap(device);
+    }
   }
-  tell(fmt::format("loading {} ({}, {}) on {}", model.name, expert_format(),
-                   size_text(weight_bytes(model)), device_text(device, policy.tier)));
-  if (options.context) {
-    return make_backend(device, model, capacity, policy);
-  }
-  return make_backend(device, describe(capacity.context), capacity, policy);
-}
-
-LoadedEngine Setup::load_engine(const Capacity& capacity, int parallel) const {
-  if (!device.why_no_gpu.empty()) {
-    tell(fmt::format("using the CPU: {}", device.why_no_gpu));
-  }
-  LoadedEngine loaded;
-  loaded.backend = load(capacity);
-  loaded.engine = std::make_unique<Engine>(*loaded.backend, device.kind, capacity, model, parallel);
-  return loaded;
 }
 
 std::string Setup::expert_format() const {

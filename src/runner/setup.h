@@ -22,18 +22,27 @@ struct LoadedEngine {
   std::unique_ptr<Engine> engine;  // On that backend.
 };
 
+struct LoadedModel {
+  Capacity capacity;
+  std::unique_ptr<Backend> backend;
+};
+
+enum class Purpose : std::uint8_t {
+  run,
+  plan,  // Where there is no GPU, `gpu_memory` then stands for a card of that size.
+};
+
 // Making one finds the device, fetches the files and checks them, but reads no weights.
 struct Setup {
-  Setup(const ModelOptions& given, Teller teller);
+  Setup(const ModelOptions& given, Teller teller, Purpose purpose = Purpose::run);
 
-  // The capacity for a demand, within the user's context.
-  [[nodiscard]] Capacity plan(Demand demand) const;
+  // The capacity for a demand, within the user's context. While a GPU that `auto` found cannot hold
+  // the model, this adds the machine's further cards to the device.
+  [[nodiscard]] Capacity plan(Demand demand);
 
-  // Checks that the memory is there, and loads the weights.
-  [[nodiscard]] std::unique_ptr<Backend> load(const Capacity& capacity) const;
-
-  // As `load`, for replies, of which `parallel` may run at once. Says why no GPU is in use.
-  [[nodiscard]] LoadedEngine load_engine(const Capacity& capacity, int parallel) const;
+  // Plans for the memory that is free now, and loads the weights. If a card then has less room than
+  // it reported, it tries again with a smaller plan.
+  [[nodiscard]] LoadedModel load(const Demand& demand);
 
   // The name of the experts' format, or of the feed-forward's in a dense model.
   [[nodiscard]] std::string expert_format() const;
@@ -43,6 +52,7 @@ struct Setup {
 
   ModelOptions options;
   Teller tell;
+  bool is_imagined = false;  // The device, for Purpose::plan.
   Device device;
   KernelPolicy policy;
   Checkpoint checkpoint;  // Empty for a synthetic model.

@@ -228,7 +228,15 @@ def test_a_bad_argument_is_named_and_harmless(model, call, kind, cause):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("device", "tpu"), ("quantize", "q9"), ("context", 0), ("threads", -1), ("parallel", 0)],
+    [
+        ("device", "tpu"),
+        ("quantize", "q9"),
+        ("context", 0),
+        ("threads", -1),
+        ("parallel", 0),
+        ("gpu_memory", "10"),
+        ("cache_type", "q4"),
+    ],
 )
 def test_a_bad_option_of_a_model_is_named(load, name, value):
     with pytest.raises(ValueError, match=str(value)):

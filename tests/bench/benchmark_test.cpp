@@ -40,6 +40,23 @@ TEST(Benchmark, TimesOnlyTheStepsInWhichAllStreamsDecode) {
   EXPECT_EQ(std::ssize(std::set(backend.prompts.begin(), backend.prompts.end())), 2 * turns);
 }
 
+TEST(Benchmark, FeedsTokensThatRepeatAsOftenAsAsked) {
+  const ModelDescription model = load_checkpoint(kCheckpoint);
+  const Capacity capacity{.context = 401, .slots = 1, .pages = 7, .step_tokens = 8};
+  const std::vector<KernelPolicy> arms{make_policy(DeviceKind::cuda, Tier::sm90, {})};
+  for (const double repeat : {0.0, 0.75, 1.0}) {
+    FakeBackend backend(capacity);
+    run_bench_test(backend, model, capacity, {.tokens = 400, .repeat = repeat}, arms);
+    const std::vector<TokenId>& fed = backend.decoded;
+    EXPECT_EQ(std::ranges::count(fed, kLastSampled), 0);
+    double repeated = 0;
+    for (std::size_t index = 1; index < fed.size(); ++index) {
+      repeated += fed[index] == fed[index - 1] ? 1 : 0;
+    }
+    EXPECT_NEAR(repeated / static_cast<double>(fed.size()), repeat, 0.03);
+  }
+}
+
 TEST(Benchmark, APrefillAtDepthLeavesTheDepthUntimed) {
   const ModelDescription model = load_checkpoint(kCheckpoint);
   const std::vector<BenchTest> tests{{.phase = Phase::prefill, .tokens = 7, .depth = 60}};

@@ -6,6 +6,8 @@ import shutil
 import pytest
 from commands import CPU, FLOAT_CASE, REFERENCE, ROOT
 
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+
 
 def test_shows_shapes_formats_memory_and_kernels(run):
     flags = ("--synthetic", ROOT / "configs/gpt-oss-120b.json", *CPU, "--context", 4096)
@@ -49,3 +51,19 @@ def test_kernels_that_do_not_load_are_refused_with_cuda_s_reason(run, gpu):
     no_code = {"CUDA_FORCE_PTX_JIT": "1", "CUDA_DISABLE_PTX_JIT": "1"}
     said = run("inspect", FLOAT_CASE, "--device", "cuda", status=1, env=no_code).stderr
     assert re.search(r"do not load on .* \(.*(PTX|kernel image).*\): .*ARCHITECTURES=\d+", said)
+
+
+def test_plans_for_cards_that_the_machine_lacks(run):
+    def inspect(*flags):
+        config = ROOT / "configs/qwen3-30b-a3b.json"
+        return run("inspect", "--synthetic", config, *flags, env=NO_GPU).stdout
+
+    text = inspect("--gpu-memory", "12GB", "--context", "16k")
+    assert re.search(r"device +cuda: a card of 12.00 GB", text)
+    assert re.search(
+        r"serve +.* a context of 16384, and at least \d\d% of .* GB of experts and up to", text
+    )
+    text = inspect("--gpu-memory", "16GB", "--device", "cuda:0,cuda:1", "--cache-type", "q8")
+    assert re.search(r"all 16.31 GB of experts on the cards", text)
+    assert re.search(r"in q8\n +card 0 +layers 0-23 .*\n +card 1 +layers 24-47 ", text)
+    assert "so it does not fit" in inspect("--gpu-memory", "1GB")

@@ -1,10 +1,10 @@
 // Scheduling: generation, teacher forcing and the size of the cache.
 #include "engine/engine.h"
-#include "base/size_text.h"
 
 #include <gtest/gtest.h>
 
 #include "base/error.h"
+#include "base/size_text.h"
 #include "engine/capacity.h"
 #include "engine/teacher_forcing.h"
 #include "fake_backend.h"
@@ -92,6 +92,22 @@ TEST_P(Generation, ALongPromptDoesNotStallADecodingSequence) {
   engine.add(request_for(counting(50), 1));
   run_all(engine);
   EXPECT_EQ(backend.steps, (Steps{{2, 14}, {1, 15}, {1, 15}, {1, 6}}));
+}
+
+TEST_P(Generation, WithExpertsOnTheHostAReplyGoesOnBetweenThePartsOfAPrompt) {
+  Capacity capacity{.context = 9000, .slots = 3, .pages = 200, .step_tokens = 4000};
+  capacity.stages = {{{0, 1}, 4}};
+  FakeBackend wide(capacity);
+  Engine shared(wide, GetParam(), capacity, FakeBackend::model());
+  shared.add(request_for({1}, 40));
+  shared.add(request_for(counting(9000), 1));
+  run_all(shared);
+  Steps expected{{1, 3999}, {1, 2048}};
+  expected.insert(expected.end(), 32, {1});
+  expected.push_back({1, 2048});
+  expected.insert(expected.end(), 5, {1});
+  expected.push_back({905});
+  EXPECT_EQ(wide.steps, expected);
 }
 
 TEST_P(Generation, AShortPromptPassesALongOneWhichKeepsAQuarter) {

@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import random
+import re
 import resource
 import shutil
 import signal
@@ -595,3 +596,14 @@ def test_an_unsupported_model_is_refused_before_its_weights(moerun, hub, tmp_pat
     assert result.returncode == 1
     assert field in result.stderr
     assert not [request for request in hub.requests if "safetensors" in request.path]
+
+
+def test_a_model_larger_than_the_memory_is_refused_before_its_weights(moerun, user, hub):
+    case = Path(__file__).parents[1] / "oracle/cases/qwen3_moe-hf"
+    hub.files["config.json"] = (case / "config.json").read_bytes()
+    hub.faults[hub.commit] = [rewrite(b": %d," % (2 * HALF), b": %d," % 10**15)] * 9
+    command = [moerun, "generate", MODEL, "-p", "Hi", "--device", "cpu"]
+    result = subprocess.run(command, env=user.env, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert re.search(r"need about \d{7}.00 GB, .* free. Try --quantize q4m, which", result.stderr)
+    assert shard_offsets(hub) == []

@@ -6,6 +6,7 @@
 #include <array>
 #include <cctype>
 #include <cstdio>
+#include <limits>
 #include <map>
 
 #include "base/fail.h"
@@ -50,6 +51,23 @@ bool is_plain_name(std::string_view name) {
 bool is_plain_path(const fs::path& path) {
   return std::ranges::all_of(path,
                              [](const fs::path& part) { return is_plain_name(part.native()); });
+}
+
+struct Checks {
+  ConfigCheck config;
+  SizeCheck size;
+};
+
+std::int64_t bytes_of(const std::vector<hub::RemoteFile>& files) {
+  std::uint64_t bytes = 0;
+  for (const hub::RemoteFile& file : files) {
+    bytes += std::min<std::uint64_t>(file.size, std::numeric_limits<std::int64_t>::max() - bytes);
+  }
+  return static_cast<std::int64_t>(bytes);
+}
+
+bool has_all(const hub::Cache& cache, const std::vector<hub::RemoteFile>& files) {
+  return std::ranges::all_of(files, std::bind_front(&hub::Cache::has_blob, &cache));
 }
 
 struct HubName {
@@ -131,7 +149,7 @@ std::optional<fs::path> cached_snapshot(const hub::Cache& cache, ModelFiles file
 }
 
 fs::path download_gguf(hub::Remote& remote, const std::string& commit, const Listing& listing,
-                       const hub::Cache& cache, const std::string& tag, const ConfigCheck& check) {
+                       const hub::Cache& cache, const std::string& tag, const Checks& check) {
   const std::optional<std::string> first = gguf::choose_model(listing.names, tag);
   if (!first) {
     const std::vector<std::string> models = gguf::models_among(listing.names);
@@ -142,10 +160,14 @@ fs::path download_gguf(hub::Remote& remote, const std::string& commit, const Lis
   for (const std::string& name : gguf::part_names(*first)) {
     parts.push_back(listing.needed(name));
   }
-  if (check && !std::ranges::all_of(parts, std::bind_front(&hub::Cache::has_blob, &cache))) {
-    check(Checkpoint(gguf::File::open(*first, [&](const std::string& name) {
+  if (check.config && !has_all(cache, parts)) {
+    const Checkpoint unfinished(gguf::File::open(*first, [&](const std::string& name) {
       return remote.peek(commit, listing.needed(name));
-    })));
+    }));
+    check.config(unfinished);
+    if (check.size) {
+      check.size(unfinished, bytes_of(parts));
+    }
   }
   cache.fill(remote, commit, parts);
   if (!cached_snapshot(cache, ModelFiles::all)) {
@@ -155,7 +177,7 @@ fs::path download_gguf(hub::Remote& remote, const std::string& commit, const Lis
 }
 
 fs::path download_folder(hub::Remote& remote, const std::string& commit, const Listing& listing,
-                         const hub::Cache& cache, ModelFiles files, const ConfigCheck& check) {
+                         const hub::Cache& cache, ModelFiles files, const Checks& check) {
   const FileNames& names = listing.names;
   if (files == ModelFiles::all) {
     refuse_other_formats(names, {});
@@ -167,17 +189,22 @@ fs::path download_folder(hub::Remote& remote, const std::string& commit, const L
       wanted.push_back(listing.needed(name));
     }
   }
-  if (check) {
+  if (check.config) {
     cache.fill(remote, commit, {listing.needed(kConfig)});
-    check(cache.snapshot(commit));
+    check.config(cache.snapshot(commit));
   }
   if (files == ModelFiles::all) {
     if (needs_index(names)) {
       cache.fill(remote, commit, {listing.needed(kWeightIndex)});
     }
+    std::vector<hub::RemoteFile> weights;
     for (const std::string& name : choose_weight_files(names, cache.snapshot(commit)).names) {
-      wanted.push_back(listing.needed(name));
+      weights.push_back(listing.needed(name));
     }
+    if (check.config && check.size && !has_all(cache, weights)) {
+      check.size(cache.snapshot(commit), bytes_of(weights));
+    }
+    wanted.insert(wanted.end(), weights.begin(), weights.end());
   }
   cache.fill(remote, commit, wanted);
   // A newer commit's text alone must not hide a whole model from offline use.
@@ -187,7 +214,7 @@ fs::path download_folder(hub::Remote& remote, const std::string& commit, const L
   return cache.snapshot(commit);
 }
 
-fs::path locate_on_hub(const HubName& name, ModelFiles files, const ConfigCheck& check) {
+fs::path locate_on_hub(const HubName& name, ModelFiles files, const Checks& check) {
   const auto& [id, tag] = name;
   hub::Settings settings = hub::Settings::from_environment();
   const hub::Cache cache(settings.cache, id);
@@ -227,7 +254,8 @@ fs::path locate_on_hub(const HubName& name, ModelFiles files, const ConfigCheck&
 
 }  // namespace
 
-fs::path locate_model(const std::string& model, ModelFiles files, const ConfigCheck& check) {
+fs::path locate_model(const std::string& model, ModelFiles files, const ConfigCheck& check,
+                      const SizeCheck& check_size) {
   std::error_code error;
   const fs::file_status status = fs::status(model, error);
   if (fs::is_directory(status) || gguf::find_file(model)) {
@@ -247,7 +275,7 @@ fs::path locate_model(const std::string& model, ModelFiles files, const ConfigCh
          model);
   }
   try {
-    return locate_on_hub(*name, files, check);
+    return locate_on_hub(*name, files, {check, check_size});
   } catch (const std::runtime_error& cause) {
     fail("there is no {} {}, and it cannot be downloaded: {}", kind, model, cause.what());
   }
