@@ -74,6 +74,37 @@ TEST(Placement, ARefusalSaysWhetherTheCardOrTheHostIsTooSmall) {
   EXPECT_EQ(refusal(12, 100), "");
 }
 
+Device card_with_free(std::int64_t bytes) {
+  Device device = imagined_device(bytes);
+  device.memory_cap.reset();
+  return device;
+}
+
+std::int64_t served_bytes(const Device& device, const std::string& name) {
+  return memory_need(device, model_of(name), served(device, name)).total();
+}
+
+TEST(Placement, ADesktopKeepsAGibibyteIfTheModelAllowsIt) {
+  for (const char* name : {"lfm2-8b-a1b", "qwen3-30b-a3b"}) {
+    EXPECT_LE(served_bytes(card_with_free(7 * kGigabyte), name), 7 * kGigabyte - (1 << 30));
+  }
+  EXPECT_GE(served(card_with_free(kGigabyte), "smollm2-135m-instruct").context, 4096);
+}
+
+// Such a card reports the host's page cache as used, and filling it could hang the host.
+TEST(Placement, AnIntegratedCardTakesHalfOfWhatTheWeightsLeaveOfTheHost) {
+  const std::string name = "qwen3-30b-a3b";
+  const auto bytes_if_it_reports = [&](std::int64_t free) {
+    Device device = card_with_free(free);
+    device.cards[0].shares_host_memory = true;
+    device.host_free_bytes = 40 * kGigabyte;
+    return served_bytes(device, name);
+  };
+  const std::int64_t bytes = bytes_if_it_reports(kGigabyte);
+  EXPECT_EQ(bytes, bytes_if_it_reports(40 * kGigabyte));
+  EXPECT_LE(bytes, (40 * kGigabyte + weight_bytes(model_of(name))) / 2);
+}
+
 Device any_cards() {
   Device device = imagined_device(0);
   device.memory_cap.reset();
