@@ -45,6 +45,14 @@ def file_cases(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 
 @pytest.fixture(scope="session")
+def family_cases(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """The oracle's cases of the families that its folder `cases` lacks."""
+    folder = tmp_path_factory.mktemp("family-cases")
+    shutil.unpack_archive(ROOT / "tests/oracle/families.tar.xz", folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def gpu(moerun: Path) -> None:
     """Skips the test unless the program can use a CUDA device."""
     config = ROOT / "configs/smollm2-135m-instruct.json"

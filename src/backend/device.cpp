@@ -101,6 +101,25 @@ Device find_device(std::string_view request, int threads) {
   return device;
 }
 
+Device device_that_runs(const ModelDescription& model, const Device& device) {
+  constexpr std::string_view kAdvice = ": use --device cpu";  // It ends every such refusal.
+  if (!is_gpu(device.kind)) {
+    return device;
+  }
+  try {
+    stage_need(device, model, {.context = 1, .pages = 1, .step_tokens = 1}, 0);
+    return device;
+  } catch (const Error& error) {
+    const std::string_view refusal = error.what();
+    if (!refusal.ends_with(kAdvice)) {
+      throw;
+    }
+    Device cpu = find_device("cpu", device.threads);
+    cpu.why_no_gpu = refusal.substr(0, refusal.size() - kAdvice.size());
+    return cpu;
+  }
+}
+
 bool add_next_card(Device& device) {
   constexpr std::int64_t kUsefulBytes = std::int64_t{3} << 30;
   for (int ordinal = device.cards.back().ordinal + 1; ordinal < gpu::count_cards(); ++ordinal) {

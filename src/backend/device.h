@@ -33,6 +33,10 @@ bool is_device_name(std::string_view request);
 // the CPU then.
 Device find_device(std::string_view request, int threads = 0);
 
+// For `auto`: the device itself, unless it is a GPU whose kernels lack something that the model
+// needs. Then it is the CPU, with that reason.
+Device device_that_runs(const ModelDescription& model, const Device& device);
+
 // Gives a GPU device the machine's next card that can be used, if there is one.
 bool add_next_card(Device& device);
 

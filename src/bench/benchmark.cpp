@@ -132,7 +132,15 @@ double weight_bytes_per_step(const ModelDescription& model, double experts_per_s
 std::int64_t cache_bytes(const Operation& operation, std::int64_t first, std::int64_t end) {
   const auto* attention = std::get_if<Attention>(&operation);
   if (attention == nullptr) {
-    return 2 * cache_need(operation).state_floats * bytes_of(FloatType::f32);
+    const CacheNeed need = cache_need(operation);
+    return 2 * (need.state_floats - need.rewind_floats) * bytes_of(FloatType::f32);
+  }
+  const int position_values = 2 * attention->kv_heads * attention->head_size;
+  if (const std::optional<Indexer>& indexer = attention->indexer) {
+    const std::int64_t seen =
+        std::min(end, (end - first) * indexer->visible(static_cast<int>(end) - 1));
+    return (seen * position_values + end / indexer->group_size * indexer->head_size) *
+           kBytesOfCachedValue;
   }
   std::int64_t oldest = 0;
   if (attention->segment > 0) {
@@ -140,7 +148,7 @@ std::int64_t cache_bytes(const Operation& operation, std::int64_t first, std::in
   } else if (attention->window > 0) {
     oldest = std::max<std::int64_t>(first + 1 - attention->window, 0);
   }
-  return (end - oldest) * 2 * attention->kv_heads * attention->head_size * kBytesOfCachedValue;
+  return (end - oldest) * position_values * kBytesOfCachedValue;
 }
 
 // In a run of `width` tokens at a step.

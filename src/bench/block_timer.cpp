@@ -56,7 +56,7 @@ Attention tiny_attention(int hidden_size, int layer, const RopePtr& rope) {
 ModelDescription model_around(std::vector<Operation> blocks, int context) {
   ModelDescription model;
   model.name = "the model to be timed";
-  model.hidden_size = mlp_of(blocks.front())->down.weight->rows();
+  model.hidden_size = facts_of(blocks.front()).weights.front().linear->weight->columns();
   model.vocab_size = kVocabulary;
   model.max_context = context;
   const auto rope = std::make_shared<Rope>(Rope{std::vector<float>(kTinyWidth / 2, 1)});
@@ -97,7 +97,7 @@ Operation synthetic_block(const BlockShape& shape, int layer) {
 
 int layers_to_time(const Device& device, const Operation& block) {
   const GatedMlp& mlp = *mlp_of(block);
-  const std::int64_t bytes = mlp.gate.weight->experts() * one_expert_bytes(mlp);
+  const std::int64_t bytes = mlp.up.weight->experts() * one_expert_bytes(mlp);
   const std::int64_t wanted = is_gpu(device.kind) ? kGpuBytes : kCpuBytes;
   const std::int64_t layers = std::min(ceil_div(wanted, bytes), device.free_bytes / 2 / bytes);
   return static_cast<int>(std::clamp<std::int64_t>(layers, 1, kMostLayers));

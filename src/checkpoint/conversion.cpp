@@ -87,7 +87,7 @@ void Conversion::add(const LinearRequest& request, const Linear& linear, bool ne
   }
   quantized_ += newly_quantized ? 1 : 0;
   if (format.encoding == Encoding::floats) {
-    ++unfit_;
+    unfit_ += request.stays_float ? 0 : 1;
   } else if (format != format_) {
     overrides_[module] = format;
   }
@@ -98,6 +98,14 @@ void Conversion::add(const VectorRequest& request, const std::vector<float>& val
   const TensorShape shape =
       width == 0 ? TensorShape{request.size} : TensorShape{request.size / width, width, 1};
   tensors_.push_back(float_tensor(request.tensor, shape, values));
+}
+
+void Conversion::add(const IntegerRequest& request, const std::vector<std::int64_t>& values) {
+  const MatrixShape words{1, 1, 2 * static_cast<int>(values.size())};
+  tensors_.push_back({request.tensor,
+                      {std::ssize(values)},
+                      matrix_of_floats(request.tensor, words, FloatType::f32, values.data()),
+                      "I64"});
 }
 
 std::int64_t Conversion::bytes() const {

@@ -20,6 +20,7 @@ class Conversion {
 
   void add(const LinearRequest& request, const Linear& linear, bool newly_quantized);
   void add(const VectorRequest& request, const std::vector<float>& values);
+  void add(const IntegerRequest& request, const std::vector<std::int64_t>& values);
 
   // How many float matrices were quantized, and how many had a width that the format does not fit.
   [[nodiscard]] int quantized() const { return quantized_; }

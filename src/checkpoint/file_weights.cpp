@@ -71,6 +71,8 @@ Linear FileWeights::read_any_layout(const LinearRequest& request) {
     if (has_other && request.role == Role::embedding) {
       skip_tied_copy(module, request.scope + other->module);
     }
+  } else if (has_matrix(tensors_, module + ".shard_0")) {
+    return read_shards(request);
   } else if (has_other) {
     module = request.scope + other->module;
   } else if (const auto* each = std::get_if<ModulePerExpert>(&request.fallback)) {
@@ -118,6 +120,35 @@ std::vector<float> FileWeights::vector(const VectorRequest& request) {
   const bool converted = taps != nullptr && taps->shape == by_mlx;
   return tensors_.take_floats(request.tensor,
                               converted ? by_mlx : TensorShape{by_mlx[0], 1, width});
+}
+
+std::vector<std::int64_t> FileWeights::integers(const IntegerRequest& request) {
+  std::vector<std::int64_t> values(request.made_up.size());
+  const StoredBytes& data = data_of(tensors_.take(request.tensor, {std::ssize(values)}), "I64");
+  data.read(0, data.size(), values.data());
+  return values;
+}
+
+// A huge table's rows are cut into the modules shard_0, shard_1 and so on. In FP8 they share a
+// scale.
+Linear FileWeights::read_shards(const LinearRequest& request) {
+  const Tensor* const scale = tensors_.find(request.name() + ".weight_scale");
+  std::vector<MatrixPtr> shards;
+  for (int left = request.shape.rows; left > 0; left -= shards.back()->rows()) {
+    const std::string module = fmt::format("{}.shard_{}", request.name(), shards.size());
+    const Tensor& weight = tensors_.take(module + ".weight");
+    LinearRequest part = request;
+    part.shape.rows = static_cast<int>(
+        std::clamp<std::int64_t>(weight.shape.empty() ? 0 : weight.shape[0], 1, left));
+    shards.push_back(scale != nullptr
+                         ? read_fp8(tensors_, module, scale->name, part.shape)
+                         : read_module(part, module, module, /*is_stack=*/false).weight);
+    if (shards.back()->format() != shards.front()->format()) {
+      fail("{}: {} is not stored in the same format and type as the shards before it", weight.file,
+           module);
+    }
+  }
+  return {joined_rows(request.name(), std::move(shards)), {}};
 }
 
 Linear FileWeights::read_per_expert(const LinearRequest& request, const ModulePerExpert& layout) {

@@ -19,6 +19,7 @@ class FileWeights final : public WeightSource {
 
   Linear linear(const LinearRequest& request) override;
   std::vector<float> vector(const VectorRequest& request) override;
+  std::vector<std::int64_t> integers(const IntegerRequest& request) override;
   void skip(const std::string& module) override { tensors_.skip_under(module); }
 
   [[nodiscard]] const TensorTable& tensors() const { return tensors_; }
@@ -28,6 +29,7 @@ class FileWeights final : public WeightSource {
   Linear read_any_layout(const LinearRequest& request);
   void skip_tied_copy(const std::string& embedding, const std::string& head);
   Linear read_per_expert(const LinearRequest& request, const ModulePerExpert& layout);
+  Linear read_shards(const LinearRequest& request);
   Linear read_fused(const LinearRequest& request, const FusedStack& layout);
   MatrixPtr read_fused_matrix(const LinearRequest& request, const FusedStack& layout);
 

@@ -288,6 +288,13 @@ MatrixPtr read_makers_module(TensorTable& tensors, const MakersScheme& scheme,
   return matrix;
 }
 
+MatrixPtr read_fp8(TensorTable& tensors, const std::string& module, const std::string& scales,
+                   MatrixShape shape) {
+  const Tensor& weight = tensors.take(module + ".weight", {shape.rows, shape.columns});
+  return ModuleReader(tensors, {}, module, shape.rows, shape.columns)
+      .fp8(weight, tensors.take(scales), 0, shape.rows);
+}
+
 std::vector<MatrixPtr> read_fp8_stack(TensorTable& tensors, const MakersScheme& scheme,
                                       const std::string& name, MatrixShape shape,
                                       RowSelection rows) {

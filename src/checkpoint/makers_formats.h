@@ -19,6 +19,10 @@ bool has_matrix(const TensorTable& tensors, const std::string& module);
 MatrixPtr read_makers_module(TensorTable& tensors, const MakersScheme& scheme,
                              const std::string& module, int rows, int columns);
 
+// An FP8 module whose scales are that tensor.
+MatrixPtr read_fp8(TensorTable& tensors, const std::string& module, const std::string& scales,
+                   MatrixShape shape);
+
 // Each expert of an FP8 tensor that is [experts, stored rows, columns], from `rows.first` on. None
 // if the tensor has no scales.
 std::vector<MatrixPtr> read_fp8_stack(TensorTable& tensors, const MakersScheme& scheme,

@@ -25,6 +25,12 @@ struct Quantization {
     if (role == Role::router && other.encoding != Encoding::floats) {
       return Format::affine(8);
     }
+    if (role == Role::ngram_table) {
+      // Its rows are short: 160 in Qwen3.8-Flash-Next.
+      return feed_forward.encoding == Encoding::affine
+                 ? Format::affine(feed_forward.bits, 32, feed_forward.type)
+                 : feed_forward;
+    }
     return role == Role::gate || role == Role::up || role == Role::down ? feed_forward : other;
   }
 

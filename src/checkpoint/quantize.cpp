@@ -301,11 +301,21 @@ MatrixPtr quantized_matrix(MatrixPtr source, Format format) {
 Linear QuantizedWeights::linear(const LinearRequest& request) {
   Linear result = source_.linear(request);
   const MatrixPtr stored = result.weight;
-  result.weight = quantized_matrix(stored, quantization_.format_for(request.role));
+  if (!request.stays_float) {
+    result.weight = quantized_matrix(stored, quantization_.format_for(request.role));
+  }
   if (conversion_ != nullptr) {
     conversion_->add(request, result, result.weight != stored);
   }
   return result;
+}
+
+std::vector<std::int64_t> QuantizedWeights::integers(const IntegerRequest& request) {
+  std::vector<std::int64_t> values = source_.integers(request);
+  if (conversion_ != nullptr) {
+    conversion_->add(request, values);
+  }
+  return values;
 }
 
 std::vector<float> QuantizedWeights::vector(const VectorRequest& request) {

@@ -24,6 +24,7 @@ class QuantizedWeights final : public WeightSource {
 
   Linear linear(const LinearRequest& request) override;
   std::vector<float> vector(const VectorRequest& request) override;
+  std::vector<std::int64_t> integers(const IntegerRequest& request) override;
   void skip(const std::string& module) override { source_.skip(module); }
   [[nodiscard]] StoredOrder order() const override { return source_.order(); }
 

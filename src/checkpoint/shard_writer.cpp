@@ -39,7 +39,8 @@ std::vector<Part> parts_of(const OutputTensor& tensor) {
   const int columns = tensor.values->columns();
   const std::int64_t code_bytes = format.code_bytes(columns);
   if (format.encoding == Encoding::floats) {
-    return {{tensor.name, type_name(format.type), tensor.shape.back(), code_bytes}};
+    const char* const type = tensor.type != nullptr ? tensor.type : type_name(format.type);
+    return {{tensor.name, type, tensor.shape.back(), code_bytes}};
   }
   const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
   const char* const scale_type = format.has_byte_scales() ? "U8" : type_name(format.type);

@@ -18,6 +18,7 @@ struct OutputTensor {
   std::string name;
   TensorShape shape;  // Of the values. It ends with the matrix's columns if they are quantized.
   MatrixPtr values;
+  const char* type = nullptr;  // What the bytes are, if they only pass for floats in `values`.
 };
 
 // Called before each tensor with the bytes written so far. It may throw, to stop the writing.

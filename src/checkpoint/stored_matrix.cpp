@@ -1,5 +1,6 @@
 #include "checkpoint/stored_matrix.h"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -72,6 +73,29 @@ class StackMatrix final : public Matrix {
   std::vector<MatrixPtr> experts_;
 };
 
+class JoinedMatrix final : public Matrix {
+ public:
+  JoinedMatrix(std::string name, std::vector<MatrixPtr> parts, std::vector<int> ends)
+      : Matrix(std::move(name), {1, ends.back(), parts[0]->columns()}, parts[0]->format()),
+        parts_(std::move(parts)),
+        ends_(std::move(ends)) {}
+
+  void read_rows(int /*expert*/, int first_row, int count, const RowBuffers& out) const override {
+    for (int done = 0; done < count;) {
+      const int row = first_row + done;
+      const auto end = std::ranges::upper_bound(ends_, row);
+      const Matrix& part = *parts_[end - ends_.begin()];
+      const int now = std::min(count - done, *end - row);
+      part.read_rows(0, part.rows() - (*end - row), now, format().skip_rows(out, done, columns()));
+      done += now;
+    }
+  }
+
+ private:
+  std::vector<MatrixPtr> parts_;
+  std::vector<int> ends_;  // The row after each part.
+};
+
 }  // namespace
 
 MatrixPtr stored_matrix(std::string name, MatrixShape shape, Format format, StoredRows arrays,
@@ -84,6 +108,14 @@ MatrixPtr transposed_matrix(std::string name, MatrixShape shape, FloatType type,
                             RowSelection selection) {
   return std::make_shared<TransposedMatrix>(std::move(name), shape, type, std::move(floats),
                                             selection);
+}
+
+MatrixPtr joined_rows(std::string name, std::vector<MatrixPtr> parts) {
+  std::vector<int> ends;
+  for (const MatrixPtr& part : parts) {
+    ends.push_back((ends.empty() ? 0 : ends.back()) + part->rows());
+  }
+  return std::make_shared<JoinedMatrix>(std::move(name), std::move(parts), std::move(ends));
 }
 
 MatrixPtr stack_of(std::string name, std::vector<MatrixPtr> experts) {

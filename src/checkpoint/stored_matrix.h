@@ -40,6 +40,9 @@ MatrixPtr transposed_matrix(std::string name, MatrixShape shape, FloatType type,
 // Single matrices of one shape and format, as experts.
 MatrixPtr stack_of(std::string name, std::vector<MatrixPtr> experts);
 
+// Single matrices of one width and format, one below another.
+MatrixPtr joined_rows(std::string name, std::vector<MatrixPtr> parts);
+
 // One matrix, of floats that are in memory.
 MatrixPtr matrix_of_floats(std::string name, MatrixShape shape, FloatType type, const void* floats);
 

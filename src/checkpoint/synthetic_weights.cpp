@@ -83,6 +83,9 @@ constexpr std::array kRanges = {
     Range{".dt_bias", -5, -2},
     // Enough to change some choices of a sigmoid router, and too little to make them uneven.
     Range{".expert_bias", -0.015F, 0.015F},
+    Range{".e_score_correction_bias", -0.015F, 0.015F},
+    Range{".per_expert_scale", 0.75F, 1.25F},
+    Range{".layer_scalar", 0.9F, 1.1F},
     // A sink then weighs about as much as 1 to 20 keys.
     Range{".sinks", kScores, kScores + 3},
 };
@@ -146,15 +149,18 @@ Linear SyntheticWeights::linear(const LinearRequest& request) {
   const MatrixShape& shape = request.shape;
   const std::int64_t all_rows = std::int64_t{shape.experts} * shape.rows;
   // Without a bias, a family may still list the rows, to reorder them.
-  count(request.name(), request.biased ? all_rows : shape.rows,
+  const int listed_rows = request.role == Role::ngram_table ? 0 : shape.rows;
+  count(request.name(), request.biased ? all_rows : listed_rows,
         static_cast<double>(all_rows) * shape.columns);
   Format format = (request.stacked() ? experts_ : dense_).format_for(request.role);
-  if (!format.fits(shape.columns)) {
+  // Random codes are made a word at a time.
+  if (!format.fits(shape.columns) || shape.columns * std::int64_t{format.bits} % 64 != 0) {
     format = Format::floats(FloatType::bf16);
   }
   const Deviations deviations = deviations_of(request.role);
   // A head is sized like the embedding that it may be tied to; the final norm sizes the logits.
-  const bool is_table = request.role == Role::embedding || request.role == Role::head;
+  const bool is_table = request.role == Role::embedding || request.role == Role::head ||
+                        request.role == Role::ngram_table;
   const float inputs = is_table ? 1 : std::sqrt(static_cast<float>(shape.columns));
   Linear result;
   result.weight = synthetic_matrix(request.name(), shape, format,

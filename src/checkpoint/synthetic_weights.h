@@ -23,6 +23,9 @@ class SyntheticWeights final : public WeightSource {
 
   Linear linear(const LinearRequest& request) override;
   std::vector<float> vector(const VectorRequest& request) override;
+  std::vector<std::int64_t> integers(const IntegerRequest& request) override {
+    return request.made_up;
+  }
 
  private:
   void count(const std::string& name, std::int64_t in_vectors, double in_matrices);

@@ -26,6 +26,7 @@ enum class Role : std::uint8_t {
   query_norm,
   final_norm,
   sinks,
+  ngram_table,
 };
 
 // The same matrix under another module's name.
@@ -59,7 +60,8 @@ struct LinearRequest {
   MatrixShape shape;
   Role role = Role::head;
   bool biased = false;
-  Layout fallback = {};  // Where it is, if not under `module`. Experts always have one.
+  Layout fallback = {};      // Where it is, if not under `module`. Experts always have one.
+  bool stays_float = false;  // MLX cannot load it quantized.
 
   [[nodiscard]] std::string name() const { return scope + module; }
   [[nodiscard]] bool stacked() const {
@@ -78,10 +80,17 @@ struct VectorRequest {
   bool is_centred = false;  // A norm's gain that is stored less one, and so may be all zeros.
 };
 
+struct IntegerRequest {
+  std::string tensor;
+  std::vector<std::int64_t> made_up;  // What random weights give. A file must hold as many.
+};
+
 // What a source's files have arranged otherwise than MLX does, and the source cannot undo.
 struct StoredOrder {
   bool splits_gate_and_up = false;  // Even where MLX has them in one matrix.
   bool cycles_key_heads = false;    // As DeltaRule::cycles_keys.
+  bool splits_qkv_and_z = false;    // Of a delta rule, and with the rows in plain order.
+  bool splits_indexer = false;      // Into q_proj and k_proj.
 };
 
 class WeightSource {
@@ -94,6 +103,7 @@ class WeightSource {
   // What these return outlives the source. An Error names the tensor at fault.
   virtual Linear linear(const LinearRequest& request) = 0;
   virtual std::vector<float> vector(const VectorRequest& request) = 0;
+  virtual std::vector<std::int64_t> integers(const IntegerRequest& request) = 0;
 
   // Says that the model has no use for this module, which a file may hold all the same.
   virtual void skip(const std::string& /*module*/) {}

@@ -35,6 +35,14 @@ std::string linear_line(std::string_view role, const Linear& linear) {
   return matrix_line(role, *linear.weight, linear.bias.empty() ? "" : "  with a bias");
 }
 
+std::string linear_lines(const std::vector<NamedWeights>& weights) {
+  std::string text;
+  for (const NamedWeights& named : weights) {
+    text += linear_line(named.role, *named.linear);
+  }
+  return text;
+}
+
 // For each of kStepSizes, what gpu::list_kernels gives; nothing on the host.
 using KernelLists = std::vector<std::vector<std::string>>;
 
@@ -78,11 +86,9 @@ std::string describe(const Block& block, const Branch& branch) {
   std::string text = facts.summary;
   text += block.branches.size() > 1 ? ", beside another branch" : "";
   text += branch.after || block.after ? ", with a norm after it\n" : "\n";
-  for (const NamedWeights& named : facts.weights) {
-    text += linear_line(named.role, *named.linear);
-  }
+  text += linear_lines(weights_of(branch.mix)) + linear_lines(facts.weights);
   const GatedMlp* mlp = mlp_of(branch.operation);
-  if (mlp != nullptr && mlp->gate.weight->format() != mlp->up.weight->format()) {
+  if (mlp != nullptr && mlp->has_gate() && mlp->gate.weight->format() != mlp->up.weight->format()) {
     text += "  gate and up differ in format, so each is a product of its own\n";
   }
   return text;
@@ -205,6 +211,7 @@ int inspect(const ModelOptions& options) {
       "shape", fmt::format("{}, hidden size {}, vocabulary {}, {}",
                            count_text(model.layers(), "layer"), model.hidden_size, model.vocab_size,
                            model.final_norm.bias.empty() ? "RMS norm" : "LayerNorm"));
+  text += model.streams > 1 ? field("streams", std::to_string(model.streams)) : "";
   text +=
       field("weights", fmt::format("{}, of which a token reads {}", size_text(weight_bytes(model)),
                                    size_text(weight_bytes_per_token(model))));
@@ -220,6 +227,7 @@ int inspect(const ModelOptions& options) {
   text += describe_crossovers(setup.policy);
   text += lists.empty() ? "" : "\nkernels are listed with their blocks x the warps of each\n";
   text += "\nembedding and output head\n" + matrix_line("embedding", *model.embedding);
+  text += linear_lines(weights_of(model.final_mix));
   text += model.head.weight == model.embedding ? matrix_line("head", *model.embedding, "  tied")
                                                : linear_line("head", model.head);
   text += kernel_lines(nullptr, setup.policy, lists, model.operations().size());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,29 +22,37 @@ struct ModelSource {
   int context = 0;             // 0 for the model's own.
 };
 
+// With several streams, the first three name the mixes that hold the norms.
 struct NormOptions {
   std::string mixer = "input_layernorm";
   std::string feed_forward = "post_attention_layernorm";
-  std::string last = "model.norm";
+  std::string last = "norm";
   std::string epsilon_key = "rms_norm_eps";
   bool layer_norm = false;
 };
 
 struct TrunkOptions {
-  std::string prefix{};  // Goes before "model." and "lm_head".
+  std::string_view prefix{};  // Goes before `body` and "lm_head".
+  std::string_view body = "model.";
+  std::string_view embedding = "embed_tokens";
+  std::string_view silu_key = "hidden_act";  // A field that may only name SiLU, or nothing.
+  int streams = 1;
   RopeOptions rope{};
   double embedding_scale = 1;
   double residual_scale = 1;
   double logit_scale = 1;
+  double logit_cap = 0;
   bool tied_by_default = false;
   bool head_biased = false;
+  std::span<const std::string> layer_types{};  // In place of the config's list and its count.
   // Last, because GCC 12 destroys a nested aggregate twice if a later initializer throws.
   NormOptions norms{};
 };
 
-enum class HeadNorm : std::uint8_t { none, weighted, weightless };
+enum class HeadNorm : std::uint8_t { none, weighted, weightless, over_all_heads };
 
 struct AttentionOptions {
+  std::string_view module = "self_attn";
   bool biased = false;
   bool output_biased = biased;
   int window = 0;
@@ -55,6 +64,31 @@ struct AttentionOptions {
   bool sinks = false;
   bool rotary = true;
   bool gated = false;  // In q_proj, each head's rows are followed by those of its gate.
+  bool keys_are_values = false;
+  bool normed_values = false;  // Without a gain.
+  bool indexed = false;
+  // For a layer whose heads are not those of the config's top level.
+  const HeadLayout* layout = nullptr;
+  int kv_heads = 0;
+};
+
+// A module's name, and the names of the config's fields for it.
+struct MambaOptions {
+  std::string module = "mamba";
+  std::string_view heads = "mamba_n_heads";
+  std::string_view head_size = "mamba_d_head";
+  std::string_view state_size = "mamba_d_state";
+  std::string_view groups = "mamba_n_groups";
+  int default_groups = 1;
+  std::string_view convolution_width = "mamba_d_conv";
+  std::string_view convolution_bias = "mamba_conv_bias";
+  std::string_view bias = "mamba_proj_bias";
+};
+
+struct DeltaRuleOptions {
+  // in_proj_qkvz and in_proj_ba hold, for each key head in turn, its rows of those projections.
+  bool by_key_head = false;
+  Curve gate_curve = Curve::swish;
 };
 
 // Where a maker keeps the three projections.
@@ -72,12 +106,15 @@ MlpLayout fused_stacks(const std::string& gate_and_up, const std::string& down,
                        bool transposed = false);
 
 struct MlpOptions {
-  std::string module;  // MLX's parent of gate_proj, up_proj and down_proj.
+  std::string module;  // MLX's parent of the projections.
   int width = 0;
   bool biased = false;
   Activation activation = {};
   MlpLayout original = {};
   bool fused = false;  // MLX too has input_linear, with gate and then up, and output_linear.
+  bool gated = true;
+  std::string_view up = "up_proj";
+  std::string_view down = "down_proj";
 };
 
 struct RouterOptions {
@@ -87,11 +124,25 @@ struct RouterOptions {
   std::string selection_bias{};  // A tensor's name, if there is one.
   double jitter = 0;
   double weight_scale = 1;
+  double sum_epsilon = 1e-6;
+  bool stays_float = false;  // As in LinearRequest.
+  std::string_view count_key = "num_experts";
+  std::string_view top_k_key = "num_experts_per_tok";
 };
+
+// The router that GLM and Nemotron have from DeepSeek-V3, without its groups of experts.
+RouterOptions biased_sigmoid_router(const Config& config, const std::string& module);
 
 struct SharedOptions {
   MlpOptions mlp;
   std::string gate{};  // A module's name, if there is one.
+};
+
+struct LatentOptions {
+  std::string in;
+  std::string out;
+  int width = 0;
+  bool biased = false;
 };
 
 // Builds a model layer by layer. Blocks are read for the layer that add_layer will add next.
@@ -110,27 +161,51 @@ class ModelBuilder {
 
   Attention attention(const AttentionOptions& options);
   ShortConvolution short_convolution();
-  Mamba2 mamba2();
-  DeltaRule delta_rule();
+  Mamba2 mamba2(const MambaOptions& options = {});
+  DeltaRule delta_rule(const DeltaRuleOptions& options = {});
+  NgramEmbedding ngram_embedding();
 
   GatedMlp dense_mlp(const MlpOptions& options);
   RoutedExperts routed_experts(const RouterOptions& router, const MlpOptions& experts,
-                               const std::optional<SharedOptions>& shared = std::nullopt);
+                               const std::optional<SharedOptions>& shared = std::nullopt,
+                               const std::optional<LatentOptions>& latent = std::nullopt);
 
-  // Two blocks, each after its norm.
-  void add_layer(Operation mixer, Operation feed_forward);
+  // Of the layer: a norm of the residual streams, a tensor, and an operation after its norm or mix.
+  Norm layer_norm(const std::string& module);
+  std::vector<float> layer_values(const std::string& tensor, int size);
+  Branch branch(const std::string& module, Operation operation);
+
+  // Two blocks, each after its norm; and before them any `first`.
+  void add_layer(Operation mixer, Operation feed_forward,
+                 std::optional<Branch> first = std::nullopt);
+  void add_layer(std::vector<Block> blocks);
+
+  // Ignores so many layers after the model's own, which only draft.
+  void skip_drafting_layers(int count);
 
   // Adds the final norm and the head.
   ModelDescription finish() &&;
 
  private:
+  [[nodiscard]] std::string in_body(std::string_view name) const;
   [[nodiscard]] std::string scope() const;
+  [[nodiscard]] float epsilon() const;
+
+  // `count` times the config's `key`, which must be a size too.
+  [[nodiscard]] int times(int count, std::string_view key) const;
+
   Norm norm(const std::string& module, int size, Role role = Role::norm);
   Norm stream_norm(const std::string& module, Role role = Role::norm);
-  GatedMlp gated_mlp(const MlpOptions& options, int count);
+  Norm mix_norm(const std::string& module, Role role);
+  StreamMix stream_mix(const std::string& module, bool injects);
+  NgramHash ngram_hash(const std::string& module);
+  GatedMlp gated_mlp(const MlpOptions& options, int count, int inputs);
 
   void check_attention_type(const AttentionOptions& options) const;
-  void add_head_norms(Attention& block, const AttentionOptions& options);
+  void add_head_norms(Attention& block, const AttentionOptions& options, const HeadLayout& layout);
+  Norm head_norm(const std::string& module, const HeadLayout& layout, int heads, Role role);
+  Indexer indexer(const std::string& module);
+  void read_delta_inputs(DeltaRule& block, const DeltaRuleOptions& options, int channels);
   Linear mixer_input(const std::string& module, int rows, bool biased);
   Linear mixer_output(const std::string& module, int columns, bool biased);
   Convolution convolution(const std::string& module, int channels, std::string_view width_key,
@@ -144,11 +219,10 @@ class ModelBuilder {
   std::string_view layer_types_key_;
   std::vector<std::string> layer_types_;
   int heads_;
-  int head_size_;
   bool tied_;
-  RopePtr rope_;
-  std::vector<int> head_order_;  // As in Positions.
-  int turned_ = 0;               // Likewise.
+  Positions positions_;
+  HeadLayout layout_;
+  std::optional<HeadLayout> indexer_layout_;
   ModelDescription model_;
 };
 

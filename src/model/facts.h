@@ -10,11 +10,16 @@
 
 namespace moerun {
 
+// A short history is a ring by position, with room for so many more positions than are read. So a
+// step may start that far before the end of the last one, and finds the history as it was.
+constexpr int kMaxRewind = 7;
+
 // What an operation keeps of a sequence.
 struct CacheNeed {
-  int position_values = 0;        // The keys and values of one position, in pages or a ring.
-  int reach = 0;                  // The last positions that it reads; 0 for all.
-  std::int64_t state_floats = 0;  // In the slot, a convolution's included.
+  int position_values = 0;         // The keys and values of one position, in pages or a ring.
+  int reach = 0;                   // The last positions that it reads; 0 for all.
+  std::int64_t state_floats = 0;   // In the slot, short histories included.
+  std::int64_t rewind_floats = 0;  // Those of them that only a rewound step reads.
 };
 
 struct NamedWeights {
@@ -32,6 +37,8 @@ struct OperationFacts {
 // It points into the operation.
 OperationFacts facts_of(const Operation& operation);
 
+std::vector<NamedWeights> weights_of(const std::optional<StreamMix>& mix);
+
 CacheNeed cache_need(const Operation& operation);
 
 // The stack of routed experts, or the dense feed-forward itself; null for a mixer.
@@ -42,7 +49,8 @@ const GatedMlp& main_mlp(const ModelDescription& model);
 
 std::int64_t one_expert_bytes(const GatedMlp& mlp);
 
-// The bytes of all matrices as stored, a tied one counted once.
+// The bytes of all matrices as stored, a tied one counted once. An n-gram table is not loaded, and
+// does not count.
 std::int64_t weight_bytes(const ModelDescription& model);
 
 // The bytes of the matrices that one token's step reads: the chosen experts and all dense ones.

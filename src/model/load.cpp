@@ -23,18 +23,29 @@ struct Family {
 };
 
 constexpr std::array kFamilies = {
+    Family{"gemma4", describe_gemma4},
+    Family{"glm4_moe", describe_glm4_moe},
     Family{"gpt_oss", describe_gpt_oss},
+    Family{"granite", describe_granite},
     Family{"granitemoe", describe_granitemoe},
     Family{"granitemoehybrid", describe_granitemoehybrid, kGraniteLayout},
     Family{"lfm2_moe", describe_lfm2_moe},
     Family{"llama", describe_llama},
     Family{"llama4", describe_llama4},
+    Family{"minimax_m2", describe_minimax_m2},
     Family{"mixtral", describe_mixtral},
+    Family{"nemotron_h", describe_nemotron_h},
     Family{"phimoe", describe_phimoe},
     Family{"qwen2", describe_qwen2},
     Family{"qwen3", describe_qwen3},
-    Family{"qwen3_5_moe", describe_qwen3_5_moe, kQwen35Layout},
+    Family{"qwen3_5", describe_qwen3_5, kHybridQwenLayout},
+    Family{"qwen3_5_moe", describe_qwen3_5_moe, kHybridQwenLayout},
     Family{"qwen3_moe", describe_qwen3_moe},
+    Family{"qwen3_next", describe_qwen3_next, kHybridQwenLayout},
+    Family{"qwen3_vl_moe", describe_qwen3_vl_moe},
+    Family{"qwen4", describe_qwen4, kHybridQwenLayout},
+    Family{"qwen4_exp", describe_qwen4_moe, kHybridQwenLayout},
+    Family{"qwen4_moe", describe_qwen4_moe, kHybridQwenLayout},
 };
 
 const Family& find_family(const Config& config) {

@@ -22,19 +22,36 @@ constexpr std::array<MlxView::Respelling, 5> kRespellings{{
 }};
 
 // The length of the parents that a text model gets from the classes around it when it is saved:
-// any run of "model." and "language_model.".
+// any run of "model.", "language_model." and "backbone.".
 std::size_t wrapping_of(std::string_view name) {
-  constexpr std::string_view kTrunk = "model.";
   std::string_view rest = name;
-  while (rest.starts_with(kTrunk) || rest.starts_with(kMlxText)) {
+  while (rest.starts_with("model.") || rest.starts_with(kMlxText) ||
+         rest.starts_with("backbone.")) {
     rest.remove_prefix(rest.find('.') + 1);
   }
   return name.size() - rest.size();
 }
 
+// Qwen3-VL's maker stores stacks as [experts, inputs, outputs], and transformers saves them the
+// other way. One of a layer's two may be square, but together they tell.
+bool has_transposed_experts(const Tensors& tensors) {
+  constexpr std::string_view kDown = "down_proj";
+  for (const auto& [name, down] : tensors) {
+    if (name.ends_with(".experts.down_proj") && down.shape.size() == 3) {
+      const auto both = tensors.find(name.substr(0, name.size() - kDown.size()) + "gate_up_proj");
+      return both != tensors.end() &&
+             both->second.shape == TensorShape{down.shape[0], down.shape[2], 2 * down.shape[1]};
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
-MlxView::MlxView(FileWeights& files, const MakersLayout& layout) : files_(files), layout_(layout) {
+MlxView::MlxView(FileWeights& files, const MakersLayout& layout)
+    : files_(files),
+      layout_(layout),
+      transposes_experts_(has_transposed_experts(files.tensors().all())) {
   bool has_mlx_convolution = false;
   bool has_original_convolution = false;
   for (const auto& [name, tensor] : files.tensors().all()) {
@@ -68,6 +85,7 @@ Linear MlxView::linear(const LinearRequest& request) {
   if (auto* each = std::get_if<ModulePerExpert>(&stored.fallback)) {
     each->list = stored_name(each->list);
     each->merged.tensor = stored_name(each->merged.tensor);
+    each->merged.transposed = transposes_experts_;
   } else if (auto* stack = std::get_if<FusedStack>(&stored.fallback)) {
     stack->tensor = stored_name(stack->tensor);
   } else if (auto* other = std::get_if<OtherModule>(&stored.fallback)) {
@@ -85,13 +103,17 @@ std::vector<float> MlxView::vector(const VectorRequest& request) {
   VectorRequest stored = request;
   stored.tensor = stored_name(request.tensor);
   const std::string& name = stored.tensor;
-  stored.is_centred = layout_.centred_norms && name.ends_with("norm.weight") &&
+  stored.is_centred = layout_.centred_norms && name.find("norm") != name.npos &&
                       !name.ends_with("linear_attn.norm.weight");
   std::vector<float> values = files_.vector(stored);
   if (stored.is_centred) {
     std::ranges::transform(values, values.begin(), [](float value) { return 1 + value; });
   }
   return values;
+}
+
+std::vector<std::int64_t> MlxView::integers(const IntegerRequest& request) {
+  return files_.integers({stored_name(request.tensor), request.made_up});
 }
 
 void MlxView::skip(const std::string& module) {

@@ -32,6 +32,7 @@ class MlxView final : public WeightSource {
 
   Linear linear(const LinearRequest& request) override;
   std::vector<float> vector(const VectorRequest& request) override;
+  std::vector<std::int64_t> integers(const IntegerRequest& request) override;
   void skip(const std::string& module) override;
 
  private:
@@ -39,6 +40,7 @@ class MlxView final : public WeightSource {
 
   FileWeights& files_;
   MakersLayout layout_;  // Less what these files do not have.
+  bool transposes_experts_;
   // What comes before "layers." and "lm_head" in these files, and before any name.
   std::optional<std::string> trunk_;
   std::optional<std::string> head_;

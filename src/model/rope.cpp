@@ -10,6 +10,7 @@ namespace moerun {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
+constexpr std::string_view kShareKey = "partial_rotary_factor";
 
 // What a kind of scaling reads and changes.
 struct Scaling {
@@ -118,9 +119,34 @@ void scale_longrope(const Scaling& scaling) {
   rope.amplitude = static_cast<float>(scaling.parameters.positive(length + "_mscale"));
 }
 
+// A whole head's frequencies, of which only the first share turn.
+void keep_proportion(std::vector<float>& frequencies, double share) {
+  const auto kept = static_cast<std::int64_t>(share * static_cast<double>(frequencies.size()));
+  std::fill(frequencies.begin() + kept, frequencies.end(), 0.0F);
+}
+
+void scale_proportional(const Scaling& scaling) {
+  const double share = scaling.parameters.positive(kShareKey, 1);
+  if (share > 1) {
+    scaling.parameters.reject(kShareKey, "it must be at most 1");
+  }
+  keep_proportion(scaling.positions.rope.frequencies, share);
+  if (scaling.parameters.has("factor")) {
+    scale_linear(scaling);
+  }
+}
+
+std::string_view type_key(const Config& parameters) {
+  return parameters.has("rope_type") ? "rope_type" : "type";
+}
+
+bool is_proportional(const Config& parameters) {
+  return parameters.get<std::string>(type_key(parameters), "") == "proportional";
+}
+
 void apply_scaling(const Scaling& scaling) {
   const Config& parameters = scaling.parameters;
-  const std::string_view key = parameters.has("rope_type") ? "rope_type" : "type";
+  const std::string_view key = type_key(parameters);
   // A factor without a type is a scaling that we cannot know, not the absence of one.
   const auto type = parameters.has("factor") ? parameters.get<std::string>(key)
                                              : parameters.get<std::string>(key, "default");
@@ -132,8 +158,11 @@ void apply_scaling(const Scaling& scaling) {
     scale_yarn(scaling);
   } else if (type == "longrope") {
     scale_longrope(scaling);
+  } else if (type == "proportional") {
+    scale_proportional(scaling);
   } else if (type != "default") {
-    parameters.reject(key, "only default, linear, llama3, yarn and longrope are supported");
+    parameters.reject(
+        key, "only default, linear, llama3, yarn, longrope and proportional are supported");
   }
 }
 
@@ -146,16 +175,15 @@ double read_theta(const Config& config, double fallback) {
 }
 
 int read_turned(const Config& config, int head_size, const RopeOptions& options, int fallback) {
-  constexpr std::string_view kKey = "partial_rotary_factor";
-  if (options.default_share == 1) {
-    config.allow_only(kKey, 1.0);
+  if (!options.default_share) {
+    config.allow_only(kShareKey, 1.0);
   }
-  if (!config.has(kKey)) {
+  if (!config.has(kShareKey)) {
     return fallback;
   }
-  const double turned = head_size * config.positive(kKey);
+  const double turned = head_size * config.positive(kShareKey);
   if (turned < 2 || turned > head_size) {
-    config.reject(kKey, fmt::format("from 2 to {} elements of a head must turn", head_size));
+    config.reject(kShareKey, fmt::format("from 2 to {} elements of a head must turn", head_size));
   }
   return static_cast<int>(turned) / 2 * 2;
 }
@@ -182,15 +210,20 @@ Positions read_positions(const Config& config, int head_size, const RopeOptions&
   config.allow_only("rope_interleaved", false);
   config.allow_only("rope_traditional", false);
   double theta = read_theta(config, options.default_theta);
-  const int usually_turned = static_cast<int>(head_size * options.default_share) / 2 * 2;
+  const int usually_turned =
+      static_cast<int>(head_size * options.default_share.value_or(1)) / 2 * 2;
   int turned = read_turned(config, head_size, options, usually_turned);
   // With both sections, the old one is what somebody added by hand, and it wins.
   std::optional<Config> parameters;
   for (const std::string_view key : {"rope_parameters", "rope_scaling"}) {
     if (config.has(key) && !config.section(key).empty()) {
       parameters = config.section(key);
+      if (!options.layer_type.empty()) {
+        parameters = parameters->section(options.layer_type);
+      }
       theta = read_theta(*parameters, theta);
-      turned = read_turned(*parameters, head_size, options, turned);
+      turned = is_proportional(*parameters) ? head_size
+                                            : read_turned(*parameters, head_size, options, turned);
       if (parameters->has("full_attention") || parameters->has("sliding_attention")) {
         config.reject(key, "RoPE that differs by layer is not supported");
       }
@@ -199,16 +232,24 @@ Positions read_positions(const Config& config, int head_size, const RopeOptions&
   Positions positions;
   positions.rope.frequencies = plain_frequencies(turned, static_cast<float>(theta));
   positions.max_context = config.size("max_position_embeddings");
-  positions.turned = turned;
-  positions.head_order = head_order(head_size, turned, options.adjacent_pairs);
+  positions.adjacent_pairs = options.adjacent_pairs;
   if (parameters) {
     constexpr std::string_view kTrained = "original_max_position_embeddings";
     const int trained = config.size(kTrained, parameters->size(kTrained, positions.max_context));
     const int length = context > 0 ? context : positions.max_context;
     apply_scaling({*parameters, theta, trained, length, positions});
+  } else if (options.default_proportion > 0) {
+    keep_proportion(positions.rope.frequencies, options.default_proportion);
   }
-  positions.rope.frequencies.resize(head_size / 2);
   return positions;
+}
+
+HeadLayout head_layout(const Positions& positions, int head_size) {
+  Rope rope = positions.rope;
+  const int turned = 2 * static_cast<int>(rope.frequencies.size());
+  rope.frequencies.resize(head_size / 2);
+  return {std::make_shared<Rope>(std::move(rope)),
+          head_order(head_size, turned, positions.adjacent_pairs), turned};
 }
 
 }  // namespace moerun

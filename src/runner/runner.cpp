@@ -43,9 +43,6 @@ Runner Runner::open(const ModelOptions& options, const std::optional<std::string
 }
 
 void Runner::load(const Demand& demand) {
-  if (!setup_.device.why_no_gpu.empty()) {
-    setup_.tell("using the CPU: " + setup_.device.why_no_gpu);
-  }
   auto [capacity, backend] = setup_.load(demand);
   auto engine = std::make_unique<Engine>(*backend, setup_.device.kind, capacity, setup_.model,
                                          std::max(demand.parallel, 1));

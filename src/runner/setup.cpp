@@ -88,6 +88,10 @@ Setup::Setup(const ModelOptions& given, Teller teller, Purpose purpose)
       policy(policy_for(device)),
       checkpoint(locate(given, device)),
       model(describe(given.context.value_or(0))) {
+  if (given.device == "auto" && is_gpu(device.kind)) {
+    device = device_that_runs(model, device);
+    policy = policy_for(device);
+  }
   if (given.context > model.max_context) {
     tell(fmt::format("warning: {} was made for a context of {} tokens, not {}", model.name,
                      model.max_context, *given.context));
@@ -123,6 +127,9 @@ Capacity Setup::plan(Demand demand) {
 }
 
 LoadedModel Setup::load(const Demand& demand) {
+  if (!device.why_no_gpu.empty()) {
+    tell("using the CPU: " + device.why_no_gpu);
+  }
   constexpr int kAttempts = 3;
   for (int attempt = 1;; ++attempt) {
     refresh_memory(device);  // A download may have taken an hour.

@@ -10,6 +10,7 @@
 #include "base/files.h"
 #include "base/scratch_folder.h"
 #include "bench/tuner.h"
+#include "checkpoint/config.h"
 #include "model/load.h"
 
 namespace moerun {
@@ -38,11 +39,11 @@ int expect_fast_paths(const ModelDescription& model, const Format& format) {
   int checked = 0;
   for (const Operation* operation : model.operations()) {
     const auto* routed = std::get_if<RoutedExperts>(operation);
-    if (routed == nullptr || !format.fits(model.hidden_size) ||
+    if (routed == nullptr || !format.fits(routed->experts.up.weight->columns()) ||
         !format.fits(routed->experts.width())) {
       continue;
     }
-    EXPECT_EQ(routed->experts.gate.weight->format(), format);
+    EXPECT_EQ(routed->experts.up.weight->format(), format);
     EXPECT_EQ(routed->experts.down.weight->format(), format);
     for (const DeviceKind kind : {DeviceKind::cpu, DeviceKind::cuda}) {
       const int width = routed->experts.width();
@@ -63,7 +64,8 @@ TEST(Defaults, EveryConfigInEveryFormatFusesOneTokenAndGroupsAPrompt) {
       SCOPED_TRACE(config.string() + " in " + format_name(format));
       checked += expect_fast_paths(load_synthetic(config, 0, format), format);
     }
-    EXPECT_EQ(checked > 0, read_file(config).find("experts") != std::string::npos) << config;
+    const Config text = Config(config).text();
+    EXPECT_EQ(checked > 0, text.has("num_experts_per_tok") || text.has("top_k_experts")) << config;
   }
 }
 

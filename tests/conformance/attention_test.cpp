@@ -29,6 +29,10 @@ struct Case {
   std::optional<Format> gate{};
   bool layer_norm = false;
   CacheType cache_type = CacheType::bf16;
+  bool norms_span_heads = false;
+  bool keys_are_values = false;
+  bool normed_values = false;
+  int still_pairs = 0;  // The last so many do not turn.
   Schedule schedule = alone();
   int first_checked = 0;  // The position before which no logits are asked for.
 };
@@ -41,6 +45,7 @@ ModelDescription model_of(const Case& test) {
   for (int pair = 0; pair < test.head_size / 2; ++pair) {
     rope.frequencies.push_back(std::pow(1e4F, -2.0F * pair / test.head_size));
   }
+  std::fill_n(rope.frequencies.rbegin(), test.still_pairs, 0);
   Attention& attention = std::get<Attention>(mixer_branch(model).operation);
   attention.heads = test.heads;
   attention.kv_heads = test.kv_heads;
@@ -56,13 +61,17 @@ ModelDescription model_of(const Case& test) {
                     (rope.amplitude * rope.amplitude * hottest);
   attention.query = random_linear({1, query_size, test.hidden}, test.query, test.biased, 21);
   attention.key = random_linear(key_shape, test.key, test.biased, 22);
-  attention.value = random_linear(key_shape, test.value, test.biased, 23);
+  attention.value =
+      test.keys_are_values ? Linear{} : random_linear(key_shape, test.value, test.biased, 23);
   attention.output = random_linear({1, test.hidden, query_size}, test.output, test.biased, 24);
   if (test.normed) {
-    attention.query_norm = random_norm(test.head_size, 25);
-    attention.key_norm = random_norm(test.head_size, 26);
+    attention.query_norm = random_norm(test.norms_span_heads ? query_size : test.head_size, 25);
+    attention.key_norm = random_norm(test.norms_span_heads ? key_shape.rows : test.head_size, 26);
     attention.query_norm->epsilon = 0.25F;
     attention.key_norm->epsilon = 0.125F;
+  }
+  if (test.normed_values) {
+    attention.value_norm = Norm{random_norm(test.head_size, 31).gain, 0.5F};
   }
   for (int head = 0; test.sinks && head < test.heads; ++head) {
     attention.sinks.push_back(4 * random_unit(27, head));
@@ -85,7 +94,9 @@ Subject subject_of(const Conformance& target, const Case& test) {
         << test.window << ", segment " << test.segment << ", temperature " << test.temperature
         << ", q " << describe(test.query) << ", k " << describe(test.key)
         << (test.normed ? ", normed" : "") << (test.sinks ? ", sinks" : "")
-        << (test.rotary ? "" : ", not rotary");
+        << (test.rotary ? "" : ", not rotary") << (test.norms_span_heads ? ", over all heads" : "")
+        << (test.keys_are_values ? ", keys as values" : "")
+        << (test.normed_values ? ", normed values" : "");
   // A score's error is the relative error of its probability. Queries, keys, values and
   // probabilities may each be rounded to 16 bits.
   std::vector<Product> products{
@@ -140,6 +151,47 @@ TEST_P(Conformance, AttentionWithNormsSinksAndBiases) {
     check(*this, {.heads = 6, .head_size = head_size, .normed = true});
     check(*this, {.heads = 6, .head_size = head_size, .biased = true, .sinks = true});
   }
+}
+
+TEST_P(Conformance, AttentionWhosePairsDoNotAllTurn) {
+  check(*this, {.heads = 6, .head_size = 128, .still_pairs = 40});
+}
+
+TEST_P(Conformance, AttentionWithNormsOverAllHeads) {
+  check(*this, {.heads = 12,
+                .head_size = 128,
+                .normed = true,
+                .norms_span_heads = true,
+                .schedule = mixed()});
+  check(*this, {.heads = 3, .kv_heads = 1, .query = kQ4, .normed = true, .norms_span_heads = true});
+}
+
+TEST_P(Conformance, AttentionWithNormedValues) {
+  check(*this, {.heads = 6,
+                .kv_heads = 3,
+                .head_size = 256,
+                .window = 40,
+                .normed = true,
+                .normed_values = true,
+                .schedule = mixed()});
+}
+
+TEST_P(Conformance, AttentionWhoseKeysServeAsValues) {
+  check(*this, {.heads = 6, .normed = true, .gate = kQ8, .keys_are_values = true});
+  check(*this, {.heads = 6, .normed = true, .keys_are_values = true, .normed_values = true});
+}
+
+TEST_P(Conformance, AttentionWithHeadsOf512) {
+  check(*this, {.heads = 6, .head_size = 512, .schedule = mixed()});
+  check(*this, {.heads = 16,
+                .head_size = 512,
+                .query = kQ4,
+                .normed = true,
+                .keys_are_values = true,
+                .normed_values = true,
+                .still_pairs = 192,
+                .schedule = then_one_by_one({{{0, 600}}, {{0, 2}}}, 2),
+                .first_checked = 600});
 }
 
 TEST_P(Conformance, AttentionInEveryFormat) {
@@ -258,11 +310,15 @@ TEST_P(Conformance, AttentionAtThousandsOfPositions) {
 
 // Runs of every length on a long prefix, whose positions are split beside those of short ones.
 TEST_P(Conformance, AttentionOfShortRunsOnALongPrefix) {
-  const Schedule schedule{{{0, 900}},       {{1, 3}, {0, 4}}, {{0, 1}, {1, 1}, {2, 1}},
+  const Schedule schedule{{{0, 900}},        {{1, 3}, {0, 4}}, {{0, 1}, {1, 1}, {2, 1}},
                           {{0, 40}, {1, 1}}, {{0, 2, 5}},      {{0, 1}, {1, 20}}};
   for (const auto& [head_size, heads] : {std::pair(64, 8), {128, 5}, {256, 4}}) {
-    check(*this, {.heads = heads, .kv_heads = 1, .head_size = head_size, .sinks = true,
-                  .gate = kBf16, .schedule = schedule});
+    check(*this, {.heads = heads,
+                  .kv_heads = 1,
+                  .head_size = head_size,
+                  .sinks = true,
+                  .gate = kBf16,
+                  .schedule = schedule});
   }
   check(*this, {.heads = 1, .kv_heads = 1, .window = 600, .schedule = schedule});
   check(*this, {.heads = 1, .kv_heads = 1, .segment = 930, .schedule = schedule});
@@ -278,7 +334,11 @@ TEST_P(Conformance, AttentionWithAQuantizedCache) {
   const Schedule deep = then_one_by_one({{{0, 600}}, {{0, 3}}}, 2);
   for (const int size : {64, 128, 256}) {
     check(*this, {.heads = 6, .head_size = size, .cache_type = kType});
-    check(*this, {.kv_heads = 1, .head_size = size, .cache_type = kType, .schedule = deep, .first_checked = 600});
+    check(*this, {.kv_heads = 1,
+                  .head_size = size,
+                  .cache_type = kType,
+                  .schedule = deep,
+                  .first_checked = 600});
   }
   check(*this, {.window = 70, .cache_type = kType, .schedule = round_a_ring()});
   check_after_nans(*this, subject_of(*this, {.heads = 4, .cache_type = kType}), alone());

@@ -1,6 +1,8 @@
-// Lists of blocks: their branches and norms, and their split over stages.
+// Lists of blocks: their branches, norms and streams, and the rarer kinds of feed-forward.
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <tuple>
 
 #include "conformance/harness.h"
 #include "conformance/schedule.h"
@@ -49,7 +51,7 @@ Branch branch_of(Operation operation, std::uint64_t seed, bool has_norm_after = 
 }
 
 // `products` is the most that lie one after another.
-Subject subject_of(const Conformance& target, const char* label, std::vector<Block> blocks,
+Subject subject_of(const Conformance& target, const std::string& label, std::vector<Block> blocks,
                    int products) {
   ModelDescription model = silent_model(kHidden, std::max(kScheduleVocab, kHidden + 1));
   model.embedding_scale = 1;
@@ -97,7 +99,8 @@ ModelDescription routed_model(const Conformance& target) {
     const int layer = static_cast<int>(blocks.size()) / 2;
     const int seed = 100 * layer;
     RoutedExperts experts{random_linear({1, kRoutedExperts, kHidden}, kQ8, false, seed),
-                          RouterRule::softmax_of_all, 3, mlp_with(kRoutedExperts, kQ4, up, seed + 1)};
+                          RouterRule::softmax_of_all, 3,
+                          mlp_with(kRoutedExperts, kQ4, up, seed + 1)};
     if (layer >= 2) {
       const Format& shared = layer == 2 ? kQ4 : kQ8;
       experts.shared = SharedExpert{mlp_with(1, shared, shared, seed + 10)};
@@ -111,12 +114,13 @@ ModelDescription routed_model(const Conformance& target) {
 // A prompt that streams the experts, one that fetches them, decode, and ragged steps.
 Schedule offloading_steps() {
   Schedule schedule = then_one_by_one({{{0, 140}}, {{1, 20}}}, 5);
-  schedule.insert(schedule.end(), {{{0, 1}, {1, 1}}, {{0, 1}, {1, 3}}, {{1, 129}, {0, 1}}, {{1, 1}}});
+  schedule.insert(schedule.end(),
+                  {{{0, 1}, {1, 1}}, {{0, 1}, {1, 3}}, {{1, 129}, {0, 1}}, {{1, 1}}});
   return schedule;
 }
 
-void check_stages(const Conformance& target, const ModelDescription& model, const Schedule& schedule,
-                  const std::vector<std::vector<StagePlan>>& placements) {
+void check_stages(const Conformance& target, const ModelDescription& model,
+                  const Schedule& schedule, const std::vector<std::vector<StagePlan>>& placements) {
   Capacity capacity = capacity_for(schedule);
   const std::vector<float> resident = logits_of(*target.load(model, capacity), model, schedule);
   for (std::size_t index = 0; index < placements.size(); ++index) {
@@ -153,6 +157,178 @@ TEST_P(Conformance, StagesGiveTheSameBits) {
   check_stages(*this, routed_model(*this), offloading_steps(),
                {{{{0, 4}}, {{4, 8}}}, {{{0, 1}}, {{1, 5}, 2}, {{5, 8}, 4}}});
   check_stages(*this, general_blocks(*this).model, steps(), {{{{0, 2}}, {{2, 4}}}});
+}
+
+Subject subject_of(const Conformance& target, const std::string& label, Operation operation,
+                   int products) {
+  return subject_of(target, label, {{0, {branch_of(std::move(operation), 10)}, 0.9F}}, products);
+}
+
+// A bias makes three of the seven experts win for every token, which no rounding changes.
+RoutedExperts chosen_experts(int inputs, int width, const Format& format) {
+  RoutedExperts block{random_linear({1, 7, kHidden}, kQ8, false, 1),
+                      RouterRule::softmax_of_chosen,
+                      3,
+                      {random_linear({7, width, inputs}, format, false, 2),
+                       random_linear({7, width, inputs}, format, false, 3),
+                       random_linear({7, inputs, width}, format, false, 4),
+                       {}}};
+  block.router.bias = {-12, 0, -12, -12, 0, -12, 0};
+  return block;
+}
+
+void set_activation(GatedMlp& mlp, Curve curve, bool has_gate) {
+  mlp.activation.curve = curve;
+  mlp.gate = has_gate ? mlp.gate : Linear{};
+}
+
+TEST_P(Conformance, EachCurveWithAndWithoutAGate) {
+  for (const auto& [curve, has_gate] : {std::pair(Curve::gelu, true),
+                                        {Curve::relu_squared, false},
+                                        {Curve::relu_squared, true},
+                                        {Curve::swish, false}}) {
+    const std::string label = std::to_string(static_cast<int>(curve)) + (has_gate ? " gated" : "");
+    RoutedExperts routed = chosen_experts(kHidden, 192, kQ4);
+    routed.shared = SharedExpert{mlp_with(1, kQ4, kQ4, 5)};
+    set_activation(routed.experts, curve, has_gate);
+    set_activation(routed.shared->mlp, curve, has_gate);
+    check_schedule(*this, subject_of(*this, label + " dense", routed.shared->mlp, 6), steps());
+    check_schedule(*this, subject_of(*this, label, routed, 6), steps());
+  }
+}
+
+// GELU differs from a sharpened SiLU by 2% at most, which only exact products can show.
+TEST_P(Conformance, GeluIsExact) {
+  const Linear same{selector_matrix({1, kHidden, kHidden}, kBf16), {}};
+  Subject subject =
+      subject_of(*this, "gelu", GatedMlp{same, same, same, {.curve = Curve::gelu}}, 0);
+  subject.limit = error_limit({{kBf16}, {kBf16}, {kBf16}});
+  check_schedule(*this, subject, steps());
+}
+
+TEST_P(Conformance, ARouterWithItsOwnNormAndAScaleForEachExpert) {
+  RoutedExperts block = chosen_experts(kHidden, 64, kQ4);
+  block.router_norm = Norm{random_values(kHidden, 1, 6), 0.5F};
+  block.expert_scales = {9, 0.5F, 9, 9, -1.5F, 9, 2};
+  block.shared =
+      SharedExpert{mlp_with(1, kQ4, kQ4, 7), random_linear({1, 1, kHidden}, kQ8, false, 11)};
+  check_schedule(*this, subject_of(*this, "own norm", block, 5), steps());
+}
+
+TEST_P(Conformance, ARouterWithItsOwnEpsilon) {
+  RoutedExperts block = chosen_experts(kHidden, 64, kQ4);
+  block.rule = RouterRule::sigmoid_of_chosen;
+  block.sum_epsilon = 1e-20F;
+  for (float& bias : block.router.bias) {
+    bias -= 17;  // The sigmoids are then far below the usual epsilon.
+  }
+  check_schedule(*this, subject_of(*this, "epsilon", block, 4), steps());
+}
+
+TEST_P(Conformance, LatentExperts) {
+  for (const auto& [latent, format] : {std::pair(64, kQ4), {320, kQ8}, {72, kBf16}}) {
+    RoutedExperts block = chosen_experts(latent, 192, format);
+    block.latent = Latent{random_linear({1, latent, kHidden}, kQ8, true, 5),
+                          random_linear({1, kHidden, latent}, format, true, 6)};
+    block.weight_scale = 2.5F;
+    if (latent != 320) {
+      block.shared = SharedExpert{mlp_with(1, kQ4, kQ4, 7)};
+    }
+    check_schedule(*this, subject_of(*this, std::to_string(latent), block, 8), steps());
+  }
+}
+
+TEST_P(Conformance, CappedLogits) {
+  Subject subject = subject_of(*this, "capped", mlp_with(1, kQ4, kQ4, 1), 3);
+  subject.model.logit_cap = 1.5F;
+  check_schedule(*this, subject, steps());
+}
+
+Norm stream_norm(int streams, float gain, std::uint64_t seed) {
+  Norm norm = random_norm(streams * kHidden, seed);
+  norm.groups = streams;
+  std::ranges::transform(norm.gain, norm.gain.begin(), [gain](float own) { return gain * own; });
+  return norm;
+}
+
+StreamMix mix_of(int streams, int rank, const Format& format, std::uint64_t seed) {
+  return {random_linear({1, rank, streams * kHidden}, kQ8, false, seed),
+          random_linear({1, streams * kHidden, rank}, format, false, seed + 1),
+          random_linear({1, streams, streams * kHidden}, format, false, seed + 2)};
+}
+
+// The first stream's keys match its queries, and the next one's oppose them: the gate's square root
+// would magnify any error near a match of zero.
+NgramEmbedding ngrams_of(int streams, int row_size, const Format& format) {
+  NgramEmbedding block;
+  block.hash = {{0x2f3a9c51d7e3b, 0x1b7e151628aed, 0x3243f6a8885a3},
+                {{2, 0, 101}, {2, 101, 103}, {3, 204, 107}, {3, 311, 109}},
+                kScheduleVocab - 3};
+  block.table = synthetic_matrix("table", {1, 420, row_size}, format, {1, 1});
+  block.key = random_linear({1, streams * kHidden, 4 * row_size}, kQ8, true, 2);
+  for (int row = 0; row < streams * kHidden; ++row) {
+    block.key.bias[row] = row / kHidden % 2 == 0 ? 1 : -1;
+  }
+  block.value = random_linear({1, kHidden, 4 * row_size}, kQ4, false, 3);
+  block.key_norm = stream_norm(streams, 3.0F / kHidden, 4);
+  block.convolution_norm = stream_norm(streams, 1, 5);
+  block.convolution = {4, random_values(streams * kHidden * 4, 0.5F, 6), {}, 3};
+  return block;
+}
+
+Subject with_streams(const Conformance& target, int streams, int rank, const Format& format,
+                     std::vector<Operation> operations) {
+  std::vector<Block> blocks;
+  for (Operation& operation : operations) {
+    const std::uint64_t seed = 100 + 10 * blocks.size();
+    const bool is_mixed = !std::holds_alternative<NgramEmbedding>(operation);
+    const float gain = is_mixed ? 2.0F / static_cast<float>(streams) : 1;
+    blocks.push_back({0, {{stream_norm(streams, gain, seed), std::move(operation)}}, 0.8F});
+    if (is_mixed) {
+      blocks.back().branches[0].mix = mix_of(streams, rank, format, seed + 1);
+    }
+  }
+  const int products = 3 * static_cast<int>(blocks.size()) + 2;
+  Subject subject = subject_of(target, std::to_string(streams) + " streams", blocks, products);
+  ModelDescription& model = subject.model;
+  std::vector<float> embedding = random_values(model.vocab_size * kHidden, 1, 1);
+  std::ranges::transform(embedding, embedding.begin(), [](float value) { return value + 1; });
+  model.embedding = embedding_table(embedding, kHidden);
+  model.streams = streams;
+  model.final_norm = stream_norm(streams, 1, 7);
+  model.final_mix = mix_of(streams, rank, format, 8);
+  model.final_mix->inject = {};
+  return subject;
+}
+
+TEST_P(Conformance, SeveralStreams) {
+  for (const auto& [streams, rank, format] :
+       {std::tuple(4, 320, kQ4), {2, 64, kQ8}, {3, 40, kBf16}}) {
+    const std::vector<Operation> operations{attention_with(64, 100, 1), experts_with(kQ4, kQ4, 20),
+                                            mlp_with(1, kQ4, kQ4, 30)};
+    check_schedule(*this, with_streams(*this, streams, rank, format, operations), steps());
+  }
+}
+
+Subject with_ngrams(const Conformance& target, int streams, int row_size, const Format& format) {
+  return with_streams(target, streams, 64, kQ8,
+                      {mlp_with(1, kQ4, kQ4, 30), ngrams_of(streams, row_size, format)});
+}
+
+TEST_P(Conformance, NgramEmbeddings) {
+  // The separator is the token that ends a step of sequence 0.
+  Subject cut = with_ngrams(*this, 4, 160, Format::affine(4, 32));
+  std::get<NgramEmbedding>(cut.model.blocks[1].branches[0].operation).hash.separator =
+      random_tokens(65, kScheduleVocab - 1, 0).back();
+  check_schedule(*this, cut, mixed());
+  check_schedule(*this, with_ngrams(*this, 3, 48, kBf16), alone());
+}
+
+TEST_P(Conformance, NgramEmbeddingsRepeatAndAreRestored) {
+  const Subject subject = with_ngrams(*this, 4, 32, Format::centred(8));
+  check_repeats(*this, subject.model, mixed());
+  check_snapshots(*this, subject.model);
+  check_rewinds(*this, subject);
 }
 
 }  // namespace

@@ -31,6 +31,9 @@ struct Case {
   // The tokens over which a state fades to 1 / e, from the first head to the last.
   float shortest_memory = 2;
   float longest_memory = 200;
+  int norm_groups = 1;              // Of Mamba-2.
+  Curve gate_curve = Curve::swish;  // Of the delta rule.
+  int dilation = 1;
 
   [[nodiscard]] int width() const { return heads * head_size; }
   [[nodiscard]] int key_width() const { return key_heads * state_size; }
@@ -39,7 +42,7 @@ struct Case {
 Convolution convolution_of(const Case& test, int channels) {
   const float deviation = 1 / std::sqrt(static_cast<float>(test.taps));
   return {test.taps, random_values(channels * test.taps, deviation, 41),
-          random_values(test.biased_convolution ? channels : 0, 0.3F, 42)};
+          random_values(test.biased_convolution ? channels : 0, 0.3F, 42), test.dilation};
 }
 
 // Mamba-2's step also scales what a token adds, so it shrinks as the memory grows and leaves no
@@ -79,7 +82,7 @@ Operation mixer_of(const Case& test) {
                   .convolution = convolution_of(test, channels),
                   .decay = decay_of(test),
                   .skip = random_norm(test.heads, 46).gain,
-                  .norm = {random_norm(width, 47).gain, 0.2F},
+                  .norm = {random_norm(width, 47).gain, 0.2F, {}, test.norm_groups},
                   .output = output};
   }
   const float epsilon = 0.5F / static_cast<float>(test.state_size * test.state_size);
@@ -95,7 +98,8 @@ Operation mixer_of(const Case& test) {
                    .decay = decay_of(test),
                    .norm = {random_norm(test.head_size, 47).gain, epsilon},
                    .output = output,
-                   .cycles_keys = test.cycles_keys};
+                   .cycles_keys = test.cycles_keys,
+                   .gate_curve = test.gate_curve};
 }
 
 // A gated value is a product of normal numbers, whose fourth moment is about 27 times the square of
@@ -127,7 +131,8 @@ Subject subject_of(const Conformance& target, const Case& test) {
         << test.taps << (test.biased_convolution ? " biased taps, " : " taps, ")
         << describe(test.input) << ", output " << describe(test.output) << ", gates "
         << describe(test.gates) << (test.biased ? ", biased" : "") << ", memory "
-        << test.shortest_memory << " to " << test.longest_memory;
+        << test.shortest_memory << " to " << test.longest_memory << ", " << test.norm_groups
+        << " norms";
   ModelDescription model = silent_model(test.hidden, std::max(kScheduleVocab, test.hidden + 1));
   // A head's result nearly vanishes when a query misses its few keys, but its error does not. The
   // embedding, at a third of a typical result, keeps such a row from being judged against nothing.
@@ -154,6 +159,29 @@ TEST_P(Conformance, RecurrentMixersForgetWrongDrafts) {
   }
   check(*this, {.kind = Kind::delta_rule, .heads = 2, .head_size = 128, .key_heads = 1},
         with_drafts());
+}
+
+TEST_P(Conformance, Mamba2WithANormForEachGroup) {
+  check(*this, {.kind = Kind::mamba2, .heads = 6, .key_heads = 3, .norm_groups = 3}, mixed());
+  check(*this, {.kind = Kind::mamba2, .heads = 64, .key_heads = 8, .input = kQ4, .norm_groups = 8},
+        brief());
+}
+
+TEST_P(Conformance, DeltaRuleWithASigmoidGate) {
+  check(*this,
+        {.kind = Kind::delta_rule, .heads = 6, .head_size = 96, .gate_curve = Curve::sigmoid},
+        mixed());
+}
+
+TEST_P(Conformance, ADilatedConvolution) {
+  check(*this, {.heads = 3, .dilation = 3}, mixed());
+}
+
+TEST_P(Conformance, AShortConvolutionCanBeRewound) {
+  if (on_gpu()) {
+    GTEST_SKIP() << "the GPU keeps no more of a convolution's inputs than it reads";
+  }
+  check_rewinds(*this, subject_of(*this, {}));
 }
 
 TEST_P(Conformance, RecurrentMixersOfEveryShape) {

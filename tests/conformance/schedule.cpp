@@ -5,6 +5,8 @@
 #include <deque>
 #include <limits>
 
+#include "model/facts.h"
+
 namespace moerun::conformance {
 namespace {
 
@@ -135,12 +137,18 @@ std::map<int, Sequence> run_schedule(Backend& backend, const ModelDescription& m
 
 void check_schedule(const Conformance& target, const Subject& subject, const Schedule& schedule,
                     Unseen unseen) {
+  if (target.skips(subject.model)) {
+    return;
+  }
   Capacity capacity = capacity_for(schedule);
   capacity.cache_type = subject.cache_type;
   check_on(*target.load(subject.model, capacity), subject, schedule, unseen);
 }
 
 void check_after_nans(const Conformance& target, Subject subject, const Schedule& schedule) {
+  if (target.skips(subject.model)) {
+    return;
+  }
   ModelDescription& model = subject.model;
   std::vector<float> embedding = random_values(model.vocab_size * model.hidden_size, 1, 1);
   embedding.back() = std::numeric_limits<float>::quiet_NaN();
@@ -173,6 +181,9 @@ std::vector<float> logits_of(Backend& backend, const ModelDescription& model,
 
 void check_repeats(const Conformance& target, const ModelDescription& model,
                    const Schedule& schedule) {
+  if (target.skips(model)) {
+    return;
+  }
   const auto logits_on = [&](Backend& backend) { return logits_of(backend, model, schedule); };
   const Capacity capacity = capacity_for(schedule);
   const auto backend = target.load(model, capacity, 1);
@@ -181,7 +192,35 @@ void check_repeats(const Conformance& target, const ModelDescription& model,
   EXPECT_TRUE(rows_agree(logits_on(*target.load(model, capacity, 3)), first, model.vocab_size, 0));
 }
 
+void check_rewinds(const Conformance& target, const Subject& subject) {
+  const ModelDescription& model = subject.model;
+  if (target.skips(model)) {
+    return;
+  }
+  constexpr int kTokens = 80;
+  const std::vector<TokenId> tokens = random_tokens(kTokens, kScheduleVocab, 1);
+  const Capacity capacity = capacity_for(kTokens + kMaxRewind);
+  const std::vector<int> pages = first_numbers(capacity.pages);
+  const auto backend = target.load(model, capacity);
+  std::vector<float> logits;
+  for (int position = 0, step = 0; position < kTokens; ++step) {
+    const int kept = std::min(step == 0 ? 30 : 1 + step % 3, kTokens - position);
+    std::vector<TokenId> fed =
+        random_tokens(kept + kMaxRewind - step % 2 * 4, kScheduleVocab, ~step);
+    std::copy_n(&tokens[position], kept, fed.begin());
+    const StepSequence sequence{0, position, fed, pages, StepOutput::logits};
+    const StepResult result = run_step(*backend, {&sequence, 1});
+    append(logits, std::span(result.logits).first(kept * model.vocab_size));
+    position += kept;
+  }
+  EXPECT_TRUE(rows_agree(logits, reference_logits(subject.label + ", rewound", model, tokens),
+                         model.vocab_size, subject.limit));
+}
+
 void check_snapshots(const Conformance& target, const ModelDescription& model) {
+  if (target.skips(model)) {
+    return;
+  }
   constexpr int kStep = 51;
   constexpr int kFork = 2 * kStep;
   constexpr int kDetourEnd = 7 * kStep;  // Far enough to overwrite a whole ring.

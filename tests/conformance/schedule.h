@@ -72,6 +72,9 @@ std::vector<float> logits_of(Backend& backend, const ModelDescription& model,
 void check_repeats(const Conformance& target, const ModelDescription& model,
                    const Schedule& schedule);
 
+// Each step ends in up to kMaxRewind wrong tokens, and the next starts where they did.
+void check_rewinds(const Conformance& target, const Subject& subject);
+
 // A sequence goes on from a snapshot with the same bits as if it had never gone another way. The
 // model's windows must be of at most 64 positions, so that they get rings.
 void check_snapshots(const Conformance& target, const ModelDescription& model);

@@ -1,4 +1,7 @@
-"""Four synthetic layers of every config, at their real sizes, on the GPU against the reference."""
+"""Four synthetic layers of every config, at their real sizes, on the GPU against the reference.
+
+A config gets more where its first four lack one of its kinds of attention.
+"""
 
 import json
 import os
@@ -51,13 +54,19 @@ def reference_tokens(config):
     return SHORT if fields.get("text_config", fields)["hidden_size"] > 2048 else LONG
 
 
+def model_flags(config):
+    layers = {"gemma-4": 6, "nemotron-3-nano": 6, "nemotron-3-super": 8}
+    count = next((n for start, n in layers.items() if config.name.startswith(start)), 4)
+    return ["--synthetic", config, "--layers", str(count)]
+
+
 def trace(moerun, config, folder, device, run):
     stem = folder / "-".join(map(str, [device, *run]))
     ids, logits = stem.with_suffix(".txt"), stem.with_suffix(".npy")
     ids.write_text(
         " ".join(map(str, np.random.default_rng(0).integers(0, 256, LONG)[: run.tokens]))
     )
-    command = [moerun, "trace", "--synthetic", config, "--layers", "4", "--device", device]
+    command = [moerun, "trace", *model_flags(config), "--device", device]
     command += ["--ids", ids, "--width", str(run.width), "--logits", logits]
     variables = {"MOERUN_KERNEL_TIER": run.tier, "MOERUN_FUSED_MOE": run.fused}
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | variables)
@@ -68,6 +77,10 @@ def trace(moerun, config, folder, device, run):
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
 def test_logits_match_the_reference(moerun, runs_at_once, config, tmp_path, capsys):
+    plan = [moerun, "inspect", *model_flags(config), "--device", "cuda"]
+    refusal = subprocess.run(plan, capture_output=True, text=True).stderr
+    if "the GPU does not run" in refusal:
+        pytest.skip(refusal.strip())
     tokens = reference_tokens(config)
     with ThreadPoolExecutor(runs_at_once) as pool:
         results = pool.map(lambda run: trace(moerun, config, tmp_path, "cuda", run), RUNS)

@@ -5,4 +5,4 @@ moerun_test(engine_test
 set_source_files_properties(placement_test.cpp PROPERTIES
   COMPILE_DEFINITIONS $<TARGET_PROPERTY:moerun_gpu,COMPILE_DEFINITIONS>)
 
-moerun_test(families_test SOURCES families_test.cpp LINKS moerun_engine)
+moerun_test(families_test SOURCES families_test.cpp LINKS family_cases moerun_engine)

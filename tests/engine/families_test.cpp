@@ -6,6 +6,7 @@
 #include <cmath>
 #include <fstream>
 #include <iterator>
+#include <map>
 #include <string>
 #include <tuple>
 
@@ -60,7 +61,10 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
     } catch (const Error& error) {
       GTEST_SKIP() << error.what();
     }
-    const std::filesystem::path folder = "tests/oracle/cases/" + family + "-mlx";
+    std::filesystem::path folder = "tests/oracle/cases/" + family + "-mlx";
+    if (!std::filesystem::exists(folder)) {
+      folder = MOERUN_FAMILY_CASES "/" + family + "-hf";
+    }
     model_ = load_checkpoint(folder, std::nullopt, kRoomy.context);
     std::ifstream ids(folder / "ids.txt");
     ids_.assign(std::istream_iterator<TokenId>(ids), {});
@@ -68,7 +72,13 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
     limit_ =
         is_exact() ? 0 : limits.section(device_name == "cpu" ? "cpu" : "gpu").positive("worst");
     const KernelPolicy policy = make_policy(device_.kind, device_.best_tier, {});
-    roomy_ = make_backend(device_, model_, kRoomy, policy);
+    try {
+      roomy_ = make_backend(device_, model_, kRoomy, policy);
+    } catch (const Error& error) {
+      ASSERT_TRUE(std::string_view(error.what()).starts_with("the GPU does not run"))
+          << error.what();
+      GTEST_SKIP() << error.what();
+    }
     tight_ = make_backend(device_, model_, with_room_on_host(), policy);
   }
 
@@ -231,7 +241,8 @@ INSTANTIATE_TEST_SUITE_P(
     , Families,
     testing::Combine(testing::Values("gpt_oss", "granitemoe", "granitemoehybrid", "lfm2_moe",
                                      "llama", "llama4", "mixtral", "phimoe", "qwen3_5_moe",
-                                     "qwen3_moe"),
+                                     "qwen3_moe", "gemma4", "glm4_moe", "minimax_m2", "nemotron_h",
+                                     "qwen3_next", "qwen4_exp"),
                      testing::Values("reference", "cpu", "cuda")),
     [](const auto& test) { return std::get<0>(test.param) + "_" + std::get<1>(test.param); });
 
@@ -241,6 +252,36 @@ TEST_P(Families, AReplyIsTheSameInCompanyAfterPreemptionAndFromACachedPrefix) {
   check_preemption(expected);
   check_branches(check_repetition());
   check_return_from_host();
+}
+
+// Tests on a GPU skip what it refuses, so this holds the list of those.
+TEST(DeviceThatRuns, IsTheCpuForTheConfigsThatAGpuRefuses) {
+  const std::map<std::string, std::string> reasons{{"gemma-4-26b-a4b", "GELU"},
+                                                   {"gemma-4-31b", "attention heads of 512"},
+                                                   {"minimax-m2.7", "norms over all heads"},
+                                                   {"nemotron-3-nano-30b-a3b", "squared ReLU"},
+                                                   {"nemotron-3-super-120b-a12b", "latent experts"},
+                                                   {"qwen3.8-flash-next", "sparse attention"}};
+  const Device card = imagined_device(std::int64_t{24} << 30);
+  for (const auto& file : std::filesystem::directory_iterator("configs")) {
+    SCOPED_TRACE(file.path());
+    const Device device = device_that_runs(load_synthetic(file.path(), 8), card);
+    const auto reason = reasons.find(file.path().stem());
+    if (reason == reasons.end()) {
+      EXPECT_EQ(device.kind, card.kind) << device.why_no_gpu;
+    } else {
+      EXPECT_EQ(device.kind, DeviceKind::cpu);
+      EXPECT_NE(device.why_no_gpu.find(reason->second), std::string::npos) << device.why_no_gpu;
+    }
+  }
+}
+
+TEST(DeviceThatRuns, IsTheCpuForAShapeThatAGpuRefuses) {
+  ModelDescription model = load_synthetic("configs/smollm2-135m-instruct.json", 1);
+  std::get<Attention>(model.blocks[0].branches[0].operation).head_size = 80;
+  const Device device = device_that_runs(model, imagined_device(std::int64_t{24} << 30));
+  EXPECT_EQ(device.kind, DeviceKind::cpu);
+  EXPECT_TRUE(device.why_no_gpu.ends_with("head_dim is 80")) << device.why_no_gpu;
 }
 
 }  // namespace

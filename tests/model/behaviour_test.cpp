@@ -11,6 +11,7 @@
 #include "backend/reference/arithmetic.h"
 #include "backend/reference/reference.h"
 #include "base/files.h"
+#include "checkpoint/config.h"
 #include "checkpoint/fixtures.h"
 #include "model/facts.h"
 #include "model/load.h"
@@ -30,9 +31,16 @@ ModelDescription narrow_model(const std::string& name, int layers) {
   text.update(parse_json(R"({"hidden_size": 256, "num_attention_heads": 4,
       "num_key_value_heads": 2, "intermediate_size": 64, "moe_intermediate_size": 64,
       "shared_intermediate_size": 128, "shared_expert_intermediate_size": 64, "mamba_n_heads": 8,
-      "linear_num_key_heads": 2, "linear_num_value_heads": 4})",
+      "linear_num_key_heads": 2, "linear_num_value_heads": 4, "mamba_num_heads": 8, "n_groups": 2,
+      "moe_shared_expert_intermediate_size": 128, "num_global_key_value_heads": 1,
+      "ple_embed_dim": 512, "hc_lowrank": 64})",
                          "sizes"));
-  if (text.value("num_experts", 0) > 128) {
+  const Config fields(text, name);
+  if (fields.has("moe_latent_size")) {
+    text["moe_latent_size"] = 128;
+  }
+  if (std::max({fields.size("num_experts", 0), fields.size("num_local_experts", 0),
+                fields.size("n_routed_experts", 0)}) > 128) {
     // Short router rows differ in length, which alone skews a choice among so many.
     text["hidden_size"] = 512;
   }
@@ -117,9 +125,10 @@ std::vector<Linear*> block_outputs(ModelDescription& model) {
   return linears_of(model, true);
 }
 
-constexpr std::array kRoutedConfigs = {"gpt-oss-20b", "granite-3.1-1b-a400m",  "granite-4.0-h-tiny",
-                                       "lfm2-8b-a1b", "llama-4-scout-17b-16e", "mixtral-8x7b",
-                                       "phi-3.5-moe", "qwen3-30b-a3b",         "qwen3.5-35b-a3b"};
+constexpr std::array kRoutedConfigs = {
+    "gpt-oss-20b",           "granite-3.1-1b-a400m", "granite-4.0-h-tiny", "lfm2-8b-a1b",
+    "llama-4-scout-17b-16e", "mixtral-8x7b",         "phi-3.5-moe",        "qwen3-30b-a3b",
+    "qwen3.5-35b-a3b",       "gemma-4-26b-a4b"};
 
 class Synthetic : public ::testing::TestWithParam<const char*> {};
 
@@ -166,7 +175,11 @@ TEST_P(Synthetic, PredictionsVaryAndAreNotTheInput) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Routed, Synthetic, ::testing::ValuesIn(kRoutedConfigs));
-INSTANTIATE_TEST_SUITE_P(Dense, Synthetic, ::testing::Values("smollm2-135m-instruct"));
+INSTANTIATE_TEST_SUITE_P(UnevenlyRouted, Synthetic,
+                         ::testing::Values("nemotron-3-nano-30b-a3b", "nemotron-3-super-120b-a12b",
+                                           "qwen3.8-flash-next"));
+INSTANTIATE_TEST_SUITE_P(Dense, Synthetic,
+                         ::testing::Values("smollm2-135m-instruct", "qwen3.5-27b", "gemma-4-31b"));
 
 class SyntheticRouting : public Synthetic {};
 
@@ -174,10 +187,12 @@ class SyntheticRouting : public Synthetic {};
 TEST_P(SyntheticRouting, IsEvenAtFullDepth) {
   constexpr int kTokens = 256;
   ModelDescription model = narrow_model(GetParam(), 0);
-  const Branch last = model.blocks.back().branches[0];
+  const Branch last = model.blocks.back().branches.back();
   const auto& routed = std::get<RoutedExperts>(last.operation);
   model.blocks.resize(model.blocks.size() - 2);
-  model.final_norm = last.norm;
+  model.final_norm = routed.router_norm.value_or(last.norm);
+  model.final_mix = last.mix;
+  model.logit_cap = 0;
   model.head = routed.router;
   model.logit_scale = 1;
   model.vocab_size = routed.count();
@@ -259,7 +274,8 @@ TEST_P(SlotState, IsRestoredFromACopyAndClearedAtPositionZero) {
 
 INSTANTIATE_TEST_SUITE_P(Configs, SlotState,
                          ::testing::Values("gpt-oss-20b", "granite-4.0-h-tiny", "lfm2-8b-a1b",
-                                           "qwen3.5-35b-a3b"));
+                                           "qwen3.5-35b-a3b", "nemotron-3-nano-30b-a3b",
+                                           "qwen3.8-flash-next"));
 
 void expect_routing(const RoutedExperts& block, const Values& logits,
                     const std::vector<int>& expected_experts, const Values& expected_weights) {

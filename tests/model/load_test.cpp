@@ -1,6 +1,7 @@
 // From configs and checkpoints to descriptions. The oracle checks what those compute.
 #include "model/load.h"
 #include "model/facts.h"
+#include "model/ngram_rows.h"
 
 #include <array>
 #include <nlohmann/json.hpp>
@@ -30,7 +31,8 @@ std::string formats_of(const ModelDescription& model) {
 }
 
 std::filesystem::path oracle_case(const std::string& name) {
-  return "tests/oracle/cases/" + name;
+  const std::filesystem::path folder = "tests/oracle/cases/" + name;
+  return exists(folder) ? folder : std::filesystem::path(MOERUN_FAMILY_CASES) / name;
 }
 
 // An oracle case with changes. A null in `changes` is written as null.
@@ -252,6 +254,48 @@ TEST_F(Edited, BadAndUnsupportedFieldsAreNamed) {
       {"qwen3_5_moe", R"({"partial_rotary_factor": 2})", "partial_rotary_factor"},
       {"gpt_oss", R"({"layer_types": ["full_attention"]})", "there are 2 layers"},
       {"gpt_oss", R"({"sliding_window": null})", "sliding_window is missing"},
+      {"qwen3_5", R"({"output_gate_type": "sigmoid"})", "output_gate_type"},
+      {"qwen3_next", R"({"use_sliding_window": true})", "use_sliding_window"},
+      {"qwen3_vl_moe", R"({"norm_topk_prob": false})", "norm_topk_prob"},
+      {"granite", R"({"position_embedding_type": "nope"})", "position_embedding_type"},
+      {"glm4_moe", R"({"n_group": 5})", "n_group is 5"},
+      {"glm4_moe", R"({"norm_topk_prob": false})", "norm_topk_prob"},
+      {"glm4_moe", R"({"n_shared_experts": 16777216})", "n_shared_experts"},
+      {"glm4_moe", R"({"use_qk_norm": false, "rope_scaling": {"type": "yarn", "factor": 4}})",
+       "rope_scaling"},
+      {"minimax_m2", R"({"attn_type_list": [1, 0]})", "attn_type_list"},
+      {"minimax_m2", R"({"qk_norm_type": "per_head"})", "qk_norm_type"},
+      {"minimax_m2", R"({"scoring_func": "softmax"})", "scoring_func"},
+      {"minimax_m2", R"({"shared_intermediate_size": 64})", "shared_intermediate_size"},
+      {"minimax_m2", R"({"rotary_dim": 66})", "rotary_dim"},
+      {"gemma4", R"({"hidden_size_per_layer_input": 256})", "hidden_size_per_layer_input"},
+      {"gemma4", R"({"num_kv_shared_layers": 1})", "num_kv_shared_layers"},
+      {"gemma4", R"({"use_bidirectional_attention": "all"})", "use_bidirectional_attention"},
+      {"gemma4", R"({"hidden_activation": "gelu"})", "hidden_activation"},
+      {"gemma4", R"({"num_global_key_value_heads": 4})", "num_global_key_value_heads"},
+      {"gemma4", R"({"global_head_dim": 511})", "global_head_dim"},
+      {"gemma4", R"({"top_k_experts": 5})", "top_k_experts"},
+      {"gemma4", R"({"layer_types": ["full_attention", "sliding_attention"]})", "layer 1 cannot"},
+      {"gemma4", R"({"per_layer_config": {"1": {"sliding_window": 4}}})", "1.sliding_window"},
+      {"nemotron_h", R"({"n_group": 5})", "n_group is 5"},
+      {"nemotron_h", R"({"n_groups": 3})", "n_groups is 3"},
+      {"nemotron_h", R"({"hybrid_override_pattern": "MX"})", "hybrid_override_pattern"},
+      {"nemotron_h", R"({"hybrid_override_pattern": ""})", "hybrid_override_pattern"},
+      {"nemotron_h", R"({"layers_block_type": ["conv"]})", "layer 0 cannot be conv"},
+      {"nemotron_h", R"({"mlp_hidden_act": "silu"})", "mlp_hidden_act"},
+      {"nemotron_h", R"({"mamba_hidden_act": "gelu"})", "mamba_hidden_act"},
+      {"nemotron_h", R"({"time_step_limit": [0, 1]})", "time_step_limit"},
+      {"nemotron_h", R"({"sliding_window": 8})", "sliding_window"},
+      {"qwen4_exp", R"({"hc_count": 1})", "hc_count"},
+      {"qwen4_exp", R"({"output_gate_type": "gelu"})", "output_gate_type"},
+      {"qwen4_exp", R"({"indexer_kv_heads": 2})", "indexer_kv_heads"},
+      {"qwen4_exp", R"({"indexer_head_dim": 16})", "indexer_head_dim"},
+      {"qwen4_exp", R"({"indexer_compress_ratio": 3})", "indexer_compress_ratio"},
+      {"qwen4_exp", R"({"indexer_budget": 18})", "indexer_budget"},
+      {"qwen4_exp", R"({"ple_layer_ids": [0]})", "ple_layer_ids"},
+      {"qwen4_exp", R"({"ple_embed_dim": 642})", "ple_embed_dim"},
+      {"qwen4_exp", R"({"ngram_size": 1})", "ngram_size"},
+      {"qwen4_exp", R"({"eos_token_id": []})", "eos_token_id"},
   };
   for (const auto& test : cases) {
     EXPECT_TRUE(fails_with([&] { (void)describe(test[0] + std::string("-hf"), test[1]); },
@@ -261,8 +305,10 @@ TEST_F(Edited, BadAndUnsupportedFieldsAreNamed) {
 }
 
 TEST_F(Edited, AnyFieldOfAWrongTypeIsNamedOrUnread) {
-  for (const std::string family : {"gpt_oss", "granitemoe", "granitemoehybrid", "lfm2_moe", "llama",
-                                   "llama4", "mixtral", "phimoe", "qwen3_5_moe", "qwen3_moe"}) {
+  for (const std::string family :
+       {"gpt_oss", "granitemoe", "granitemoehybrid", "lfm2_moe", "llama", "llama4", "mixtral",
+        "phimoe", "qwen3_5_moe", "qwen3_moe", "gemma4", "gemma4_dense", "glm4_moe", "minimax_m2",
+        "nemotron_h", "qwen3_next", "qwen4_exp"}) {
     const Json config = read_json_file(oracle_case(family + "-hf") / "config.json");
     const Json text = config.value("text_config", config);
     for (const auto& field : text.items()) {
@@ -273,6 +319,122 @@ TEST_F(Edited, AnyFieldOfAWrongTypeIsNamedOrUnread) {
             << error.what();
       }
     }
+  }
+}
+
+// All parameters, and those that a token reads, which here include the head's.
+TEST(Load, TheNewerConfigsHaveTheirPublishedSizes) {
+  const std::map<std::string, std::pair<double, double>> billions = {
+      {"qwen3.5-27b", {27, 26}},
+      {"qwen3-next-80b-a3b", {80, 3.5}},
+      {"glm-4.5-air", {107, 12.8}},
+      {"minimax-m2.7", {229, 10.4}},
+      {"gemma-4-26b-a4b", {25.2, 3.8}},
+      {"gemma-4-31b", {30.7, 30.7}},
+      {"nemotron-3-nano-30b-a3b", {31.6, 3.2}},
+      {"nemotron-3-super-120b-a12b", {120.6, 12.1}},
+      {"qwen3.8-flash-next", {125, 6.7}}};
+  for (const auto& [name, counts] : billions) {
+    const auto model =
+        load_synthetic("configs/" + name + ".json", 0, Format::floats(FloatType::bf16));
+    EXPECT_NEAR(weight_bytes(model) / 2e9 / counts.first, 1, 0.02) << name;
+    EXPECT_NEAR(weight_bytes_per_token(model) / 2e9 / counts.second, 1, 0.03) << name;
+  }
+}
+
+TEST_F(Edited, GemmasEmbeddingScaleIsRoundedToItsType) {
+  EXPECT_EQ(load_synthetic("configs/gemma-4-26b-a4b.json", 1).embedding_scale, 53);
+  EXPECT_EQ(load_synthetic("configs/gemma-4-31b.json", 1).embedding_scale, 73.5);
+  EXPECT_EQ(describe("gemma4-hf", R"({"dtype": "float32"})").embedding_scale, std::sqrt(128.0F));
+}
+
+TEST_F(Edited, GemmasRopeHasDefaults) {
+  const ModelDescription given = describe("gemma4-hf", "{}");
+  const ModelDescription usual = describe("gemma4-hf", R"({"rope_parameters": null})");
+  for (const int layer : {0, 1}) {
+    EXPECT_EQ(attention_of(usual, layer).rope->frequencies,
+              attention_of(given, layer).rope->frequencies);
+  }
+}
+
+// The cases' sigmoids are too large to show it.
+TEST_F(Edited, NewerSigmoidRoutersHaveNoEpsilonToSpeakOf) {
+  for (const char* name : {"glm4_moe-hf", "minimax_m2-hf", "nemotron_h-hf"}) {
+    const ModelDescription model = describe(name, "{}");
+    EXPECT_EQ(std::get<RoutedExperts>(*model.operations().back()).sum_epsilon, 1e-20F) << name;
+  }
+}
+
+const NgramEmbedding& ngrams_of(const ModelDescription& model) {
+  return std::get<NgramEmbedding>(model.blocks.at(2).branches[0].operation);
+}
+
+TEST(Load, TheNgramTableHasGroupsOf32AndIsNoWeightToLoad) {
+  for (const Quantization quantization : {Quantization(Format::affine(4)), Quantization::q4m()}) {
+    const auto model = load_synthetic("configs/qwen3.8-flash-next.json", 2, quantization);
+    const Matrix& table = *ngrams_of(model).table;
+    EXPECT_EQ(table.format(), Format::affine(4, 32));
+    EXPECT_NEAR(table.rows(), 320e6, 1e4);
+    EXPECT_LT(weight_bytes(model), table.bytes() / 4);
+    EXPECT_EQ(ngrams_of(load_checkpoint(oracle_case("qwen4_exp-hf"), quantization)).table->format(),
+              table.format());
+  }
+}
+
+TEST(NgramRows, AreCutAtASeparatorAndWrapAsInTorch) {
+  const NgramHash hash{{1, 16, 256}, {{2, 0, 4099}, {3, 5000, 4099}}, 9};
+  EXPECT_EQ(ngram_rows(hash, std::vector{1, 2, 3}), (std::vector{0x21, 5000 + 0x321}));
+  EXPECT_EQ(ngram_rows(hash, std::vector{9, 2, 3}), (std::vector{0x29, 5000 + 0x329}));
+  EXPECT_EQ(ngram_rows(hash, std::vector{1, 9, 3}), (std::vector{0x91, 5000 + 0x991}));
+  EXPECT_EQ(ngram_rows(hash, std::vector{1, 2}), (std::vector{0x21, 5000 + 0x921}));
+  const NgramHash wrapping{{std::numeric_limits<std::int64_t>::max(), 0}, {{2, 0, 7}}, 0};
+  EXPECT_EQ(ngram_rows(wrapping, std::vector{2, 1}), std::vector{5});
+}
+
+constexpr std::string_view kNgrams = "model.language_model.layers.1.ple.ple_embedding.";
+
+TEST_F(Edited, AHashThatLeavesItsTableIsRefused) {
+  const auto with = [&](const char* tensor, const std::vector<std::int64_t>& values) {
+    load("qwen4_exp-hf", "{}", [&](TestTensors& tensors) {
+      tensors.at(std::string(kNgrams) + tensor) = tensor_of("I64", {std::ssize(values)}, values);
+    });
+  };
+  EXPECT_TRUE(
+      fails_with([&] { with("ngram_heads_vocab_sizes", {53, 0, 61, 67}); }, {"sizes holds 0"}));
+  EXPECT_TRUE(
+      fails_with([&] { with("ngram_heads_offsets", {0, -1, 2, 3}); }, {"offsets holds -1"}));
+  EXPECT_TRUE(fails_with([&] { with("ngram_heads_offsets", {0, 1, 2, 300}); }, {"shard_3"}));
+}
+
+TEST_F(Edited, TheShardsOfAnFp8TableShareOneScale) {
+  const auto model = load("qwen4_exp-hf", "{}", [&](TestTensors& tensors) {
+    const std::string table = std::string(kNgrams) + "ngram_embedding.";
+    for (int shard = 0; shard < 3; ++shard) {
+      TestTensor& rows = tensors.at(fmt::format("{}shard_{}.weight", table, shard));
+      const auto code = static_cast<char>(e4m3_below(static_cast<float>(shard + 1)));
+      rows = {"F8_E4M3", rows.shape, std::string(rows.bytes.size() / 2, code)};
+    }
+    tensors[table + "weight_scale"] = tensor_of("F32", {1}, std::vector{0.25F});
+  });
+  const std::vector<float> values = values_of(*ngrams_of(model).table);
+  EXPECT_EQ(values.front(), 0.25F);
+  EXPECT_EQ(values[values.size() / 2], 0.5F);
+  EXPECT_EQ(values.back(), 0.75F);
+}
+
+// With a width of half the hidden size, the shape of gate and up alone does not tell.
+TEST_F(Edited, SquareStacksOfExpertsLieAsTheirNeighboursDo) {
+  for (const bool transposed : {false, true}) {
+    const auto model = load("qwen3_vl_moe-hf", R"({"moe_intermediate_size": 64})", [&](auto& all) {
+      for (auto& [name, tensor] : all) {
+        if (name.ends_with("gate_up_proj")) {
+          tensor = counting({4, 128, 128});
+        } else if (name.ends_with("experts.down_proj")) {
+          tensor = counting(transposed ? TensorShape{4, 64, 128} : TensorShape{4, 128, 64});
+        }
+      }
+    });
+    EXPECT_EQ(values_of(*experts_of(model).experts.gate.weight)[1], transposed ? 128 : 1);
   }
 }
 

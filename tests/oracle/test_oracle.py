@@ -12,8 +12,10 @@ CHECK = Path(__file__).with_name("check.py")
 SWITCHES = ["MOERUN_FUSED_MOE=0", "MOERUN_GROUPED_MOE=0"]
 
 
-@pytest.fixture(params=["safetensors and MLX", "GGUF and makers' formats"])
-def cases(request, file_cases):
+@pytest.fixture(params=["safetensors and MLX", "GGUF and makers' formats", "newer families"])
+def cases(request, file_cases, family_cases):
+    if "families" in request.param:
+        return family_cases
     return file_cases if "GGUF" in request.param else CHECK.parent
 
 
@@ -28,6 +30,8 @@ def check(moerun, cases, device, setting=""):
     )
     problems = [line for line in result.stdout.splitlines() if not line.startswith("ok")]
     assert result.returncode == 0, "\n".join([*problems, result.stderr])
+    if skipped := sorted({line.split()[1] for line in problems if line.startswith("skip")}):
+        pytest.skip(f"the rest passed, but the GPU does not run {', '.join(skipped)} yet")
 
 
 def test_reference(moerun, cases):

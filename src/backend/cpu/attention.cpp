@@ -16,46 +16,57 @@ constexpr int kMostSplits = 16;
 constexpr int kFewestSplitPages = 2;
 constexpr int kFewestMergedValues = 8 * kBlockColumns;
 
-int projected_width(const Attention& source) {
-  return ((source.gate ? 2 : 1) * source.heads + 2 * source.kv_heads) * source.head_size;
+// In the order of their results in a token's row.
+std::vector<const Linear*> inputs_of(const Attention& source) {
+  std::vector<const Linear*> inputs{&source.query, &source.key};
+  if (source.value.weight) {
+    inputs.push_back(&source.value);
+  }
+  if (source.indexer) {
+    inputs.insert(inputs.end(), {&source.indexer->query, &source.indexer->key});
+  }
+  if (source.gate) {
+    inputs.push_back(&*source.gate);
+  }
+  return inputs;
 }
 
-void turn(const float* __restrict turns, int head_size, float scale, float* __restrict head) {
-  const int half = head_size / 2;
-  for (int i = 0; i < half; ++i) {
-    const float first = head[i] * scale;
-    const float second = head[i + half] * scale;
-    head[i] = first * turns[i] - second * turns[i + half];
-    head[i + half] = second * turns[i] + first * turns[i + half];
+int projected_width(const Attention& source) {
+  int width = 0;
+  for (const Linear* input : inputs_of(source)) {
+    width += input->weight->rows();
   }
+  return width;
 }
 
 }  // namespace
 
-AttentionBlock::AttentionBlock(Norm norm, const Attention& source, const Capacity& capacity,
-                               Arena& arena, ThreadPool& pool, int first_pair)
+AttentionBlock::AttentionBlock(Norm norm, const Attention& source, const Loading& loading)
     : norm_(std::move(norm)),
       heads_(source.heads),
       kv_heads_(source.kv_heads),
       head_size_(source.head_size),
       window_(source.window),
       segment_(source.segment),
-      first_pair_(first_pair),
+      first_pair_(source.rope ? loading.ropes.first_pair_of(source.rope) : -1),
       gated_(source.gate.has_value()),
+      keys_are_values_(!source.value.weight),
+      norms_span_heads_(source.norms_span_heads()),
       projected_width_(projected_width(source)),
       scale_(source.scale),
       temperature_(source.temperature),
       temperature_period_(source.temperature_period),
       query_norm_(source.query_norm),
       key_norm_(source.key_norm),
+      value_norm_(source.value_norm),
       sinks_(source.sinks),
-      output_(source.output, arena, pool),
-      cache_(source, capacity, arena) {
-  for (const Linear* input : {&source.query, &source.key, &source.value}) {
-    inputs_.emplace_back(*input, arena, pool);
+      output_(source.output, loading.arena, loading.pool),
+      cache_(source, loading.capacity, loading.arena) {
+  for (const Linear* input : inputs_of(source)) {
+    inputs_.emplace_back(*input, loading.arena, loading.pool);
   }
-  if (source.gate) {
-    inputs_.emplace_back(*source.gate, arena, pool);
+  if (source.indexer) {
+    indexer_.emplace(*source.indexer, loading);
   }
 }
 
@@ -63,8 +74,25 @@ OperationNeed AttentionBlock::need(const Attention& source, const Capacity& capa
   const std::int64_t tokens = capacity.step_tokens;
   const std::int64_t parts = tokens + std::int64_t{capacity.slots} * kMostSplits;
   const int width = source.heads * source.head_size;
-  return {{tokens * width, tokens * projected_width(source) + parts * width},
-          KeyValueCache::bytes(source, capacity)};
+  const OperationNeed indexer =
+      source.indexer ? PackedIndexer::need(*source.indexer, capacity) : OperationNeed{};
+  return {{tokens * width,
+           tokens * projected_width(source) + std::max(parts * width, indexer.scratch.floats)},
+          KeyValueCache::bytes(source, capacity) + indexer.cache_bytes};
+}
+
+void AttentionBlock::copy_slot(int from, int to) {
+  cache_.copy_ring(from, to);
+  if (indexer_) {
+    indexer_->copy_slot(from, to);
+  }
+}
+
+void AttentionBlock::copy_page(int from, int to) {
+  cache_.copy_page(from, to);
+  if (indexer_) {
+    indexer_->copy_page(from, to);
+  }
 }
 
 void AttentionBlock::run(const Pass& pass) {
@@ -76,6 +104,15 @@ void AttentionBlock::run(const Pass& pass) {
   const std::int64_t stride = projected_width_;
   float* const queries = scratch.floats;
   residual.project_normalized(machine, norm_, scratch.normalized, inputs_, {queries, stride});
+  if (norms_span_heads_) {
+    machine.for_ranges(residual.rows, [&](std::int64_t first, std::int64_t last) {
+      for (float* row = queries + first * stride; row < queries + last * stride; row += stride) {
+        float* const keys = row + heads_ * head_size_;
+        normalize(query_norm_.value(), row, row);
+        normalize(key_norm_.value(), keys, keys);
+      }
+    });
+  }
   // Head by head, since neighbouring positions share the lines of the cache.
   machine.for_ranges(residual.rows * kv_heads_, [&](std::int64_t first, std::int64_t last) {
     for (std::int64_t index = first; index < last; ++index) {
@@ -84,15 +121,18 @@ void AttentionBlock::run(const Pass& pass) {
     }
   });
 
-  const Plan work = plan(places);
-  Parts parts{std::vector<RunningSoftmax>(std::int64_t{work.first_parts.back()} * heads_),
-              queries + residual.rows * stride};
+  float* const spare = queries + residual.rows * stride;
+  const int indexer_column = (heads_ + (keys_are_values_ ? 1 : 2) * kv_heads_) * head_size_;
+  const Residual indexed{queries + indexer_column, residual.rows, projected_width_};
+  const Plan work =
+      plan(places, indexer_ ? indexer_->choose(pass, indexed, spare) : std::vector<Choice>{});
+  Parts parts{std::vector<RunningSoftmax>(std::int64_t{work.first_parts.back()} * heads_), spare};
   // Later tokens see more, so they start first; a head's tasks are together, to share its cache.
   const std::int64_t tasks = std::ssize(work.tasks);
   machine.pool.parallel_for(tasks * kv_heads_, [&](std::int64_t index, int) {
     const Task& task = work.tasks[tasks - 1 - index % tasks];
-    attend(machine.kernels, task, static_cast<int>(index / tasks), places[task.first_token],
-           queries + task.first_token * stride, parts);
+    attend(pass, work, task, static_cast<int>(index / tasks), queries + task.first_token * stride,
+           parts);
   });
 
   finish(machine, work, parts, queries, scratch.inner);
@@ -132,20 +172,25 @@ int AttentionBlock::first_visible(int position) const {
   return window_ > 0 ? std::max(0, position + 1 - window_) : 0;
 }
 
-AttentionBlock::Plan AttentionBlock::plan(std::span<const TokenPlace> places) const {
+AttentionBlock::Plan AttentionBlock::plan(std::span<const TokenPlace> places,
+                                          std::vector<Choice> choices) const {
   const int most_tokens = std::max(1, kTaskQueries / (heads_ / kv_heads_));
   const int count = static_cast<int>(places.size());
   const auto continues = [&](int token) {
     return token > 0 && token < count && places[token].view.slot == places[token - 1].view.slot;
   };
-  Plan work{{}, {0}};
+  Plan work{{}, {0}, std::move(choices)};
+  // A token that sees a choice of its own has a task of its own.
+  const auto sees_all = [&](int token) {
+    return work.last_visible(places, token) == places[token].position;
+  };
   for (int token = 0; token < count;) {
     int tokens = 1;
-    while (tokens < most_tokens && continues(token + tokens)) {
+    while (tokens < most_tokens && continues(token + tokens) && sees_all(token + tokens)) {
       ++tokens;
     }
     const int first = first_visible(places[token].position);
-    const int last = places[token].position + tokens;
+    const int last = work.last_visible(places, token) + tokens;
     const int first_page = first / kPageTokens;
     const int pages = ceil_div(last, kPageTokens) - first_page;
     const bool alone = !continues(token) && !continues(token + 1);
@@ -167,7 +212,7 @@ AttentionBlock::Plan AttentionBlock::plan(std::span<const TokenPlace> places) co
 
 void AttentionBlock::prepare(const TokenPlace& place, int kv_head, float* projected) {
   const auto adjust = [&](const std::optional<Norm>& norm, float scale, float* head) {
-    if (norm) {
+    if (norm && !norms_span_heads_) {
       normalize(*norm, head, head);
     }
     if (first_pair_ >= 0) {
@@ -183,13 +228,21 @@ void AttentionBlock::prepare(const TokenPlace& place, int kv_head, float* projec
     adjust(query_norm_, query_scale, projected + head * head_size_);
   }
   float* const key = projected + (heads_ + kv_head) * head_size_;
+  std::vector<float> copy(key, key + (keys_are_values_ ? head_size_ : 0));
+  float* const value = keys_are_values_ ? copy.data() : key + kv_heads_ * head_size_;
+  if (value_norm_) {
+    normalize(*value_norm_, value, value);
+  }
   adjust(key_norm_, 1, key);
-  cache_.store(place.view, place.position, kv_head, key, key + kv_heads_ * head_size_);
+  cache_.store(place.view, place.position, kv_head, key, value);
 }
 
-void AttentionBlock::attend(const Kernels& kernels, const Task& task, int kv_head,
-                            const TokenPlace& first_place, const float* projected,
-                            Parts& parts) const {
+void AttentionBlock::attend(const Pass& pass, const Plan& work, const Task& task, int kv_head,
+                            const float* projected, Parts& parts) const {
+  const Kernels& kernels = pass.machine.kernels;
+  const CacheView& view = pass.places[task.first_token].view;
+  const int first_end = work.last_visible(pass.places, task.first_token) + 1;
+  std::vector<std::uint16_t> gathered;
   constexpr float kMasked = -std::numeric_limits<float>::infinity();
   const int group = heads_ / kv_heads_;
   const std::int64_t count = task.tokens * group;  // Of queries, token by token.
@@ -212,14 +265,18 @@ void AttentionBlock::attend(const Kernels& kernels, const Task& task, int kv_hea
     };
     const int first = in_page(task.first_position);
     const int last = in_page(task.last_position);
+    // The order matters only where some token sees but a part of the page.
+    const KeyValueCache::Page cached =
+        indexer_ ? cache_.gather(view, work.choices[task.first_token + task.tokens - 1], page,
+                                 kv_head, in_page(first_end) == kPageTokens, gathered)
+                 : cache_.page(view, page, kv_head);
     std::ranges::fill(scores, 0.0F);
     for (int start = first - first % kPanelRows; start < last; start += kPanelRows) {
-      kernels.multiply_floats({cache_.keys(first_place.view, page, kv_head, start),
-                               KeyValueCache::kFormat, 0, head_size_, queries, &scores[start],
-                               kPageTokens});
+      kernels.multiply_floats({cached.keys(start), KeyValueCache::kFormat, 0, head_size_, queries,
+                               &scores[start], kPageTokens});
     }
     for (int token = 0; token < task.tokens; ++token) {
-      const int position = first_place.position + token;
+      const int position = first_end - 1 + token;
       for (std::int64_t query = token * group; query < (token + 1) * group; ++query) {
         const std::span<float, kPageTokens> row(&scores[query * kPageTokens], kPageTokens);
         std::ranges::fill(row.first(in_page(first_visible(position))), kMasked);
@@ -229,9 +286,8 @@ void AttentionBlock::attend(const Kernels& kernels, const Task& task, int kv_hea
     }
     // Positions outside the task's range are not read: they may hold another sequence's NaNs.
     for (int element = 0; element < head_size_; element += kPanelRows) {
-      kernels.multiply_floats({cache_.values(first_place.view, page, kv_head, element),
-                               KeyValueCache::kFormat, first, last, weights, &sums[element],
-                               width});
+      kernels.multiply_floats({cached.values(element), KeyValueCache::kFormat, first, last, weights,
+                               &sums[element], width});
     }
   }
 
@@ -267,9 +323,7 @@ void AttentionBlock::merge(const Parts& parts, int first_part, int last_part, in
 template <>
 std::unique_ptr<PackedOperation> pack(const Norm& norm, const Attention& source,
                                       const Loading& loading) {
-  return std::make_unique<AttentionBlock>(
-      norm, source, loading.capacity, loading.arena, loading.pool,
-      source.rope ? loading.ropes.first_pair_of(source.rope) : -1);
+  return std::make_unique<AttentionBlock>(norm, source, loading);
 }
 
 template <>

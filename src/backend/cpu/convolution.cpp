@@ -4,65 +4,25 @@
 #include <utility>
 
 namespace moerun::cpu {
-namespace {
-
-std::int64_t history_size(const Convolution& source) {
-  return std::int64_t{source.width - 1} * source.channels();
-}
-
-}  // namespace
-
-std::vector<Sequence> sequences_of(std::span<const TokenPlace> places) {
-  std::vector<Sequence> sequences;
-  for (int row = 0; row < std::ssize(places); ++row) {
-    if (sequences.empty() || sequences.back().slot != places[row].view.slot) {
-      sequences.push_back({places[row].view.slot, places[row].position, row, 0});
-    }
-    ++sequences.back().tokens;
-  }
-  return sequences;
-}
 
 SlotConvolution::SlotConvolution(const Convolution& source, const Capacity& capacity, Arena& arena)
-    : width_(source.width),
+    : SlotHistory(source.channels(), source.span(), capacity, arena),
+      width_(source.width),
+      dilation_(source.dilation),
       taps_(source.taps.size()),
-      bias_(source.bias),
-      zeros_(source.channels()),
-      history_(history_size(source), capacity, arena) {
+      bias_(source.bias) {
   bias_.resize(source.channels());
   for (std::size_t index = 0; index < taps_.size(); ++index) {
     taps_[index % width_ * channels() + index / width_] = source.taps[index];
   }
 }
 
-std::int64_t SlotConvolution::bytes(const Convolution& source, const Capacity& capacity) {
-  return history_size(source) * capacity.slots * bytes_of(FloatType::f32);
-}
-
-const float* SlotConvolution::input(const Rows& rows, const Sequence& sequence, int token) const {
-  if (token >= 0) {
-    return rows.values + (sequence.first_row + token) * rows.stride;
-  }
-  if (sequence.position + token < 0) {
-    return zeros_.data();
-  }
-  return history_.at(sequence.slot) + (width_ - 1 + token) * channels();
-}
-
-void SlotConvolution::apply(const Kernels& kernels, const Rows& rows, const Sequence& sequence,
+void SlotConvolution::apply(const Kernels& kernels, const StepRows& rows, const Sequence& sequence,
                             int token, int first_channel, std::span<float> out) const {
   std::copy_n(&bias_[first_channel], out.size(), out.begin());
   for (int tap = 0; tap < width_; ++tap) {
-    kernels.multiply_add(&taps_[tap * channels() + first_channel],
-                         input(rows, sequence, token + 1 - width_ + tap) + first_channel, out);
-  }
-}
-
-void SlotConvolution::remember(const Rows& rows, const Sequence& sequence, int first_channel,
-                               int count) {
-  for (int index = 0; index < width_ - 1; ++index) {
-    std::copy_n(input(rows, sequence, sequence.tokens + 1 - width_ + index) + first_channel, count,
-                history_.at(sequence.slot) + index * channels() + first_channel);
+    const float* const inputs = input(rows, sequence, token - (width_ - 1 - tap) * dilation_);
+    kernels.multiply_add(&taps_[tap * channels() + first_channel], inputs + first_channel, out);
   }
 }
 
@@ -105,7 +65,7 @@ void ShortConvolutionBlock::run(const Pass& pass) {
 void ShortConvolutionBlock::mix(const Kernels& kernels, const Sequence& sequence, int first_channel,
                                 int count, Scratch& scratch) {
   const int channels = convolution_.channels();
-  const SlotConvolution::Rows products{scratch.floats, input_.weight->rows()};
+  const StepRows products{scratch.floats, input_.weight->rows()};
   std::vector<float> results(count);
   for (int token = 0; token < sequence.tokens; ++token) {
     const std::int64_t row = sequence.first_row + token;

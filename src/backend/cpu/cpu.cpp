@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backend/cpu/operation.h"
+#include "backend/cpu/streams.h"
 #include "backend/host_backend.h"
 #include "model/facts.h"
 
@@ -36,22 +37,27 @@ OperationNeed need_of_any(const Operation& operation, const Capacity& capacity) 
 // Enough for every block.
 ScratchSizes scratch_sizes(const ModelDescription& model, const Capacity& capacity) {
   ScratchSizes most;
-  for (const Operation* operation : model.operations()) {
-    const ScratchSizes sizes = need_of_any(*operation, capacity).scratch;
-    most.inner_values = std::max(most.inner_values, sizes.inner_values);
-    most.floats = std::max(most.floats, sizes.floats);
-    most.shared_inner_values = std::max(most.shared_inner_values, sizes.shared_inner_values);
+  const auto cover_mix = [&](const std::optional<StreamMix>& mix) {
+    most.cover(mix ? PackedMix::need(*mix, capacity) : ScratchSizes{});
+  };
+  for (const Block& block : model.blocks) {
+    for (const Branch& branch : block.branches) {
+      most.cover(need_of_any(branch.operation, capacity).scratch);
+      cover_mix(branch.mix);
+    }
   }
+  cover_mix(model.final_mix);
   return most;
 }
 
-// The stream; and for blocks that are not plain, a branch's result and the branches' sum.
+// The streams; and for blocks that are not plain, a branch's result and the branches' sum or the
+// streams' mix.
 int residual_copies(const ModelDescription& model) {
-  return std::ranges::all_of(model.blocks, &Block::is_plain) ? 1 : 3;
+  return !model.final_mix && std::ranges::all_of(model.blocks, &Block::is_plain) ? 1 : 3;
 }
 
 std::int64_t residual_size(const ModelDescription& model, const Capacity& capacity) {
-  return std::int64_t{capacity.step_tokens} * model.hidden_size;
+  return std::int64_t{capacity.step_tokens} * model.streams * model.hidden_size;
 }
 
 class CpuBackend final : public HostBackend {
@@ -62,23 +68,26 @@ class CpuBackend final : public HostBackend {
         pool_(device.threads),
         embedding_scale_(model.embedding_scale),
         logit_scale_(model.logit_scale),
-        final_norm_(model.final_norm),
+        logit_cap_(model.logit_cap),
+        final_norm_(model.final_mix ? Norm{} : model.final_norm),
+        final_mix_(pack_mix(model.final_norm, model.final_mix)),
         head_(model.head, arena_, pool_),
         embedding_(model.embedding == model.head.weight
                        ? head_.weight
                        : std::make_shared<PackedMatrix>(*model.embedding, arena_, pool_)),
         residual_{arena_.allocate<float>(residual_copies(model) * residual_size(model, capacity)),
-                  0, model.hidden_size},
+                  0, model.streams * model.hidden_size},
         scratch_(arena_, residual_size(model, capacity), scratch_sizes(model, capacity)) {
     const Loading loading{capacity, arena_, pool_, ropes_};
     for (const Block& block : model.blocks) {
       PackedBlock& packed = blocks_.emplace_back(
           PackedBlock{{}, block.is_plain(), block.scale, block.after, block.stream_scale});
       for (const Branch& branch : block.branches) {
-        operations_.push_back(
-            std::visit([&](const auto& source) { return pack(branch.norm, source, loading); },
-                       branch.operation));
-        packed.branches.push_back({operations_.back().get(), branch.after});
+        const Norm norm = branch.mix ? Norm{} : branch.norm;
+        operations_.push_back(std::visit(
+            [&](const auto& source) { return pack(norm, source, loading); }, branch.operation));
+        packed.branches.push_back(
+            {operations_.back().get(), branch.after, pack_mix(branch.norm, branch.mix)});
       }
     }
   }
@@ -100,6 +109,7 @@ class CpuBackend final : public HostBackend {
   struct PackedBranch {
     PackedOperation* operation;
     std::optional<Norm> after;
+    std::optional<PackedMix> mix;
   };
 
   struct PackedBlock {
@@ -110,6 +120,10 @@ class CpuBackend final : public HostBackend {
     float stream_scale;
   };
 
+  std::optional<PackedMix> pack_mix(const Norm& norm, const std::optional<StreamMix>& mix) {
+    return mix ? std::make_optional<PackedMix>(norm, *mix, arena_, pool_) : std::nullopt;
+  }
+
   void forward(std::span<const HostRow> rows, std::span<const int> outputs,
                std::span<float> logits) override {
     const Machine machine{pool_, kernels_of(policy().tier), policy()};
@@ -119,15 +133,28 @@ class CpuBackend final : public HostBackend {
         machine, places, residual_, scratch_,
         [this](MoePath path, std::span<const int> experts) { record_routing(path, experts); }};
     for (const PackedBlock& block : blocks_) {
+      const PackedBranch& first = block.branches.front();
       if (block.is_plain) {
         residual_.sums = residual_.values;
         residual_.scale = block.scale;
-        block.branches.front().operation->run(pass);
+        first.operation->run(pass);
+      } else if (first.mix) {
+        const Residual mixed = mixed_residual(block.scale);
+        const std::vector<float> weights = first.mix->read(machine, residual_, scratch_, mixed);
+        first.operation->run({machine, places, mixed, scratch_, pass.record_routing});
+        add_to_streams(machine, mixed, weights, residual_);
       } else {
         run_branches(block, pass);
       }
     }
     write_logits(machine, outputs, logits);
+  }
+
+  // What an operation sees in place of several streams.
+  [[nodiscard]] Residual mixed_residual(float scale) const {
+    const int width = embedding_->columns();
+    float* const values = residual_.row(residual_.rows);
+    return {values, residual_.rows, width, scale, values + std::int64_t{residual_.rows} * width};
   }
 
   void run_branches(const PackedBlock& block, const Pass& pass) {
@@ -164,21 +191,20 @@ class CpuBackend final : public HostBackend {
     machine.for_ranges(std::ssize(rows), [&](std::int64_t first, std::int64_t last) {
       for (std::int64_t index = first; index < last; ++index) {
         const HostRow& row = rows[index];
-        const std::span values(residual_.row(index), residual_.hidden_size);
+        const std::span values(residual_.row(index), embedding_->columns());
         embedding_->read_values(0, row.token, values);
         for (float& value : values) {
           value *= embedding_scale_;
         }
+        for (int copy = embedding_->columns(); copy < residual_.hidden_size;
+             copy += embedding_->columns()) {
+          std::ranges::copy(values, residual_.row(index) + copy);
+        }
         float* turns = turns_.data() + index * 2 * ropes_.pairs();
-        places[index] = {{row.slot, row.pages}, row.position, turns};
+        places[index] = {{row.slot, row.pages}, row.position, turns, row.token};
         for (const RopePtr& rope : ropes_.tables()) {
-          const std::size_t pairs = rope->frequencies.size();
-          for (std::size_t pair = 0; pair < pairs; ++pair) {
-            const float angle = static_cast<float>(row.position) * rope->frequencies[pair];
-            turns[pair] = rope->amplitude * std::cos(angle);
-            turns[pair + pairs] = rope->amplitude * std::sin(angle);
-          }
-          turns += 2 * pairs;
+          write_turns(*rope, row.position, turns);
+          turns += 2 * rope->frequencies.size();
         }
       }
     });
@@ -192,10 +218,21 @@ class CpuBackend final : public HostBackend {
         std::copy_n(residual_.row(outputs[index]), residual_.hidden_size, residual_.row(index));
       }
     }
+    const Residual last = final_mix_ ? mixed_residual(1) : residual_;
+    if (final_mix_) {
+      final_mix_->read(machine, residual_, scratch_, last);
+    }
     scratch_.normalized.prepare_for({&head_});
-    residual_.normalize_into(machine, final_norm_, scratch_.normalized);
+    last.normalize_into(machine, final_norm_, scratch_.normalized);
     project(machine, {{head_, {logits.data(), head_.weight->rows(), logit_scale_}}},
             scratch_.normalized, dense_batches(machine, residual_.rows));
+    if (logit_cap_ > 0) {
+      machine.for_ranges(std::ssize(logits), [&](std::int64_t first, std::int64_t end) {
+        for (float& logit : logits.subspan(first, end - first)) {
+          logit = logit_cap_ * std::tanh(logit / logit_cap_);
+        }
+      });
+    }
   }
 
   Arena arena_;
@@ -203,7 +240,9 @@ class CpuBackend final : public HostBackend {
   RopeTables ropes_;
   float embedding_scale_;
   float logit_scale_;
+  float logit_cap_;
   Norm final_norm_;
+  std::optional<PackedMix> final_mix_;
   PackedLinear head_;
   std::shared_ptr<const PackedMatrix> embedding_;
   std::vector<std::unique_ptr<PackedOperation>> operations_;

@@ -22,6 +22,7 @@ struct ExpertInputs {
 struct MlpWork {
   const PackedMlp& mlp;
   const ExpertInputs& inputs;
+  const Inputs& source;
   Inputs& inner;
 
   [[nodiscard]] std::int64_t pieces(const PackedLinear& linear) const {
@@ -29,18 +30,24 @@ struct MlpWork {
   }
 
   // One piece of gate, up and the activation.
-  void widen(const Kernels& kernels, std::int64_t piece, const Inputs& normalized) const {
-    const Batch& batch = inputs.batches[piece / panel_count(mlp.gate)];
-    const int panel = static_cast<int>(piece % panel_count(mlp.gate));
-    PanelResults gate(kernels, mlp.gate, panel, batch, normalized, inputs.tokens);
-    PanelResults up(kernels, mlp.up, panel, batch, normalized, inputs.tokens);
-    if (!inputs.factors.empty()) {
-      gate.scale_inputs(&inputs.factors[batch.first]);
-      up.scale_inputs(&inputs.factors[batch.first]);
+  void widen(const Kernels& kernels, std::int64_t piece) const {
+    const Batch& batch = inputs.batches[piece / panel_count(mlp.up)];
+    const int panel = static_cast<int>(piece % panel_count(mlp.up));
+    const auto scaled = [&](PanelResults& product) {
+      if (!inputs.factors.empty()) {
+        product.scale_inputs(&inputs.factors[batch.first]);
+      }
+      return product.padded();
+    };
+    PanelResults first(kernels, mlp.gate ? *mlp.gate : mlp.up, panel, batch, source, inputs.tokens);
+    if (mlp.gate) {
+      PanelResults up(kernels, mlp.up, panel, batch, source, inputs.tokens);
+      kernels.activate(mlp.activation, scaled(first), scaled(up).data());
+    } else {
+      kernels.activate(mlp.activation, scaled(first), nullptr);
     }
-    kernels.activate(mlp.activation, gate.padded(), up.padded().data());
     for (int index = 0; index < batch.count; ++index) {
-      inner.store(kernels, batch.first + index, panel * kPanelRows, gate.of(index));
+      inner.store(kernels, batch.first + index, panel * kPanelRows, first.of(index));
     }
   }
 
@@ -61,18 +68,18 @@ struct MlpWork {
 };
 
 // Fills the inner values of all the stacks in one job.
-void widen(const Machine& machine, std::span<const MlpWork> stacks, const Inputs& normalized) {
+void widen(const Machine& machine, std::span<const MlpWork> stacks) {
   std::int64_t pieces = 0;
   for (const MlpWork& stack : stacks) {
     stack.inner.prepare_for({&stack.mlp.down});
-    pieces += stack.pieces(stack.mlp.gate);
+    pieces += stack.pieces(stack.mlp.up);
   }
   machine.pool.parallel_for(pieces, [&](std::int64_t piece, int) {
     const MlpWork* stack = stacks.data();
-    for (; piece >= stack->pieces(stack->mlp.gate); ++stack) {
-      piece -= stack->pieces(stack->mlp.gate);
+    for (; piece >= stack->pieces(stack->mlp.up); ++stack) {
+      piece -= stack->pieces(stack->mlp.up);
     }
-    stack->widen(machine.kernels, piece, normalized);
+    stack->widen(machine.kernels, piece);
   });
 }
 
@@ -100,10 +107,11 @@ ExpertInputs list_inputs(const Routing& routing, int top_k) {
 }
 
 // For sigmoid_on_input, where the router's weights belong on the inputs.
-void move_weights_to_inputs(Routing& routing, float output_weight, ExpertInputs& inputs) {
+void move_weights_to_inputs(const RoutedExperts& block, Routing& routing, ExpertInputs& inputs) {
   inputs.factors.resize(routing.weights.size());
   for (std::size_t choice = 0; choice < routing.weights.size(); ++choice) {
-    inputs.factors[inputs.places[choice]] = std::exchange(routing.weights[choice], output_weight);
+    inputs.factors[inputs.places[choice]] =
+        std::exchange(routing.weights[choice], result_scale(block, routing.experts[choice]));
   }
 }
 
@@ -133,6 +141,11 @@ FeedForwardBlock::FeedForwardBlock(Norm norm, const RoutedExperts& source, Arena
   rule_.router = {};
   rule_.experts = {};
   rule_.shared.reset();
+  rule_.latent.reset();
+  if (source.latent) {
+    latent_.emplace_back(source.latent->in, arena, pool);
+    latent_.emplace_back(source.latent->out, arena, pool);
+  }
   router_.emplace_back(source.router, arena, pool);
   if (const std::optional<SharedExpert>& shared = source.shared) {
     shared_.emplace(shared->mlp, arena, pool);
@@ -149,62 +162,112 @@ OperationNeed FeedForwardBlock::need(const GatedMlp& source, const Capacity& cap
 OperationNeed FeedForwardBlock::need(const RoutedExperts& source, const Capacity& capacity) {
   const std::int64_t tokens = capacity.step_tokens;
   const GatedMlp& mlp = source.experts;
-  // The logits of the router and the shared expert's gate, and later the experts' outputs.
-  const int floats = std::max(source.count() + 1, source.top_k * mlp.down.weight->rows());
+  const int results = mlp.down.weight->rows();
+  const int latent = source.latent ? round_up(results, kBlockColumns) : 0;
+  // The logits of the router and the shared expert's gate; and later the experts' outputs, and any
+  // latent sum.
+  const int floats = std::max(source.count() + 1, source.top_k * results + latent);
   return {{tokens * source.top_k * mlp.width(), tokens * floats,
-           source.shared ? tokens * source.shared->mlp.width() : 0}};
+           source.shared ? tokens * source.shared->mlp.width() : 0, tokens * latent}};
 }
 
 void FeedForwardBlock::run(const Pass& pass) {
   const Machine& machine = pass.machine;
   const Residual& residual = pass.residual;
   Scratch& scratch = pass.scratch;
-  scratch.normalized.prepare_for({&mlp_.gate, &mlp_.up});
-  if (shared_) {
-    scratch.normalized.add_reader(shared_->gate);
-    scratch.normalized.add_reader(shared_->up);
-  }
-  for (const PackedLinear& linear : router_) {
-    scratch.normalized.add_reader(linear);
-  }
-  residual.normalize_into(machine, norm_, scratch.normalized);
-  const ExpertInputs every_token{dense_batches(machine, residual.rows)};
+  const std::optional<Norm>& router_norm = rule_.router_norm;
+  normalize_for(pass, router_norm ? *router_norm : norm_, true, !router_norm);
   if (router_.empty()) {
-    widen(machine, std::array{MlpWork{mlp_, every_token, scratch.inner}}, scratch.normalized);
+    const ExpertInputs every_token{dense_batches(machine, residual.rows)};
+    widen(machine, std::array{MlpWork{mlp_, every_token, scratch.normalized, scratch.inner}});
     project(machine, {{mlp_.down, residual.destination()}}, scratch.inner, every_token.batches);
     return;
   }
-
   std::vector<float> shared_weights(residual.rows, 1);
   Routing routing = route(machine, residual, scratch, shared_weights);
+  if (router_norm) {
+    normalize_for(pass, norm_, false, true);
+  }
+  run_experts(pass, routing, shared_weights);
+  pass.record_routing(routing.path, routing.experts);
+}
+
+void FeedForwardBlock::normalize_for(const Pass& pass, const Norm& norm, bool router,
+                                     bool others) const {
+  Inputs& normalized = pass.scratch.normalized;
+  normalized.prepare_for({});
+  for (std::size_t index = 0; router && index < router_.size(); ++index) {
+    normalized.add_reader(router_[index]);
+  }
+  if (others && latent_.empty()) {
+    mlp_.add_as_reader(normalized);
+  } else if (others) {
+    normalized.add_reader(latent_.front());
+  }
+  if (others && shared_) {
+    shared_->add_as_reader(normalized);
+  }
+  pass.residual.normalize_into(pass.machine, norm, normalized);
+}
+
+Residual FeedForwardBlock::enter_latent(const Pass& pass) const {
+  Scratch& scratch = pass.scratch;
+  const int rows = pass.residual.rows;
+  const int width = mlp_.down.weight->rows();
+  float* const values = scratch.floats + std::int64_t{rows} * rule_.top_k * width;
+  const Residual latent{values, rows, width, 1, values};
+  project(pass.machine, {{latent_.front(), {values, width}}}, scratch.normalized,
+          dense_batches(pass.machine, rows));
+  scratch.latent.prepare_for({});
+  mlp_.add_as_reader(scratch.latent);
+  latent.normalize_into(pass.machine, {}, scratch.latent);
+  std::fill(values, latent.row(rows), 0.0F);
+  return latent;
+}
+
+void FeedForwardBlock::run_experts(const Pass& pass, Routing& routing,
+                                   std::span<const float> shared_weights) const {
+  const Machine& machine = pass.machine;
+  const Residual& residual = pass.residual;
+  Scratch& scratch = pass.scratch;
   ExpertInputs inputs = list_inputs(routing, rule_.top_k);
   if (rule_.rule == RouterRule::sigmoid_on_input) {
-    move_weights_to_inputs(routing, rule_.weight_scale, inputs);
+    move_weights_to_inputs(rule_, routing, inputs);
   }
-  std::vector<MlpWork> stacks{{mlp_, inputs, scratch.inner}};
+  const bool is_latent = !latent_.empty();
+  const Residual sums = is_latent ? enter_latent(pass) : residual;
+  const ExpertInputs every_token{dense_batches(machine, residual.rows)};
+  std::vector<MlpWork> stacks{
+      {mlp_, inputs, is_latent ? scratch.latent : scratch.normalized, scratch.inner}};
   if (shared_) {
-    stacks.push_back({*shared_, every_token, scratch.shared_inner});
+    stacks.push_back({*shared_, every_token, scratch.normalized, scratch.shared_inner});
   }
-  widen(machine, stacks, scratch.normalized);
+  widen(machine, stacks);
 
   const bool fused = routing.path == MoePath::fused;
   if (!fused) {
-    project(machine, {{mlp_.down, {scratch.floats, residual.hidden_size}}}, scratch.inner,
+    project(machine, {{mlp_.down, {scratch.floats, sums.hidden_size}}}, scratch.inner,
             inputs.batches);
-    add_outputs(machine, routing, inputs.places, scratch.floats, residual);
+    add_outputs(machine, routing, inputs.places, scratch.floats, sums);
   }
-  if (fused || shared_) {
-    // Down, the weighted sum and the residual in one job: a thread takes its rows of every expert.
-    machine.for_ranges(panel_count(mlp_.down), [&](std::int64_t first, std::int64_t last) {
-      if (fused) {
-        stacks.front().narrow(machine.kernels, first, last, routing.weights, residual);
+  // Down, the weighted sum and the residual in one job: a thread takes its rows of every expert.
+  const auto narrow = [&](const Residual& to, bool routed, bool shared) {
+    const int panels = routed || shared ? ceil_div(to.hidden_size, kPanelRows) : 0;
+    machine.for_ranges(panels, [&](std::int64_t first, std::int64_t last) {
+      if (routed) {
+        stacks.front().narrow(machine.kernels, first, last, routing.weights, to);
       }
-      if (shared_) {
-        stacks.back().narrow(machine.kernels, first, last, shared_weights, residual);
+      if (shared) {
+        stacks.back().narrow(machine.kernels, first, last, shared_weights, to);
       }
     });
+  };
+  if (is_latent) {
+    narrow(sums, fused, false);
+    sums.project_normalized(machine, {}, scratch.latent, {&latent_.back(), 1},
+                            residual.destination());
   }
-  pass.record_routing(routing.path, routing.experts);
+  narrow(residual, fused && !is_latent, shared_.has_value());
 }
 
 Routing FeedForwardBlock::route(const Machine& machine, const Residual& residual, Scratch& scratch,
@@ -214,7 +277,7 @@ Routing FeedForwardBlock::route(const Machine& machine, const Residual& residual
   const std::size_t top_k = rule_.top_k;
   project(machine, side_by_side(router_, {scratch.floats, count + 1}), scratch.normalized,
           dense_batches(machine, tokens));
-  Routing routing{choose_moe_path(machine.policy, mlp_.gate.weight->rows(), tokens).path,
+  Routing routing{choose_moe_path(machine.policy, mlp_.up.weight->rows(), tokens).path,
                   std::vector<int>(tokens * top_k), std::vector<float>(tokens * top_k)};
   machine.for_ranges(tokens, [&](std::int64_t first, std::int64_t last) {
     for (std::int64_t token = first; token < last; ++token) {

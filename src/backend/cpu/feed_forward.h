@@ -17,12 +17,20 @@ struct Routing {
 
 struct PackedMlp {
   PackedMlp(const GatedMlp& source, Arena& arena, ThreadPool& pool)
-      : gate(source.gate, arena, pool, source.up.weight.get()),
-        up(source.up, *gate.weight, arena, pool),
+      : gate(source.has_gate() ? std::make_optional<PackedLinear>(source.gate, arena, pool,
+                                                                  source.up.weight.get())
+                               : std::nullopt),
+        up(gate ? PackedLinear(source.up, *gate->weight, arena, pool)
+                : PackedLinear(source.up, arena, pool)),
         down(source.down, arena, pool),
         activation(source.activation) {}
 
-  PackedLinear gate;
+  void add_as_reader(Inputs& inputs) const {
+    inputs.add_reader(up);
+    inputs.add_reader(gate ? *gate : up);
+  }
+
+  std::optional<PackedLinear> gate;
   PackedLinear up;
   PackedLinear down;
   Activation activation;
@@ -39,6 +47,15 @@ class FeedForwardBlock final : public PackedOperation {
   void run(const Pass& pass) override;
 
  private:
+  // Fills scratch.normalized for the router, for what runs after it, or for both.
+  void normalize_for(const Pass& pass, const Norm& norm, bool router, bool others) const;
+
+  // Fills scratch.latent with what latent experts read. Returns where they add their results.
+  [[nodiscard]] Residual enter_latent(const Pass& pass) const;
+
+  // Adds what the routed experts and the shared one give to the residual stream.
+  void run_experts(const Pass& pass, Routing& routing, std::span<const float> shared_weights) const;
+
   // Also fills `shared_weights`, one for each token, if the shared expert has a gate.
   Routing route(const Machine& machine, const Residual& residual, Scratch& scratch,
                 std::span<float> shared_weights) const;
@@ -48,6 +65,7 @@ class FeedForwardBlock final : public PackedOperation {
   RoutedExperts rule_;                // Without its matrices.
   std::vector<PackedLinear> router_;  // And then the shared expert's gate. Empty if dense.
   std::optional<PackedMlp> shared_;
+  std::vector<PackedLinear> latent_;  // In and out, or nothing.
 };
 
 }  // namespace moerun::cpu

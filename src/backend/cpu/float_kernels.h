@@ -203,13 +203,30 @@ struct FloatKernels {
     return x < -kRange ? 0 : series * power;
   }
 
+  MOERUN_TIER static Floats curve_times(Curve curve, float sharpness, Floats x, Floats factor) {
+    switch (curve) {
+      case Curve::swish:
+        return x * factor / (1 + exp(x * -sharpness));
+      case Curve::sigmoid:
+        return factor / (1 + exp(x * -sharpness));
+      case Curve::gelu:
+        return x * factor / (1 + exp(-x * (kGeluLinear + kGeluCubic * x * x)));
+      case Curve::relu_squared:
+        break;
+    }
+    x = at_least(x, 0);
+    return x * x * factor;
+  }
+
   MOERUN_TIER static void activate(const Activation& activation, std::span<float> gates,
                                    const float* ups) {
-    const auto [sharpness, limit, up_offset] = activation;
+    const auto [sharpness, limit, up_offset, curve] = activation;
     for (std::size_t i = 0; i < gates.size(); i += kLanes) {
       const Floats gate = at_most(Base::load(&gates[i]), limit);
-      const Floats up = at_least(at_most(Base::load(&ups[i]), limit), -limit);
-      Base::store(&gates[i], gate * (up + up_offset) / (1 + exp(gate * -sharpness)));
+      const Floats factor = ups == nullptr
+                                ? Floats{} + 1
+                                : at_least(at_most(Base::load(&ups[i]), limit), -limit) + up_offset;
+      Base::store(&gates[i], curve_times(curve, sharpness, gate, factor));
     }
   }
 

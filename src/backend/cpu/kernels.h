@@ -137,7 +137,8 @@ struct Kernels {
   // A NaN or an infinity among the values makes the block's scale one too.
   void (*quantize)(const float* values, std::span<InputBlock> blocks);
 
-  // Replaces the gates, a multiple of kPanelRows, by the activation's results.
+  // Replaces the gates, a multiple of kPanelRows, by the activation's results. An activation
+  // without a gate has its inputs there, and `ups` is null.
   void (*activate)(const Activation& activation, std::span<float> gates, const float* ups);
 
   // Turns a page's scores into exp(score - largest), and rescales the weighted sums of earlier

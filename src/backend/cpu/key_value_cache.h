@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <vector>
 
 #include "backend/cpu/arena.h"
 #include "backend/cpu/kernels.h"
@@ -15,12 +16,50 @@ struct CacheView {
   const int* pages = nullptr;
 };
 
-// One layer's keys and values in bf16. A head's page is two small matrices in the panels of
-// kernels.h, so attention is made of the same products as float weights are: the keys have a row
-// for each position, and the values a column.
+// The positions that a token of sparse attention sees.
+struct Choice {
+  int group_size = 0;
+  int count = 0;
+  std::vector<int> groups;  // Rising. The last is the unfinished one.
+
+  [[nodiscard]] int position(int index) const {
+    return groups[index / group_size] * group_size + index % group_size;
+  }
+};
+
+// The place of an element in a small bf16 matrix in the panels of kernels.h.
+inline int cache_offset(unsigned row, int column, int columns) {
+  return (row / kPanelRows * columns + column) * kPanelRows +
+         panel_slot(FloatType::bf16, row % kPanelRows);
+}
+
+// A page is too short to gain from strands that lie apart, so its columns are in order.
+inline Panel cache_panel(std::uint16_t* elements) {
+  constexpr int kColumnBytes = kPanelRows * sizeof *elements;
+  return {reinterpret_cast<std::uint8_t*>(elements), kColumnBytes, kFloatStrands * kColumnBytes};
+}
+
+// One layer's keys and values in bf16. A head's page is two small matrices in panels, so attention
+// is made of the same products as float weights are: the keys have a row for each position, and the
+// values a column. A panel mixes 32 positions in every cache line, so a sparse layer keeps its
+// positions apart instead, and gathers the chosen ones into such a page.
 class KeyValueCache {
  public:
   static constexpr Format kFormat = Format::floats(FloatType::bf16);
+
+  struct Page {
+    std::uint16_t* key_elements;
+    std::uint16_t* value_elements;
+    int head_size;
+
+    // The panels that start at this position of the page, and at this element of its values.
+    [[nodiscard]] Panel keys(int position) const {
+      return cache_panel(key_elements + cache_offset(position, 0, head_size));
+    }
+    [[nodiscard]] Panel values(int element) const {
+      return cache_panel(value_elements + cache_offset(element, 0, kPageTokens));
+    }
+  };
 
   KeyValueCache(const Attention& attention, const Capacity& capacity, Arena& arena)
       : KeyValueCache(attention, capacity) {
@@ -31,15 +70,7 @@ class KeyValueCache {
     return KeyValueCache(attention, capacity).size() * bytes_of(kFormat.type);
   }
 
-  void store(const CacheView& view, int position, int head, const float* key, const float* value) {
-    const int index = position % kPageTokens;
-    std::uint16_t* const keys = page(view, position / kPageTokens, head);
-    std::uint16_t* const values = keys + page_size_ / 2;
-    for (int element = 0; element < head_size_; ++element) {
-      keys[offset(index, element, head_size_)] = to_bf16(key[element]);
-      values[offset(element, index, kPageTokens)] = to_bf16(value[element]);
-    }
-  }
+  void store(const CacheView& view, int position, int head, const float* key, const float* value);
 
   void copy_ring(int from, int to) {
     const std::int64_t ring = page_size_ * heads_ * layout_.ring_pages;
@@ -51,44 +82,35 @@ class KeyValueCache {
     std::copy_n(elements_ + from * all_heads, all_heads, elements_ + to * all_heads);
   }
 
-  // The panel that starts at this position of the sequence's index-th page.
-  [[nodiscard]] Panel keys(const CacheView& view, int index, int head, int position) const {
-    return as_panel(page(view, index, head) + offset(position, 0, head_size_));
+  // The sequence's index-th page. Only `gather` can read a sparse layer's.
+  [[nodiscard]] Page page(const CacheView& view, int index, int head) const {
+    const std::int64_t number = layout_.page(view.pages, view.slot, index);
+    return page_at(elements_ + (number * heads_ + head) * page_size_);
   }
 
-  // The panel that starts at this element of the page's values.
-  [[nodiscard]] Panel values(const CacheView& view, int index, int head, int element) const {
-    return as_panel(page(view, index, head) + page_size_ / 2 + offset(element, 0, kPageTokens));
-  }
+  // The index-th page of the chosen positions, in `buffer`. They are in order unless `any_order`.
+  Page gather(const CacheView& view, const Choice& choice, int index, int head, bool any_order,
+              std::vector<std::uint16_t>& buffer) const;
 
  private:
   KeyValueCache(const Attention& attention, const Capacity& capacity)
       : layout_(layer_cache(attention.reach(), capacity)),
         heads_(attention.kv_heads),
         head_size_(attention.head_size),
-        page_size_(2 * kPageTokens * round_up(head_size_, kPanelRows)) {}
+        is_sparse_(attention.indexer.has_value()),
+        page_size_(2 * kPageTokens * padded_size()) {}
 
-  static int offset(unsigned row, int column, int columns) {
-    return (row / kPanelRows * columns + column) * kPanelRows +
-           panel_slot(kFormat.type, row % kPanelRows);
-  }
-
-  // A page is too short to gain from strands that lie apart, so its columns are in order.
-  static Panel as_panel(std::uint16_t* elements) {
-    constexpr int kColumnBytes = kPanelRows * sizeof *elements;
-    return {reinterpret_cast<std::uint8_t*>(elements), kColumnBytes, kFloatStrands * kColumnBytes};
-  }
-
+  [[nodiscard]] int padded_size() const { return round_up(head_size_, kPanelRows); }
   [[nodiscard]] std::int64_t size() const { return page_size_ * heads_ * layout_.pages; }
 
-  [[nodiscard]] std::uint16_t* page(const CacheView& view, int index, int head) const {
-    const std::int64_t number = layout_.page(view.pages, view.slot, index);
-    return elements_ + (number * heads_ + head) * page_size_;
+  [[nodiscard]] Page page_at(std::uint16_t* elements) const {
+    return {elements, elements + page_size_ / 2, head_size_};
   }
 
   LayerCache layout_;
   int heads_;
   int head_size_;
+  bool is_sparse_;
   std::int64_t page_size_;  // Of one head's keys and values, in elements.
   std::uint16_t* elements_ = nullptr;
 };

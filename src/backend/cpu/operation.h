@@ -1,6 +1,7 @@
 // What the CPU backend asks of a block.
 #pragma once
 
+#include <cmath>
 #include <functional>
 #include <memory>
 #include <span>
@@ -16,7 +17,30 @@ struct TokenPlace {
   CacheView view;
   int position = 0;
   const float* turns = nullptr;  // For each RoPE table, its cosines and then its sines.
+  int token = 0;
 };
+
+// The cosines and then the sines of one table.
+inline void write_turns(const Rope& rope, int position, float* turns) {
+  const std::size_t pairs = rope.frequencies.size();
+  for (std::size_t pair = 0; pair < pairs; ++pair) {
+    const float angle = static_cast<float>(position) * rope.frequencies[pair];
+    turns[pair] = rope.amplitude * std::cos(angle);
+    turns[pair + pairs] = rope.amplitude * std::sin(angle);
+  }
+}
+
+// Scales a head, and turns it by those.
+inline void turn(const float* __restrict turns, int head_size, float scale,
+                 float* __restrict head) {
+  const int half = head_size / 2;
+  for (int i = 0; i < half; ++i) {
+    const float first = head[i] * scale;
+    const float second = head[i + half] * scale;
+    head[i] = first * turns[i] - second * turns[i + half];
+    head[i + half] = second * turns[i] + first * turns[i + half];
+  }
+}
 
 // One step, as a block sees it.
 struct Pass {

@@ -180,17 +180,20 @@ void project(const Machine& machine, const std::vector<Projection>& projections,
 }
 
 void normalize(const Norm& norm, const float* values, float* out) {
-  const std::size_t size = norm.gain.size();
+  const std::size_t size = norm.gain.size() / norm.groups;
   if (!norm.bias.empty()) {
     const float mean = std::reduce(values, values + size) / static_cast<float>(size);
     std::transform(values, values + size, out, [mean](float value) { return value - mean; });
     values = out;
   }
-  // Unlike a plain loop, this may add in an order that keeps the processor busy.
-  const float squares = std::transform_reduce(values, values + size, values, 0.0F);
-  const float factor = 1 / std::sqrt(squares / static_cast<float>(size) + norm.epsilon);
-  for (std::size_t i = 0; i < size; ++i) {
-    out[i] = values[i] * factor * norm.gain[i];
+  for (std::size_t first = 0; first < norm.gain.size(); first += size) {
+    const float* const group = values + first;
+    // Unlike a plain loop, this may add in an order that keeps the processor busy.
+    const float squares = std::transform_reduce(group, group + size, group, 0.0F);
+    const float factor = 1 / std::sqrt(squares / static_cast<float>(size) + norm.epsilon);
+    for (std::size_t i = first; i < first + size; ++i) {
+      out[i] = values[i] * factor * norm.gain[i];
+    }
   }
   std::transform(norm.bias.begin(), norm.bias.end(), out, out, std::plus());
 }
@@ -200,7 +203,8 @@ void Residual::normalize_into(const Machine& machine, const Norm& norm, Inputs& 
     std::vector<float> normalized(hidden_size);
     for (std::int64_t index = first; index < last; ++index) {
       normalize(norm, row(index), normalized.data());
-      inputs.store(machine.kernels, index, 0, normalized);
+      inputs.store(machine.kernels, index, 0,
+                   {norm.gain.empty() ? row(index) : normalized.data(), normalized.size()});
     }
   });
 }

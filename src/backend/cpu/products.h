@@ -141,6 +141,7 @@ struct Residual {
     return {sums, hidden_size, scale * weight, true};
   }
 
+  // A norm without a gain leaves the rows as they are.
   void normalize_into(const Machine& machine, const Norm& norm, Inputs& inputs) const;
 
   // Norms the rows into `inputs`, and multiplies them by the matrices, side by side.

@@ -77,6 +77,7 @@ RecurrentBlock::RecurrentBlock(Norm norm, const DeltaRule& source, const Capacit
   for (const Linear* input : {&source.z, &source.qkv, &source.a, &source.b}) {
     inputs_.emplace_back(*input, arena, pool);
   }
+  gate_curve_ = source.gate_curve;
 }
 
 RecurrentBlock::Shape RecurrentBlock::shape_of(const Mamba2& source) {
@@ -239,7 +240,7 @@ void RecurrentBlock::write_head(const Kernels& kernels, int head, Leg& leg) cons
     // The values are spent, so their padded row can hold the gate.
     float* const z = leg.row(shape_, token) + head * size;
     std::copy_n(z, size, values.begin());
-    kernels.activate({}, values, results);
+    kernels.activate({.curve = gate_curve_}, values, results);
     std::copy_n(values.begin(), size, z);
     std::ranges::fill(values.subspan(size), 0.0F);
   }

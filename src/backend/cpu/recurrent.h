@@ -64,7 +64,7 @@ class RecurrentBlock final : public PackedOperation {
   static OperationNeed need(const Shape& shape, const Convolution& convolution,
                             const Capacity& capacity);
 
-  [[nodiscard]] SlotConvolution::Rows convolution_rows(const float* projected) const {
+  [[nodiscard]] StepRows convolution_rows(const float* projected) const {
     return {projected + shape_.width(), shape_.stride()};
   }
 
@@ -86,6 +86,7 @@ class RecurrentBlock final : public PackedOperation {
   Decay decay_;
   std::vector<float> skip_;  // Mamba-2's.
   Norm result_norm_;
+  Curve gate_curve_ = Curve::swish;
   SlotConvolution convolution_;
   SlotFloats states_;
 };

@@ -80,7 +80,7 @@ void route_token(const RoutedExperts& block, std::span<const float> logits, std:
       }
       break;
     case RouterRule::sigmoid_of_chosen:
-      divisor = chosen_sum + 1e-6F;
+      divisor = chosen_sum + block.sum_epsilon;
       break;
     case RouterRule::sparsemixer:
       divisor = 1;
@@ -88,8 +88,8 @@ void route_token(const RoutedExperts& block, std::span<const float> logits, std:
     case RouterRule::sigmoid_on_input:
       return;
   }
-  for (float& weight : weights) {
-    weight = weight / divisor * block.weight_scale;
+  for (std::size_t rank = 0; rank < experts.size(); ++rank) {
+    weights[rank] = weights[rank] / divisor * result_scale(block, experts[rank]);
   }
 }
 

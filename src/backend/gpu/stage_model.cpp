@@ -3,6 +3,7 @@
 #include <functional>
 #include <numeric>
 
+#include "backend/gpu/unsupported.h"
 #include "base/fail.h"
 
 namespace moerun::gpu {
@@ -47,6 +48,7 @@ StageModel::StageModel(const ModelDescription& model, const Capacity& capacity, 
                        Arena& weights, Arena& cache, WeightSink* sink,
                        const std::array<void*, 3>& events)
     : embedding_scale_(model.embedding_scale) {
+  refuse_unsupported(model);
   if (model.hidden_size > kMaxStreamWidth) {
     fail("the GPU runs a hidden_size of up to {}, but the model's is {}: use --device cpu",
          kMaxStreamWidth, model.hidden_size);

@@ -11,6 +11,24 @@ float sigmoid(float x) {
   return 1 / (1 + std::exp(-x));
 }
 
+float silu(float x) {
+  return x * sigmoid(x);
+}
+
+float curve_at(Curve curve, float x, float sharpness) {
+  switch (curve) {
+    case Curve::swish:
+      return x / (1 + std::exp(-sharpness * x));
+    case Curve::sigmoid:
+      return sigmoid(sharpness * x);
+    case Curve::gelu:
+      return x * sigmoid(x * (kGeluLinear + kGeluCubic * x * x));
+    case Curve::relu_squared:
+      break;
+  }
+  return x < 0 ? 0 : x * x;
+}
+
 float dot(std::span<const float> a, std::span<const float> b) {
   // Separate sums, which the compiler may keep in vector registers without reordering anything.
   constexpr std::size_t kLanes = 16;
@@ -31,6 +49,12 @@ void add_scaled(std::span<float> sum, float weight, std::span<const float> adden
   }
 }
 
+void add_rows(Vectors& sums, float weight, const Vectors& addends) {
+  for (std::size_t token = 0; token < sums.size(); ++token) {
+    add_scaled(sums[token], weight, addends[token]);
+  }
+}
+
 void scale(std::span<float> x, float factor) {
   for (float& value : x) {
     value *= factor;
@@ -44,15 +68,19 @@ void multiply(std::span<float> x, std::span<const float> factors) {
 }
 
 void normalize(const Norm& norm, std::span<float> x) {
-  const auto count = static_cast<float>(x.size());
-  if (!norm.bias.empty()) {
-    const float mean = std::accumulate(x.begin(), x.end(), 0.0F) / count;
-    std::ranges::transform(x, x.begin(), [mean](float value) { return value - mean; });
-  }
-  scale(x, 1 / std::sqrt(dot(x, x) / count + norm.epsilon));
-  multiply(x, norm.gain);
-  if (!norm.bias.empty()) {
-    add_scaled(x, 1, norm.bias);
+  const std::size_t size = norm.gain.size() / norm.groups;
+  const auto count = static_cast<float>(size);
+  for (std::size_t index = 0; index < x.size() / size; ++index) {
+    const std::span<float> group = part(x, index, size);
+    if (!norm.bias.empty()) {
+      const float mean = std::accumulate(group.begin(), group.end(), 0.0F) / count;
+      std::ranges::transform(group, group.begin(), [mean](float value) { return value - mean; });
+    }
+    scale(group, 1 / std::sqrt(dot(group, group) / count + norm.epsilon));
+    multiply(group, std::span(norm.gain).subspan(index % norm.groups * size));
+    if (!norm.bias.empty()) {
+      add_scaled(group, 1, norm.bias);
+    }
   }
 }
 

@@ -20,14 +20,18 @@ inline std::span<float> part(std::span<float> whole, std::size_t index, std::siz
 }
 
 float sigmoid(float x);
+float silu(float x);
+float curve_at(Curve curve, float x, float sharpness = 1);
 float dot(std::span<const float> a, std::span<const float> b);
 
 // sum += weight * addend
 void add_scaled(std::span<float> sum, float weight, std::span<const float> addend);
+void add_rows(Vectors& sums, float weight, const Vectors& addends);
 
 void scale(std::span<float> x, float factor);
 void multiply(std::span<float> x, std::span<const float> factors);
 
+// If x is longer than the gain, each part of that size is normed in turn.
 void normalize(const Norm& norm, std::span<float> x);
 Vectors normalized(const Norm& norm, Vectors x);
 void rotate(const Rope& rope, int position, std::span<float> head);

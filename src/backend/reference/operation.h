@@ -40,6 +40,7 @@ struct Pass {
   ThreadPool& pool;
   std::span<const HostRow> rows;
   const Cache& cache;
+  const Vectors& stream;  // Before the branch's norm.
   std::function<void(std::span<const int> experts)> record_routing;
 };
 

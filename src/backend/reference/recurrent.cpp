@@ -1,45 +1,23 @@
-// The recurrent mixers, token by token. A state holds the convolution's last inputs, [width - 1,
-// channels], and then each head's matrix.
+// The recurrent mixers, token by token. A state holds the convolution's last inputs, and then each
+// head's matrix.
 #include <algorithm>
 #include <cmath>
 
+#include "backend/reference/history.h"
 #include "backend/reference/operation.h"
 
 namespace moerun::reference {
 namespace {
-
-// `state` starts with the inputs before `x`, the oldest first, and gains `x`.
-std::vector<float> convolve(const Convolution& convolution, std::span<float> state,
-                            std::span<const float> x) {
-  const std::size_t channels = x.size();
-  const std::size_t width = convolution.width;
-  std::vector<float> inputs(width * channels);
-  const std::span<float> history = state.first(inputs.size() - channels);
-  std::ranges::copy(x, std::ranges::copy(history, inputs.begin()).out);
-  std::ranges::copy(std::span(inputs).subspan(channels), history.begin());
-  std::vector<float> y = convolution.bias;
-  y.resize(channels);
-  for (std::size_t channel = 0; channel < channels; ++channel) {
-    for (std::size_t i = 0; i < width; ++i) {
-      y[channel] += convolution.taps[channel * width + i] * inputs[i * channels + channel];
-    }
-  }
-  return y;
-}
-
-float silu(float x) {
-  return x * sigmoid(x);
-}
 
 std::vector<float> with_silu(std::vector<float> x) {
   std::ranges::transform(x, x.begin(), silu);
   return x;
 }
 
-// x *= silu(gate)
-void apply_gate(std::span<float> x, std::span<const float> gate) {
+// x *= curve(gate)
+void apply_gate(std::span<float> x, std::span<const float> gate, Curve curve) {
   for (std::size_t i = 0; i < x.size(); ++i) {
-    x[i] *= silu(gate[i]);
+    x[i] *= curve_at(curve, gate[i]);
   }
 }
 
@@ -61,7 +39,9 @@ Vectors run(const ShortConvolution& block, const Pass& pass, const Vectors& x) {
   Vectors y;
   for (std::vector<float>& bcx : project(pass.pool, block.input, x)) {
     multiply(part(bcx, 2, channels), part(bcx, 0, channels));
-    y.push_back(convolve(block.convolution, states[y.size()], part(bcx, 2, channels)));
+    const std::size_t token = y.size();
+    y.push_back(convolve(block.convolution, states[token], pass.rows[token].position,
+                         part(bcx, 2, channels)));
     multiply(y.back(), part(bcx, 1, channels));
   }
   return project(pass.pool, block.output, y);
@@ -76,7 +56,8 @@ Vectors run(const Mamba2& block, const Pass& pass, const Vectors& x) {
   Vectors xbc;
   for (std::size_t token = 0; token < x.size(); ++token) {
     const auto input = std::span(inputs[token]).subspan(inner, channels);
-    xbc.push_back(with_silu(convolve(block.convolution, states[token], input)));
+    xbc.push_back(
+        with_silu(convolve(block.convolution, states[token], pass.rows[token].position, input)));
   }
   Vectors y(x.size(), std::vector<float>(inner));
   pass.pool.parallel_for(block.heads, [&](std::int64_t task, int) {
@@ -98,7 +79,7 @@ Vectors run(const Mamba2& block, const Pass& pass, const Vectors& x) {
     }
   });
   for (std::size_t token = 0; token < x.size(); ++token) {
-    apply_gate(y[token], inputs[token]);
+    apply_gate(y[token], inputs[token], Curve::swish);
     normalize(block.norm, y[token]);
   }
   return project(pass.pool, block.output, y);
@@ -113,7 +94,8 @@ Vectors run(const DeltaRule& block, const Pass& pass, const Vectors& x) {
   const Vectors a = project(pass.pool, block.a, x);
   const Vectors b = project(pass.pool, block.b, x);
   for (std::size_t token = 0; token < x.size(); ++token) {
-    qkv[token] = with_silu(convolve(block.convolution, states[token], qkv[token]));
+    qkv[token] = with_silu(
+        convolve(block.convolution, states[token], pass.rows[token].position, qkv[token]));
     for (int head = 0; head < 2 * block.key_heads; ++head) {
       to_unit_length(part(qkv[token], head, block.key_size));
     }
@@ -142,7 +124,7 @@ Vectors run(const DeltaRule& block, const Pass& pass, const Vectors& x) {
     }
   });
   for (std::size_t token = 0; token < x.size(); ++token) {
-    apply_gate(y[token], z[token]);
+    apply_gate(y[token], z[token], block.gate_curve);
   }
   return project(pass.pool, block.output, y);
 }

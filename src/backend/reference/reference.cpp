@@ -1,16 +1,42 @@
 #include "backend/reference/reference.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "backend/reference/operation.h"
 
 namespace moerun::reference {
 namespace {
 
-void add_rows(Vectors& sums, float weight, const Vectors& addends) {
-  for (std::size_t token = 0; token < sums.size(); ++token) {
-    add_scaled(sums[token], weight, addends[token]);
+// What an operation reads of the normed streams.
+Vectors mix_streams(ThreadPool& pool, const StreamMix& mix, int hidden_size,
+                    const Vectors& normed) {
+  Vectors low = project(pool, mix.down, normed);
+  for (std::vector<float>& token : low) {
+    std::ranges::transform(token, token.begin(), silu);
   }
+  const Vectors shares = project(pool, mix.up, low);
+  Vectors mixed(normed.size(), std::vector<float>(hidden_size));
+  for (std::size_t token = 0; token < normed.size(); ++token) {
+    for (std::size_t i = 0; i < normed[token].size(); ++i) {
+      mixed[token][i % hidden_size] += sigmoid(shares[token][i]) * normed[token][i];
+    }
+  }
+  return mixed;
+}
+
+// What each stream gets of an operation's results.
+Vectors spread_over_streams(ThreadPool& pool, const StreamMix& mix, const Vectors& normed,
+                            const Vectors& results) {
+  const Vectors weights = project(pool, mix.inject, normed);
+  Vectors spread(normed.size(), std::vector<float>(normed.front().size()));
+  for (std::size_t token = 0; token < normed.size(); ++token) {
+    for (std::size_t stream = 0; stream < weights[token].size(); ++stream) {
+      add_scaled(part(spread[token], stream, results[token].size()),
+                 2 * sigmoid(weights[token][stream]), results[token]);
+    }
+  }
+  return spread;
 }
 
 class ReferenceBackend final : public HostBackend {
@@ -41,7 +67,7 @@ class ReferenceBackend final : public HostBackend {
     Vectors x = embed(rows);
     auto cache = caches_.begin();
     for (const Block& block : model_.blocks) {
-      Vectors sum(x.size(), std::vector<float>(model_.hidden_size));
+      Vectors sum(x.size(), std::vector<float>(x.front().size()));
       for (const Branch& branch : block.branches) {
         add_rows(sum, 1, run_branch(branch, rows, *cache++, x));
       }
@@ -57,10 +83,20 @@ class ReferenceBackend final : public HostBackend {
     for (const int row : outputs) {
       wanted.push_back(x[row]);
     }
-    auto out = logits.begin();
-    for (const auto& row : project(pool_, model_.head, normalized(model_.final_norm, wanted))) {
-      out = std::ranges::transform(row, out, [&](float y) { return y * model_.logit_scale; }).out;
+    wanted = normalized(model_.final_norm, wanted);
+    if (model_.final_mix) {
+      wanted = mix_streams(pool_, *model_.final_mix, model_.hidden_size, wanted);
     }
+    auto out = logits.begin();
+    for (const auto& row : project(pool_, model_.head, wanted)) {
+      out = std::ranges::transform(row, out, [&](float y) { return logit_of(y); }).out;
+    }
+  }
+
+  [[nodiscard]] float logit_of(float product) const {
+    const float logit = product * model_.logit_scale;
+    const float cap = model_.logit_cap;
+    return cap > 0 ? cap * std::tanh(logit / cap) : logit;
   }
 
   [[nodiscard]] Vectors embed(std::span<const HostRow> rows) const {
@@ -68,19 +104,27 @@ class ReferenceBackend final : public HostBackend {
     std::vector<float> stored(model_.hidden_size);
     for (const HostRow& row : rows) {
       model_.embedding->read_values(0, row.token, stored);
-      add_scaled(x.emplace_back(stored.size()), model_.embedding_scale, stored);
+      x.emplace_back(model_.streams * stored.size());
+      for (int stream = 0; stream < model_.streams; ++stream) {
+        add_scaled(part(x.back(), stream, stored.size()), model_.embedding_scale, stored);
+      }
     }
     return x;
   }
 
   Vectors run_branch(const Branch& branch, std::span<const HostRow> rows, const Cache& cache,
                      const Vectors& x) {
-    const Pass pass{pool_, rows, cache, [this](std::span<const int> experts) {
+    const Pass pass{pool_, rows, cache, x, [this](std::span<const int> experts) {
                       record_routing(MoePath::gather, experts);
                     }};
-    const Vectors input = normalized(branch.norm, x);
+    const Vectors normed = normalized(branch.norm, x);
+    const Vectors input =
+        branch.mix ? mix_streams(pool_, *branch.mix, model_.hidden_size, normed) : normed;
     const Vectors y =
         std::visit([&](const auto& block) { return run(block, pass, input); }, branch.operation);
+    if (branch.mix) {
+      return spread_over_streams(pool_, *branch.mix, normed, y);
+    }
     return branch.after ? normalized(*branch.after, y) : y;
   }
 
@@ -96,7 +140,7 @@ MemoryNeed memory_need(const ModelDescription& model, const Capacity& capacity) 
   constexpr std::int64_t kFloatBytes = sizeof(float);
   constexpr std::int64_t kLiveVectors = 8;  // A bound on what a block holds for each token.
   MemoryNeed need;
-  int widest = model.hidden_size;
+  int widest = model.streams * model.hidden_size;
   for (const Operation* operation : model.operations()) {
     const OperationFacts facts = facts_of(*operation);
     need.cache += Cache::floats(facts.cache, capacity) * kFloatBytes;

@@ -12,6 +12,7 @@ struct Translation {
   int blocks = 0;                 // With those after the layers, which only draft.
   int paired_head_size = 0;       // As in BlockRows, for queries and keys.
   bool cycles_key_heads = false;  // As in StoredOrder.
+  bool splits_qkv_and_z = false;  // Likewise.
 };
 
 // Throws an Error for an architecture that moerun lacks, or a key that is missing or wrong.

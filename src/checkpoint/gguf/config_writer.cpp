@@ -41,7 +41,9 @@ ConfigWriter::ConfigWriter(const File& file) : file_(file), prefix_(file.archite
              {"tie_word_embeddings", !file.tensors.contains("output.weight")},
              {"attention_bias", has("attn_q.bias") || has("attn_qkv.bias")},
              {"num_local_experts", size("expert_count")}};
-  copy_size("num_key_value_heads", "attention.head_count_kv");
+  if (size("attention.key_length_swa") == 0) {  // Otherwise heads differ by layer.
+    copy_size("num_key_value_heads", "attention.head_count_kv");
+  }
   copy_size("intermediate_size", "feed_forward_length");
   copy_size("moe_intermediate_size", "expert_feed_forward_length");
   copy_size("num_experts_per_tok", "expert_used_count");

@@ -42,6 +42,11 @@ class ConfigWriter {
   // Writes rope_scaling. `usual_type` is that of a factor which has none.
   void write_rope_scaling(const std::string& usual_type, bool usually_truncates);
 
+  // Throws an Error that names the key.
+  [[noreturn]] void reject(std::string_view key, std::string_view complaint) const {
+    file_.keys().reject(full(key), complaint);
+  }
+
   [[nodiscard]] const File& file() const { return file_; }
 
  private:

@@ -158,6 +158,23 @@ std::vector<std::string> Metadata::strings(std::string_view key) const {
   return items;
 }
 
+std::vector<std::int64_t> Metadata::integers(std::string_view key) const {
+  const auto found = lists_.find(key);
+  if (found == lists_.end() || found->second.count < 0) {
+    return {};
+  }
+  Cursor cursor(keys_.file(), bytes_, found->second.offset);
+  std::vector<std::int64_t> items(found->second.count);
+  for (std::int64_t& item : items) {
+    const Json value = read_value(cursor, found->second.type, key);
+    if (!value.is_number_integer()) {
+      keys_.reject(key, "it must be a list of whole numbers");
+    }
+    item = value.get<std::int64_t>();
+  }
+  return items;
+}
+
 std::vector<double> Metadata::numbers(std::string_view key) const {
   const auto found = lists_.find(key);
   if (found == lists_.end()) {

@@ -59,6 +59,7 @@ class Metadata {
   // A list's items, of which an absent key has none. One number stands for a list of itself.
   [[nodiscard]] std::vector<std::string> strings(std::string_view key) const;
   [[nodiscard]] std::vector<double> numbers(std::string_view key) const;
+  [[nodiscard]] std::vector<std::int64_t> integers(std::string_view key) const;  // Lists alone.
 
  private:
   struct List {

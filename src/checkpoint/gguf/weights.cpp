@@ -29,7 +29,10 @@ Weights::Weights(const File& file, const Translation& translation)
     : file_(file), translation_(translation) {}
 
 StoredOrder Weights::order() const {
-  return {.splits_gate_and_up = true, .cycles_key_heads = translation_.cycles_key_heads};
+  return {.splits_gate_and_up = true,
+          .cycles_key_heads = translation_.cycles_key_heads,
+          .splits_qkv_and_z = translation_.splits_qkv_and_z,
+          .splits_indexer = true};
 }
 
 Linear Weights::linear(const LinearRequest& request) {
@@ -76,6 +79,23 @@ std::vector<float> Weights::vector(const VectorRequest& request) {
       }
       value = std::log(-value);
     }
+  } else if (name.ends_with(".per_expert_scale")) {
+    // Beside NVFP4 experts this is their own scale, which `linear` applies.
+    const auto down = file_.tensors.find(tensor.name.substr(0, tensor.name.rfind('.')) + ".weight");
+    if (down != file_.tensors.end() && down->second.type == "NVFP4") {
+      std::ranges::fill(values, 1.0F);
+    }
+  }
+  return values;
+}
+
+// These are metadata.
+std::vector<std::int64_t> Weights::integers(const IntegerRequest& request) {
+  const std::string key = file_.architecture() + "." + key_of_integers(request.tensor);
+  std::vector<std::int64_t> values = file_.metadata.integers(key);
+  if (values.size() != request.made_up.size()) {
+    file_.keys().reject(key,
+                        fmt::format("it must be a list of {} numbers", request.made_up.size()));
   }
   return values;
 }

@@ -21,6 +21,7 @@ class Weights final : public WeightSource {
 
   Linear linear(const LinearRequest& request) override;
   std::vector<float> vector(const VectorRequest& request) override;
+  std::vector<std::int64_t> integers(const IntegerRequest& request) override;
   [[nodiscard]] StoredOrder order() const override;
 
   // Throws an Error if a tensor, or some of its rows, has no place in the model.

@@ -27,6 +27,20 @@ RoutedExperts granite_experts(const Config& config, ModelBuilder& model, int sha
 
 }  // namespace
 
+ModelDescription describe_granite(const ModelSource& source) {
+  const Config& config = source.config;
+  ModelBuilder model(source, granite_trunk(config));
+  model.refuse_window();
+  config.allow_only<std::string>("position_embedding_type", "rope");
+  const MlpOptions mlp{.module = "mlp",
+                       .width = config.size("intermediate_size"),
+                       .biased = config.get<bool>("mlp_bias", false)};
+  while (model.needs_layer()) {
+    model.add_layer(model.attention(granite_attention(config, true)), model.dense_mlp(mlp));
+  }
+  return std::move(model).finish();
+}
+
 ModelDescription describe_granitemoe(const ModelSource& source) {
   const Config& config = source.config;
   ModelBuilder model(source, granite_trunk(config));
@@ -45,6 +59,7 @@ ModelDescription describe_granitemoehybrid(const ModelSource& source) {
   ModelBuilder model(source, granite_trunk(config));
   model.refuse_window();
   config.allow_only<std::string>("normalization_function", "rmsnorm");
+  config.allow_only("mamba_n_groups", 1);  // With more, its implementations norm differently.
   const auto positions = config.get<std::string>("position_embedding_type", "nope");
   if (positions != "rope" && positions != "nope") {
     config.reject("position_embedding_type", "it must be rope or nope");

@@ -9,7 +9,7 @@ ModelDescription describe_lfm2_moe(const ModelSource& source) {
                               .tied_by_default = config.get<bool>("tie_embedding", true),
                               .norms = {.mixer = "operator_norm",
                                         .feed_forward = "ffn_norm",
-                                        .last = "model.embedding_norm",
+                                        .last = "embedding_norm",
                                         .epsilon_key = "norm_eps"}});
   if (!config.has("layer_types")) {
     config.reject("layer_types", "it is needed");

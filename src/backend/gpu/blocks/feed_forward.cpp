@@ -62,6 +62,7 @@ class DeviceExperts final : public DeviceOperation {
     routing.selection_bias = placer.floats(source.selection_bias);
     routing.jitter = source.jitter;
     routing.weight_scale = source.weight_scale;
+    routing.sum_epsilon = source.sum_epsilon;
     routing.shared_gate = has_gate ? router_.columns[1] : -1;
     routed_ = {routing, placer.take_counters(routing.stack_experts()), {}};
     const GatedMlp* joined = joins ? &source.shared->mlp : nullptr;

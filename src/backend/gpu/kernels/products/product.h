@@ -6,7 +6,7 @@
 #include "backend/gpu/kernels/routing/routing.h"
 #include "backend/gpu/kernels/stream/residual.h"
 #include "backend/kernel_choice.h"
-#include "model/description.h"
+#include "model/formulas.h"
 
 namespace moerun::gpu {
 

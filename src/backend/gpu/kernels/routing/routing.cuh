@@ -156,7 +156,7 @@ __device__ inline float weight_by_rule(const Routing& routing, const float* scor
   }
   if (routing.rule == RouterRule::sigmoid_of_chosen) {
     const float share = lane_index() < routing.top_k ? sigmoid(choice.logit) : 0;
-    return __fdividef(share, sum_lanes(share) + 1e-6F);
+    return __fdividef(share, sum_lanes(share) + routing.sum_epsilon);
   }
   const float best = from_lane(choice.logit, 0);
   const float share = __expf(choice.logit - best);

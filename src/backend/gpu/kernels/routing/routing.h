@@ -1,7 +1,8 @@
 #pragma once
 
 #include "backend/gpu/kernels/common/launch.h"
-#include "model/description.h"
+#include "base/numeric.h"
+#include "model/formulas.h"
 
 namespace moerun::gpu {
 
@@ -20,6 +21,7 @@ struct Routing {
   const float* selection_bias = nullptr;
   float jitter = 0;
   float weight_scale = 1;
+  float sum_epsilon = 0;
   int shared_gate = -1;   // The score that gates the shared expert, if one does.
   int* counts = nullptr;  // [stack_experts()] routed rows of this block. Zero when a step begins.
   unsigned long long* distinct_total =
