@@ -14,6 +14,18 @@ namespace {
 constexpr int kHostCachedPages = 512;
 constexpr int kCachedForEachUsed = 4;
 
+// Experts use the pages of the pool that were never written. So past this many, cached pages go to
+// the host rather than take more of those.
+constexpr int kOffloadCachedPages = 128;
+
+int most_cached_pages(DeviceKind device, const Capacity& capacity) {
+  if (!is_gpu(device)) {
+    return kHostCachedPages;
+  }
+  const bool spares_pool = capacity.has_experts_on_host() && capacity.host_pages >= capacity.pages;
+  return spares_pool ? kOffloadCachedPages : capacity.pages;
+}
+
 // The pages of a prefix that a new sequence never writes, and so can share.
 std::span<const int> full_pages(const Prefix& prefix) {
   return std::span(prefix.pages).first(prefix.usable / kPageTokens);
@@ -32,7 +44,7 @@ SequenceCache::SequenceCache(Backend& backend, DeviceKind device, const Capacity
                              const ModelDescription& model)
     : backend_(backend),
       takes_snapshots_(needs_snapshots(model, capacity)),
-      most_cached_pages_(is_gpu(device) ? capacity.pages : kHostCachedPages),
+      most_cached_pages_(most_cached_pages(device, capacity)),
       pool_(capacity),
       tree_(backend, pool_, takes_snapshots_) {}
 
@@ -100,7 +112,9 @@ bool SequenceCache::grow(Sequence& sequence, int positions) {
 }
 
 bool SequenceCache::make_room_for_page() {
-  most_cached_pages_ = std::max(most_cached_pages_, kCachedForEachUsed * pool_.used_pages());
+  if (most_cached_pages_ > kOffloadCachedPages) {
+    most_cached_pages_ = std::max(most_cached_pages_, kCachedForEachUsed * pool_.used_pages());
+  }
   const bool has_room = pool_.free_pages() > 0 && pool_.cached_pages() < most_cached_pages_;
   return has_room || tree_.evict_page();
 }

@@ -120,6 +120,18 @@ TEST_P(Reuse, AConversationThatOthersPushedOffTheCardResumesFromTheHost) {
   EXPECT_EQ(small.cached_of(counting(600, 1)), 0);
 }
 
+TEST(Offload, WithExpertsOnTheHostCachedPrefixesLeaveThemMostOfThePool) {
+  Capacity capacity{.context = 4000, .slots = 8, .pages = 300, .step_tokens = 4000};
+  capacity.stages = {{{0, 1}, 4}};
+  capacity.host_pages = 300;
+  Rig offloaded(DeviceKind::cuda, false, capacity, 1);
+  for (int first = 0; first < 8; ++first) {
+    offloaded.cached_of(joined({first}, Tokens(1999, 7)));
+  }
+  EXPECT_LE(offloaded.engine.statistics().pages_cached, 128 + pages_for(2000));
+  EXPECT_EQ(offloaded.cached_of(joined({0}, Tokens(1999, 7))), 1999);
+}
+
 TEST_P(Reuse, AHostCachesNoMoreThanItsRequestsCallFor) {
   Rig large(device, recurrent, {.context = 20000, .slots = 9, .pages = 2000, .step_tokens = 4096},
             1);
