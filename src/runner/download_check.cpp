@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/size_text.h"
+#include "checkpoint/gguf/file.h"
 #include "engine/memory_budget.h"
 #include "model/facts.h"
 #include "model/load.h"
@@ -21,6 +22,21 @@ std::int64_t quantized_bytes(const Checkpoint& folder, Quantization quantization
   return weight_bytes(load_synthetic(folder.path() / "config.json", 0, quantization));
 }
 
+// Of the files' bytes. An n-gram table stays in its file, where it may be the larger part.
+std::int64_t loaded_bytes(const ModelOptions& options, const Checkpoint& unfinished,
+                          std::int64_t file_bytes) {
+  if (const gguf::File* file = unfinished.gguf()) {
+    const auto table = file->tensors.find("per_layer_token_embd.weight");
+    return file_bytes - (table == file->tensors.end() ? 0 : table->second.data.size());
+  }
+  const ModelDescription model =
+      load_synthetic(unfinished.path() / "config.json", 0, options.quantize);
+  const bool has_table = std::ranges::any_of(model.operations(), [](const Operation* operation) {
+    return std::holds_alternative<NgramEmbedding>(*operation);
+  });
+  return options.quantize || has_table ? std::min(file_bytes, weight_bytes(model)) : file_bytes;
+}
+
 }  // namespace
 
 void require_room_for_download(const ModelOptions& options, Device device,
@@ -31,9 +47,7 @@ void require_room_for_download(const ModelOptions& options, Device device,
   if (fits(file_bytes) || (options.quantize && !is_folder)) {
     return;
   }
-  const std::int64_t bytes =
-      options.quantize ? std::min(file_bytes, quantized_bytes(unfinished, *options.quantize))
-                       : file_bytes;
+  const std::int64_t bytes = loaded_bytes(options, unfinished, file_bytes);
   while (!fits(bytes)) {
     if (options.device == "auto" && is_gpu(device.kind) && add_next_card(device)) {
       continue;

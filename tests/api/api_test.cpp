@@ -252,6 +252,12 @@ TEST(Load, FailsWithTheCauseForItsThreadAlone) {
   moerun_load_options options = load_options();
   options.quantize = "q9";
   expect_refusal(moerun_load(kCase, &options, &model), "q9");
+  options = load_options();
+  options.cache_type = "q4";
+  expect_refusal(moerun_load(kCase, &options, &model), "bf16 or q8");
+  options = load_options();
+  options.gpu_memory = -1;
+  expect_refusal(moerun_load(kCase, &options, &model), "gpu_memory");
   EXPECT_EQ(moerun_load("/no/such/folder", nullptr, &model), MOERUN_FAILED);
   EXPECT_THAT(moerun_last_error(), HasSubstr("/no/such/folder"));
   EXPECT_EQ(model, nullptr);
