@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "backend/cache_codes.h"
 #include "engine/engine.h"
 #include "model/facts.h"
 
@@ -17,8 +18,6 @@ using Clock = std::chrono::steady_clock;
 constexpr int kLeastRuns = 3;
 constexpr int kMostRuns = 9;
 constexpr auto kEnoughTime = std::chrono::seconds(2);
-
-constexpr int kBytesOfCachedValue = 2;
 
 // The first timed position. Decoding needs a token to start from.
 int start_of(const BenchTest& test) {
@@ -129,18 +128,20 @@ double weight_bytes_per_step(const ModelDescription& model, double experts_per_s
 
 // What a step over one stream's positions from `first` to `end` moves of a mixer's cache. It reads
 // the keys and values that its tokens see, or reads and writes a recurrent state.
-std::int64_t cache_bytes(const Operation& operation, std::int64_t first, std::int64_t end) {
+std::int64_t cache_bytes(const Operation& operation, CacheType type, std::int64_t first,
+                         std::int64_t end) {
   const auto* attention = std::get_if<Attention>(&operation);
   if (attention == nullptr) {
     const CacheNeed need = cache_need(operation);
     return 2 * (need.state_floats - need.rewind_floats) * bytes_of(FloatType::f32);
   }
-  const int position_values = 2 * attention->kv_heads * attention->head_size;
+  const int position_bytes =
+      2 * attention->kv_heads * cached_head_bytes(attention->head_size, type);
   if (const std::optional<Indexer>& indexer = attention->indexer) {
     const std::int64_t seen =
         std::min(end, (end - first) * indexer->visible(static_cast<int>(end) - 1));
-    return (seen * position_values + end / indexer->group_size * indexer->head_size) *
-           kBytesOfCachedValue;
+    return seen * position_bytes +
+           end / indexer->group_size * cached_head_bytes(indexer->head_size, CacheType::bf16);
   }
   std::int64_t oldest = 0;
   if (attention->segment > 0) {
@@ -148,15 +149,16 @@ std::int64_t cache_bytes(const Operation& operation, std::int64_t first, std::in
   } else if (attention->window > 0) {
     oldest = std::max<std::int64_t>(first + 1 - attention->window, 0);
   }
-  return (end - oldest) * position_values * kBytesOfCachedValue;
+  return (end - oldest) * position_bytes;
 }
 
 // In a run of `width` tokens at a step.
-double cache_bytes_per_stream(const ModelDescription& model, const BenchTest& test, int width) {
+double cache_bytes_per_stream(const ModelDescription& model, CacheType type, const BenchTest& test,
+                              int width) {
   std::int64_t bytes = 0;
   for (const Operation* operation : model.operations()) {
     for (std::int64_t first = start_of(test); first < end_of(test); first += width) {
-      bytes += cache_bytes(*operation, first, std::min(first + width, end_of(test)));
+      bytes += cache_bytes(*operation, type, first, std::min(first + width, end_of(test)));
     }
   }
   return static_cast<double>(bytes);
@@ -173,7 +175,7 @@ BenchResult summarize(Runs runs, const ModelDescription& model, const Capacity& 
   const int width = test.phase == Phase::decode ? 1 : capacity.step_tokens;
   const double stream_bytes =
       steps_per_stream * weight_bytes_per_step(model, result.experts_per_step) +
-      cache_bytes_per_stream(model, test, width);
+      cache_bytes_per_stream(model, capacity.cache_type, test, width);
   result.bytes_per_token = std::llround(stream_bytes / test.tokens);
   result.peak_memory_bytes = runs.last_report.peak_memory_bytes;
   result.moe_path = runs.last_report.moe_path;

@@ -112,9 +112,6 @@ ModelDescription Setup::describe(int context) const {
 Capacity Setup::plan(Demand demand) {
   demand.context = options.context;
   demand.cache_type = options.cache_type;
-  if (options.cache_type == CacheType::q8 && !is_gpu(device.kind)) {
-    fail("the cache type q8 needs a GPU");
-  }
   Capacity capacity = plan_capacity(device, model, demand);
   const bool may_add_cards = options.device == "auto" && is_gpu(device.kind) && !is_imagined;
   while (may_add_cards && capacity.stage_count() < model.layers() &&

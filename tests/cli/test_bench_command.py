@@ -61,6 +61,9 @@ def test_bytes_include_keys_and_values(bench):
     values = config["num_hidden_layers"] * 2 * config["num_key_value_heads"] * config["head_dim"]
     (shallow,), (deep,) = (bench("-p", 0, "-n", 2, "--depth", depth) for depth in (10, 110))
     assert deep["bytes_per_token"] - shallow["bytes_per_token"] == 100 * 2 * values
+    flags = ("--cache-type", "q8", "-p", 0, "-n", 2, "--depth")
+    (shallow,), (deep,) = (bench(*flags, depth) for depth in (10, 110))
+    assert deep["bytes_per_token"] - shallow["bytes_per_token"] == 100 * values * 34 // 32
 
 
 def test_bytes_start_again_with_each_segment(bench):

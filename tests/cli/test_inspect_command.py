@@ -53,6 +53,12 @@ def test_kernels_that_do_not_load_are_refused_with_cuda_s_reason(run, gpu):
     assert re.search(r"do not load on .* \(.*(PTX|kernel image).*\): .*ARCHITECTURES=\d+", said)
 
 
+def test_a_q8_cache_takes_just_over_half(run):
+    flags = ("--synthetic", ROOT / "configs/qwen3-30b-a3b.json", *CPU, "--context", "32k")
+    assert "3.22 GB of cache" in run("inspect", *flags).stdout
+    assert "1.71 GB of cache" in run("inspect", *flags, "--cache-type", "q8").stdout
+
+
 def test_plans_for_cards_that_the_machine_lacks(run):
     def inspect(*flags):
         config = ROOT / "configs/qwen3-30b-a3b.json"

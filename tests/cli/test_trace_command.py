@@ -26,6 +26,18 @@ def test_rows_describe_the_logits(trace, tmp_path):
         assert row[5] == ",".join(f"{value:.6f}" for value in values[best])
 
 
+@pytest.mark.parametrize("device", [REFERENCE, CPU], ids=["reference", "cpu"])
+def test_a_q8_cache_rounds_the_logits_a_little(run, tmp_path, device):
+    def logits(cache_type):
+        flags = ("--ids", FLOAT_CASE / "ids.txt", "--cache-type", cache_type, "--logits", "a.npy")
+        run("trace", FLOAT_CASE, *device, *flags)
+        return np.load(tmp_path / "a.npy")
+
+    exact = logits("bf16")
+    errors = np.linalg.norm(logits("q8") - exact, axis=1) / np.linalg.norm(exact, axis=1)
+    assert 1e-3 < np.median(errors) < 0.03
+
+
 def test_any_whitespace_separates_ids(trace, write):
     clean = trace("--ids", write("a", "5 6 7 8\n")).stdout
     assert trace("--ids", write("b", " 5\t6\n\n7  8")).stdout == clean

@@ -19,6 +19,7 @@ struct Case {
   int budget = 5;
   // Whether the scores take a few values alone, so that they tie exactly or differ by much.
   bool is_coarse = true;
+  CacheType cache_type = CacheType::bf16;
 };
 
 RopePtr half_turning(int head_size) {
@@ -83,13 +84,16 @@ Subject subject_of(const Conformance& target, const Case& test) {
         << test.group_size;
   const std::vector<Product> products{
       {kBf16, kScoreDeviation}, {kBf16, kScoreDeviation}, {kBf16}, {kBf16, 0.5}, {kBf16}};
+  const double roundings = test.cache_type == CacheType::q8 ? 13 : 2;  // As in dense attention.
   return {label.GetString(), model,
-          target.error_limit(products, 2 * kScoreDeviation * kScoreDeviation + 2)};
+          target.error_limit(products, roundings * (kScoreDeviation * kScoreDeviation + 1)),
+          test.cache_type};
 }
 
 TEST_P(Conformance, SparseAttentionOfEveryShape) {
   for (const Case& test : {Case{}, Case{.heads = 24, .head_size = 256, .budget = 17},
-                           Case{.heads = 2, .index_heads = 16, .index_size = 256, .budget = 1}}) {
+                           Case{.heads = 2, .index_heads = 16, .index_size = 256, .budget = 1},
+                           Case{.cache_type = CacheType::q8}}) {
     check_schedule(*this, subject_of(*this, test), alone());
     check_schedule(*this, subject_of(*this, test), mixed());
   }

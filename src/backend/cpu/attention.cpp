@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backend/cpu/routing.h"
+#include "backend/host_cache_codes.h"
 
 namespace moerun::cpu {
 namespace {
@@ -220,6 +221,9 @@ void AttentionBlock::prepare(const TokenPlace& place, int kv_head, float* projec
     } else {
       std::transform(head, head + head_size_, head, [scale](float value) { return value * scale; });
     }
+    if (cache_.is_coded()) {
+      spread_head({head, static_cast<std::size_t>(head_size_)});
+    }
   };
   const int periods = (place.position + 1) / temperature_period_;
   const float query_scale = scale_ * (1 + temperature_ * std::log1p(static_cast<float>(periods)));
@@ -269,7 +273,7 @@ void AttentionBlock::attend(const Pass& pass, const Plan& work, const Task& task
     const KeyValueCache::Page cached =
         indexer_ ? cache_.gather(view, work.choices[task.first_token + task.tokens - 1], page,
                                  kv_head, in_page(first_end) == kPageTokens, gathered)
-                 : cache_.page(view, page, kv_head);
+                 : cache_.page(view, page, kv_head, gathered);
     std::ranges::fill(scores, 0.0F);
     for (int start = first - first % kPanelRows; start < last; start += kPanelRows) {
       kernels.multiply_floats({cached.keys(start), KeyValueCache::kFormat, 0, head_size_, queries,

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "backend/cpu/coded_page.h"
+
 namespace moerun::cpu {
 namespace {
 
@@ -28,10 +30,38 @@ void copy_keys(const std::uint16_t* from, int head_size, std::uint16_t* to) {
 
 }  // namespace
 
+KeyValueCache::KeyValueCache(const Attention& attention, const Capacity& capacity)
+    : layout_(layer_cache(attention.reach(), capacity)),
+      heads_(attention.kv_heads),
+      head_size_(attention.head_size),
+      is_sparse_(attention.indexer.has_value()),
+      is_coded_(capacity.cache_type == CacheType::q8),
+      page_size_(is_coded_ ? CodedPage::size(head_size_) : 2 * kPageTokens * padded_size()) {}
+
+KeyValueCache::Page KeyValueCache::page_in(std::vector<std::uint16_t>& buffer) const {
+  buffer.resize(2 * kPageTokens * padded_size());
+  return page_at(buffer.data());
+}
+
+KeyValueCache::Page KeyValueCache::page(const CacheView& view, int index, int head,
+                                        std::vector<std::uint16_t>& buffer) const {
+  if (!is_coded_) {
+    return page_at(memory_of(view, index, head));
+  }
+  const Page widened = page_in(buffer);
+  CodedPage(memory_of(view, index, head), head_size_).widen(widened);
+  return widened;
+}
+
 void KeyValueCache::store(const CacheView& view, int position, int head, const float* key,
                           const float* value) {
   const int index = position % kPageTokens;
-  const Page own = page(view, position / kPageTokens, head);
+  std::uint16_t* const memory = memory_of(view, position / kPageTokens, head);
+  if (is_coded_) {
+    CodedPage(memory, head_size_).store(index, key, value);
+    return;
+  }
+  const Page own = page_at(memory);
   for (int element = 0; element < head_size_; ++element) {
     own.key_elements[is_sparse_ ? sparse_key_offset(index, element, head_size_)
                                 : cache_offset(index, element, head_size_)] = to_bf16(key[element]);
@@ -44,13 +74,17 @@ void KeyValueCache::store(const CacheView& view, int position, int head, const f
 KeyValueCache::Page KeyValueCache::gather(const CacheView& view, const Choice& choice, int index,
                                           int head, bool any_order,
                                           std::vector<std::uint16_t>& buffer) const {
-  buffer.resize(page_size_);
-  const Page gathered = page_at(buffer.data());
+  const Page gathered = page_in(buffer);
   const int count = std::min(kPageTokens, choice.count - index * kPageTokens);
   const bool moves_quads = any_order && count == kPageTokens && choice.group_size % kQuad == 0;
   for (int place = 0; place < count; ++place) {
     const int position = choice.position(index * kPageTokens + place);
-    const Page source = page(view, position / kPageTokens, head);
+    std::uint16_t* const memory = memory_of(view, position / kPageTokens, head);
+    if (is_coded_) {
+      CodedPage(memory, head_size_).widen_row(position % kPageTokens, gathered, place);
+      continue;
+    }
+    const Page source = page_at(memory);
     const int row = moves_quads ? row_at(place) : place;
     const std::uint16_t* const key =
         source.key_elements + sparse_key_offset(position % kPageTokens, 0, head_size_);

@@ -42,7 +42,8 @@ inline Panel cache_panel(std::uint16_t* elements) {
 // One layer's keys and values in bf16. A head's page is two small matrices in panels, so attention
 // is made of the same products as float weights are: the keys have a row for each position, and the
 // values a column. A panel mixes 32 positions in every cache line, so a sparse layer keeps its
-// positions apart instead, and gathers the chosen ones into such a page.
+// positions apart instead, and gathers the chosen ones into such a page. A q8 cache has
+// CodedPages, and widens each into such a page as it is read.
 class KeyValueCache {
  public:
   static constexpr Format kFormat = Format::floats(FloatType::bf16);
@@ -70,6 +71,8 @@ class KeyValueCache {
     return KeyValueCache(attention, capacity).size() * bytes_of(kFormat.type);
   }
 
+  [[nodiscard]] bool is_coded() const { return is_coded_; }
+
   void store(const CacheView& view, int position, int head, const float* key, const float* value);
 
   void copy_ring(int from, int to) {
@@ -82,35 +85,35 @@ class KeyValueCache {
     std::copy_n(elements_ + from * all_heads, all_heads, elements_ + to * all_heads);
   }
 
-  // The sequence's index-th page. Only `gather` can read a sparse layer's.
-  [[nodiscard]] Page page(const CacheView& view, int index, int head) const {
-    const std::int64_t number = layout_.page(view.pages, view.slot, index);
-    return page_at(elements_ + (number * heads_ + head) * page_size_);
-  }
+  // The sequence's index-th page, perhaps in `buffer`. Only `gather` can read a sparse layer's.
+  Page page(const CacheView& view, int index, int head, std::vector<std::uint16_t>& buffer) const;
 
   // The index-th page of the chosen positions, in `buffer`. They are in order unless `any_order`.
   Page gather(const CacheView& view, const Choice& choice, int index, int head, bool any_order,
               std::vector<std::uint16_t>& buffer) const;
 
  private:
-  KeyValueCache(const Attention& attention, const Capacity& capacity)
-      : layout_(layer_cache(attention.reach(), capacity)),
-        heads_(attention.kv_heads),
-        head_size_(attention.head_size),
-        is_sparse_(attention.indexer.has_value()),
-        page_size_(2 * kPageTokens * padded_size()) {}
+  KeyValueCache(const Attention& attention, const Capacity& capacity);
 
   [[nodiscard]] int padded_size() const { return round_up(head_size_, kPanelRows); }
   [[nodiscard]] std::int64_t size() const { return page_size_ * heads_ * layout_.pages; }
 
   [[nodiscard]] Page page_at(std::uint16_t* elements) const {
-    return {elements, elements + page_size_ / 2, head_size_};
+    return {elements, elements + kPageTokens * padded_size(), head_size_};
   }
+
+  [[nodiscard]] std::uint16_t* memory_of(const CacheView& view, int index, int head) const {
+    const std::int64_t number = layout_.page(view.pages, view.slot, index);
+    return elements_ + (number * heads_ + head) * page_size_;
+  }
+
+  Page page_in(std::vector<std::uint16_t>& buffer) const;
 
   LayerCache layout_;
   int heads_;
   int head_size_;
   bool is_sparse_;
+  bool is_coded_;
   std::int64_t page_size_;  // Of one head's keys and values, in elements.
   std::uint16_t* elements_ = nullptr;
 };

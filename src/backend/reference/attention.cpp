@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "backend/host_cache_codes.h"
 #include "backend/reference/history.h"
 #include "backend/reference/operation.h"
 
@@ -34,6 +35,26 @@ void encode_position(const std::optional<Norm>& norm, const RopePtr& rope, int p
   const std::size_t size = rope ? 2 * rope->frequencies.size() : 0;
   for (std::size_t head = 0; rope && head < heads.size() / size; ++head) {
     rotate(*rope, position, part(heads, head, size));
+  }
+}
+
+void round_to_codes(std::span<float> head) {
+  for (std::size_t first = 0; first < head.size(); first += kCacheGroup) {
+    const float scale = group_scale(cache_group(head, first));
+    for (float& value : cache_group(head, first)) {
+      value = cache_code(value, scale) * scale;
+    }
+  }
+}
+
+void round_as_q8(const Attention& block, std::span<float> queries, std::span<float> cached) {
+  for (int head = 0; head < block.heads; ++head) {
+    spread_head(head_of(block, queries, head));
+  }
+  for (int head = 0; head < block.kv_heads; ++head) {
+    spread_head(head_of(block, cached, head));
+    round_to_codes(head_of(block, cached, head));
+    round_to_codes(head_of(block, cached, block.kv_heads + head));
   }
 }
 
@@ -134,6 +155,9 @@ Vectors run(const Attention& block, const Pass& pass, const Vectors& x) {
     scale(queries[token], query_factor(block, row.position));
     const std::span<float> cached = pass.cache.at(row, row.position);
     std::ranges::copy(values[token], std::ranges::copy(keys[token], cached.begin()).out);
+    if (pass.cache.type() == CacheType::q8) {
+      round_as_q8(block, queries[token], cached);
+    }
   }
   std::vector<std::vector<int>> chosen(x.size());
   if (const std::optional<Indexer>& indexer = block.indexer) {

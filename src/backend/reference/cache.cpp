@@ -17,6 +17,7 @@ void copy_part(float* parts, std::size_t size, int from, int to) {
 
 Cache::Cache(const CacheNeed& need, const Capacity& capacity)
     : layout_(layer_cache(need.reach, capacity)),
+      type_(capacity.cache_type),
       position_values_(need.position_values),
       state_floats_(need.state_floats),
       positions_(std::make_unique_for_overwrite<float[]>(position_floats(need, capacity))),

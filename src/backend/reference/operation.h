@@ -25,11 +25,15 @@ class Cache {
   // order, and update it in turn.
   [[nodiscard]] std::vector<std::span<float>> states(std::span<const HostRow> rows) const;
 
+  // Whatever the type, it holds floats: attention rounds them as the type would.
+  [[nodiscard]] CacheType type() const { return type_; }
+
   void copy_slot(int from, int to) const;
   void copy_page(int from, int to) const;
 
  private:
   LayerCache layout_;
+  CacheType type_;
   std::size_t position_values_;
   std::size_t state_floats_;
   std::unique_ptr<float[]> positions_;
