@@ -78,7 +78,7 @@ struct HubName {
 std::optional<HubName> hub_name(const std::string& model) {
   const std::size_t slash = model.find('/');
   const std::size_t colon = model.find(':');
-  const HubName name{model.substr(0, colon), colon == model.npos ? "" : model.substr(colon + 1)};
+  HubName name{model.substr(0, colon), colon == model.npos ? "" : model.substr(colon + 1)};
   if (slash < colon && is_plain_name(name.id.substr(0, slash)) &&
       is_plain_name(name.id.substr(slash + 1)) && name.id.find("--") == name.id.npos &&
       (colon == model.npos || is_plain_name(name.tag))) {
