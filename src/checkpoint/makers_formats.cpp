@@ -306,6 +306,7 @@ std::vector<MatrixPtr> read_fp8_stack(TensorTable& tensors, const MakersScheme& 
   const ModuleReader reader(tensors, scheme, name, static_cast<int>(rows.stored_rows),
                             shape.columns);
   std::vector<MatrixPtr> experts;
+  experts.reserve(shape.experts);
   for (int expert = 0; expert < shape.experts; ++expert) {
     experts.push_back(reader.fp8(slice(stack, expert, shape.experts),
                                  slice(*scales, expert, shape.experts), rows.first, shape.rows));

@@ -112,6 +112,7 @@ MatrixPtr transposed_matrix(std::string name, MatrixShape shape, FloatType type,
 
 MatrixPtr joined_rows(std::string name, std::vector<MatrixPtr> parts) {
   std::vector<int> ends;
+  ends.reserve(parts.size());
   for (const MatrixPtr& part : parts) {
     ends.push_back((ends.empty() ? 0 : ends.back()) + part->rows());
   }
