@@ -10,7 +10,7 @@
 #include <system_error>
 
 #include "base/fail.h"
-#include "base/files.h"
+#include "base/json_field.h"
 
 namespace moerun {
 namespace {
@@ -32,31 +32,25 @@ std::string entry_name(const Device& device, Tier tier) {
 
 Json read_document(const fs::path& file) {
   Json document = read_json_file(file);
-  if (!document.contains("version") || document["version"] != kVersion) {
+  if (field(document, "version") != kVersion) {
     fail("{} is not a tuning file of version {}", file.string(), kVersion);
   }
-  if (!document["devices"].is_object()) {
-    fail("{}: devices must be an object", file.string());
+  if (const Field devices = Field(document, "", file.string())["devices"];
+      !devices.json().is_object()) {
+    devices.must_be("an object");
   }
   return document;
 }
 
 std::optional<Crossovers> read_entry(const fs::path& file, const std::string& name) {
-  const Json devices = read_document(file).at("devices");
-  const auto entry = devices.find(name);
-  if (entry == devices.end()) {
+  const Json document = read_document(file);
+  const Field entry = Field(document, "", file.string())["devices"][name];
+  if (!entry) {
     return std::nullopt;
   }
-  constexpr int kLargest = std::numeric_limits<int>::max();
   Crossovers crossovers;
-  for (const CrossoverField& field : kCrossoverFields) {
-    const auto value = entry->find(std::string(field.name));
-    if (value == entry->end() || !value->is_number_unsigned() ||
-        value->get<std::uint64_t>() > kLargest) {
-      fail("{}: {} of \"{}\" must be a whole number from 0 to {}, but it is {}", file.string(),
-           field.name, name, kLargest, value == entry->end() ? "missing" : value->dump());
-    }
-    crossovers.*field.value = value->get<int>();
+  for (const CrossoverField& crossover : kCrossoverFields) {
+    crossovers.*crossover.value = entry[crossover.name].integer(0, std::numeric_limits<int>::max());
   }
   return crossovers;
 }

@@ -261,7 +261,8 @@ TEST_F(TuningFile, ADamagedFileIsNamedAndThenSetAside) {
 TEST_F(TuningFile, ABadValueIsNamedAndThenReplaced) {
   for (const std::string value : {"-1", "1.5", "\"8\"", "null", "4294967297"}) {
     write(R"({"version": 1, "devices": {"Card, sm90": {"fused_max_width": )" + value + "}}}");
-    for (const std::string& part : {file.string(), std::string("fused_max_width"), value}) {
+    const std::string shown = value == "null" ? "missing" : value;
+    for (const std::string& part : {file.string(), std::string("fused_max_width"), shown}) {
       EXPECT_NE(error().find(part), std::string::npos) << error();
     }
     EXPECT_FALSE(tuned_policy(file, device_of(DeviceKind::cpu), {}).tuned);

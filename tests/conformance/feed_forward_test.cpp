@@ -12,7 +12,7 @@
 namespace moerun::conformance {
 namespace {
 
-const std::vector<int> kTileEdges{1,  2,  7,  8,  9,  15, 16, 17,  24,  25,  31,
+const std::vector<int> kBandEdges{1,  2,  7,  8,  9,  15, 16, 17,  24,  25,  31,
                                   32, 33, 48, 49, 63, 64, 65, 127, 128, 129, 300};
 
 // The tokens of a step of `count` rows, among the first `known`.
@@ -311,7 +311,7 @@ TEST_P(Conformance, SyntheticExpertsInEveryFormat) {
   }
 }
 
-TEST_P(Conformance, ExpertsRoundTileEdges) {
+TEST_P(Conformance, ExpertsRoundBandEdges) {
   for (const Format& format : {kQ4, Format::mxfp4(), kBf16}) {
     for (const Routing routing : {Routing::spread, Routing::the_last}) {
       check(*this, {.hidden = 192,
@@ -320,7 +320,7 @@ TEST_P(Conformance, ExpertsRoundTileEdges) {
                     .top_k = routing == Routing::spread ? 3 : 1,
                     .gate_up = format,
                     .routing = routing,
-                    .steps = kTileEdges});
+                    .steps = kBandEdges});
     }
   }
 }
@@ -415,7 +415,7 @@ TEST_P(Conformance, SharedExperts) {
   check(*this, {.width = 128, .biased = true, .shared_width = 128, .shared_gate = kBf16});
   check(*this, {.width = 96, .gate_up = Format::mxfp4(), .shared_width = 192});
   check(*this, {.width = 64, .experts = 40, .top_k = 31, .shared_width = 128});
-  check(*this, {.width = 64, .shared_width = 128, .shared_gate = kBf16, .steps = kTileEdges});
+  check(*this, {.width = 64, .shared_width = 128, .shared_gate = kBf16, .steps = kBandEdges});
 }
 
 // Neither a routed expert's weight nor its scaled input reaches the shared one.
@@ -515,8 +515,8 @@ TEST_P(Conformance, DenseFeedForward) {
   for (const Format& format : all_formats()) {
     check(*this, {.width = width_for(format, 384), .experts = 0, .gate_up = format});
   }
-  check(*this, {.hidden = 576, .width = 1536, .experts = 0, .down = kQ8, .steps = kTileEdges});
-  check(*this, {.hidden = 136, .width = 72, .experts = 0, .gate_up = kBf16, .steps = kTileEdges});
+  check(*this, {.hidden = 576, .width = 1536, .experts = 0, .down = kQ8, .steps = kBandEdges});
+  check(*this, {.hidden = 136, .width = 72, .experts = 0, .gate_up = kBf16, .steps = kBandEdges});
   check(*this, {.experts = 0, .biased = true, .activation = kClamped});
 }
 
@@ -529,7 +529,7 @@ TEST_P(Conformance, DenseFeedForwardAtTheSizeOfQwen3sAttention) {
                   .gate_up = format,
                   .distinct_tokens = 7,
                   .steps = {9},
-                  .gpu_steps = kTileEdges});
+                  .gpu_steps = kBandEdges});
   }
 }
 

@@ -322,7 +322,7 @@ TEST_P(Conformance, RecurrentSequencesDecodeTogether) {
   }
 }
 
-// Over a chunk such a head decays by far more than a float can hold, or its inverse.
+// Over a leg such a head decays by far more than a float can hold, or its inverse.
 TEST_P(Conformance, RecurrentHeadsThatForgetAtOnce) {
   for (const Kind kind : kHeadedKinds) {
     check(*this, {.kind = kind, .shortest_memory = 0.01F, .longest_memory = 10}, alone());

@@ -75,7 +75,8 @@ class Drawer {
   TokenId draw(int position, std::span<const float> additions = {}) {
     std::vector<float> scores(logits_.size());
     for (std::size_t token = 0; token < scores.size(); ++token) {
-      scores[token] = penalized(logits_[token], uses_[token], rule_) + (additions.empty() ? 0 : additions[token]);
+      scores[token] = penalized(logits_[token], uses_[token], rule_) +
+                      (additions.empty() ? 0 : additions[token]);
     }
     if (rule_.temperature > 0) {
       if (!lowest_ || rule_.penalizes() || !additions.empty()) {
@@ -164,10 +165,12 @@ constexpr int kSmallVocab = 9001;
 
 // A backend with one slot, and the logits that it gives for each of the first tokens.
 struct SmallSampler {
-  explicit SmallSampler(const Conformance& target, const MatrixPtr& head = random_matrix({1, kSmallVocab, kHidden}, kQ8, 43))
+  explicit SmallSampler(const Conformance& target,
+                        const MatrixPtr& head = random_matrix({1, kSmallVocab, kHidden}, kQ8, 43))
       : backend(target.load(sampling_model(kSmallVocab, head), one_page_each(1))) {}
 
-  [[nodiscard]] StepSequence feed(std::span<const TokenId> tokens, int position, StepOutput output) const {
+  [[nodiscard]] StepSequence feed(std::span<const TokenId> tokens, int position,
+                                  StepOutput output) const {
     return {0, position, tokens, {&page, 1}, output};
   }
   [[nodiscard]] StepResult run(const StepSequence& sequence) const {
@@ -178,7 +181,8 @@ struct SmallSampler {
   int page = 0;
 };
 
-void expect_logprobs(const std::optional<Logprobs>& got, std::span<const float> logits, TokenId chosen, int top) {
+void expect_logprobs(const std::optional<Logprobs>& got, std::span<const float> logits,
+                     TokenId chosen, int top) {
   std::vector<int> order = first_numbers(static_cast<int>(logits.size()));
   std::ranges::stable_sort(order, std::greater(), [&](int token) { return logits[token]; });
   double mass = 0;

@@ -13,6 +13,10 @@ namespace {
 // Splits are tried that fill the SMs once, and up to this many times.
 constexpr int kMostWaves = 3;
 
+// Kernel::positions of the two kernels.
+constexpr int kDecodeStartPositions = 128;
+constexpr int kBandStartPositions = 256;
+
 bool is_split(const Piece& piece) {
   return piece.splits > 1;
 }
@@ -22,8 +26,8 @@ bool is_split(const Piece& piece) {
 AttentionPlanner::AttentionPlanner(const AttentionKind& kind, int multiprocessors)
     : kind_(kind),
       multiprocessors_(multiprocessors),
-      decode_{kind.kv_heads * ceil_div(kind.group, kHeadsOfBlock), 128},
-      band_{kind.kv_heads, 256} {}
+      decode_{kind.kv_heads * ceil_div(kind.group, kHeadsOfBlock), kDecodeStartPositions},
+      band_{kind.kv_heads, kBandStartPositions} {}
 
 AttentionPlan AttentionPlanner::plan(std::span<const Piece> sequences) const {
   std::vector<Piece> lone_rows;

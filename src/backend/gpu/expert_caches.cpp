@@ -15,6 +15,11 @@ constexpr int kLeastRowsToStream = 32;
 // StageTables::events: one for each half of the staging area, and this.
 constexpr int kCaughtUp = 2;
 
+// Enough to fill the link, and few enough to leave the other SMs to the products.
+int streaming_blocks(const Features& card) {
+  return std::max(4, card.multiprocessors / knob("MOVE", 16));
+}
+
 }  // namespace
 
 void lend_berths(std::span<const IdleMemory> idle, std::span<const ExpertCache> layers,
@@ -114,6 +119,7 @@ bool ExpertCaches::streams(int tokens) const {
 void ExpertCaches::begin_step(Pass& pass) const {
   const int halves = streams(pass.tokens()) ? 2 : 1;
   pass.keep_staging(halves * most_missed_bytes(pass.tokens()));
+  pass.leave_multiprocessors(streams(pass.tokens()) ? streaming_blocks(pass.card()) : 0);
   for (int layer = 0; streams(pass.tokens()) && layer < halves; ++layer) {
     stream_ahead(pass, layer);
   }
@@ -184,8 +190,7 @@ void ExpertCaches::stream_ahead(Pass& pass, int layer) const {
   job.step.adds_heat = false;
   job.step.staging = pass.staging() + layer % 2 * most_missed_bytes(pass.tokens());
   assign(pass, layer, job);
-  // Enough to fill the link, and few enough to leave the other SMs to the products.
-  move(pass, layer, std::max(4, pass.card().multiprocessors / 8));
+  move(pass, layer, streaming_blocks(pass.card()));
   pass.launch(Signal{events[layer % 2]}, {});
   pass.swap_queues();
 }

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "backend/card.h"
+#include "backend/gpu/kernels/common/launch.h"
 
 namespace moerun::gpu {
 
@@ -28,15 +29,15 @@ struct Features {
         has_wgmma(tier == Tier::sm90 && card.has_wgmma),
         multiprocessors(card.multiprocessors),
         l2_bytes(card.l2_bytes),
-        shared_bytes(has_wgmma ? card.shared_bytes : std::min(card.shared_bytes, kCommonBytes)) {}
-
-  static constexpr int kCommonBytes = 99 << 10;
+        shared_bytes(has_wgmma ? card.shared_bytes
+                               : std::min(card.shared_bytes, kCommonSharedBytes)) {}
 
   bool has_tensor_cores;
   bool has_clusters;  // And dependent launch.
   bool has_bulk_copies;
   bool has_wgmma;
   int multiprocessors;
+  int copying_multiprocessors = 0;  // Of those, held by experts on their way from the host.
   int l2_bytes;
   // Of a block. Hopper's own kernels aside, it is what an RTX 30 has, so that any card tests that.
   int shared_bytes;

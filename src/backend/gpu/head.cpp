@@ -49,7 +49,7 @@ Sampling Head::compute_logits(Pass& pass, const StepOutputs& outputs,
   }
 
   Sampler job = sampler_;
-  job.stages = outputs.stages;
+  job.phases = outputs.phases;
   job.rows = step.sampled_rows;
   job.draws = step.draws;
   job.logits = logits;

@@ -9,7 +9,7 @@ namespace moerun::gpu {
 
 // What a step asks of the head, beside its lists. All but `logits` is in pinned memory.
 struct StepOutputs {
-  SamplerStages stages;
+  SamplerPhases phases;
   const MaskWord* masks = nullptr;
   TokenId* sampled = nullptr;
   RowLogprobs* sampled_logprobs = nullptr;  // For all sampled rows, if any asked.

@@ -80,7 +80,7 @@ class Pass {
   template <class Job>
   void launch(const Job& job, const LaunchShape& shape) {
     if (is_rehearsal()) {
-      note(Job::kName, shape);
+      note(name_of(job), shape);
     } else if constexpr (Job::kKernels <= kBuiltKernels) {
       launch_kernel(*setting_.queues[0], job, shape);
     }
@@ -110,6 +110,9 @@ class Pass {
 
   // The next branch's last product does it.
   void warm_next(const Warming& warming) { warming_ = warming; }
+
+  // So many blocks run beside the step's own, for most of it.
+  void leave_multiprocessors(int count) { setting_.card.copying_multiprocessors = count; }
 
   // Launches then go to the other queue.
   void swap_queues() { std::swap(setting_.queues[0], setting_.queues[1]); }

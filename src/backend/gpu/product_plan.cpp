@@ -31,6 +31,11 @@ int most_bands(const Product& product, int band_rows) {
   return (rows + std::min(rows, product.routing.stack_experts()) * (band_rows - 1)) / band_rows;
 }
 
+// How many blocks there are for each hundred SMs.
+int load_percent(const Features& card, int blocks) {
+  return static_cast<int>(std::int64_t{blocks} * 100 / card.multiprocessors);
+}
+
 // The vector product.
 
 // A phase that memory bounds wants small blocks, so that all are resident at once. One that only
@@ -109,13 +114,14 @@ int slice_tiles(const PackedMatrix& weights, int slices) {
 int count_slices(const Features& card, const PackedMatrix& weights, int blocks) {
   const int bundles = ceil_div(weights.strip_tiles, bundle_tiles(weights));
   constexpr int kMostBundleBytes = 3500;  // Larger ones leave no room for the cluster's sums.
+  constexpr int kNearlyAllPercent = 90;
   const bool has_room = card.has_wgmma || bundle_bytes(weights) <= kMostBundleBytes;
   int slices = 1;
   for (; card.has_clusters && has_room && slices < kMaxClusterBlocks; slices *= 2) {
     const bool leaves_one_empty =
         slice_tiles(weights, 2 * slices) * (2 * slices - 1) >= weights.strip_tiles;
     if (bundles < 2 * slices || leaves_one_empty ||
-        blocks * slices * 10 >= card.multiprocessors * 9) {
+        load_percent(card, blocks * slices) >= kNearlyAllPercent) {
       break;
     }
   }
@@ -126,12 +132,13 @@ int count_slices(const Features& card, const PackedMatrix& weights, int blocks) 
 // Where several would be nearly full, one more saves each warp an octet. That pays if it brings the
 // SMs nearer to two blocks each, short of the last places, which clusters cannot all use.
 int dense_band_rows(const Features& card, int rows, int blocks_of_band) {
+  constexpr int kMostPercentOfClusters = 185;
   constexpr int kFewerRows = BatchProduct::kBandRows - 8;
   const int bands = ceil_div(rows, BatchProduct::kBandRows);
   const int blocks = (bands + 1) * blocks_of_band;
   const bool takes_another = bands > 1 && ceil_div(rows, kFewerRows) == bands + 1 &&
                              blocks > card.multiprocessors &&
-                             blocks * 100 <= card.multiprocessors * 185;
+                             load_percent(card, blocks) <= kMostPercentOfClusters;
   return ceil_div(rows, takes_another ? bands + 1 : bands);
 }
 
@@ -190,11 +197,15 @@ ProductPlan plan_plain_batch(const Product& product) {
 
 // The tiled product.
 
+bool fills(const Features& card, int blocks) {
+  constexpr int kMostPercent = 70;
+  return load_percent(card, blocks) >= kMostPercent;
+}
+
 // Whether blocks of this size are enough for most SMs.
 bool fills(const Features& card, const Product& product, int band_rows, int strips) {
-  const int blocks =
-      ceil_div(result_rows(product), band_rows) * ceil_div(product.weights.strips, strips);
-  return blocks * 10 >= card.multiprocessors * 7;
+  return fills(
+      card, ceil_div(result_rows(product), band_rows) * ceil_div(product.weights.strips, strips));
 }
 
 // Where it overtakes the batch product, at the shapes of Qwen3, Qwen3.5 and gpt-oss. That is sooner
@@ -203,7 +214,9 @@ int least_rows(const Features& card, const Product& product) {
   if (product.is_routed()) {
     return knob("LEAST", 11);
   }
-  return product.weights.strips >= 4 * 8 * card.multiprocessors ? 17 : 65;
+  constexpr int kStripsOfSmIfTall = 32;
+  const bool is_tall = product.weights.strips >= kStripsOfSmIfTall * card.multiprocessors;
+  return is_tall ? BatchProduct::kBandRows / 2 + 1 : 2 * BatchProduct::kBandRows + 1;
 }
 
 TiledKind tiled_kind(const Features& card, const Product& product) {
@@ -228,10 +241,10 @@ ProductPlan plan_tiled(const Features& card, const Product& product) {
   const int bands = std::max(ceil_div(result_rows(product), PersistentProduct::kBandRows),
                              product.routing.stack_experts() / 2);
   if (card.has_wgmma && facts_of(product.weights.format.decoder).is_tuned &&
-      groups * bands * 10 >= card.multiprocessors * 7 &&
-      rows_of_expert(product) >= knob("PERSIST", 1)) {
+      fills(card, groups * bands) && rows_of_expert(product) >= knob("PERSIST", 1)) {
     return {PersistentProduct{product, groups, knob("FENCE", 1) != 0},
-            {{card.multiprocessors}, PersistentProduct::kWarps * kWarpLanes}};
+            {{card.multiprocessors - card.copying_multiprocessors},
+             PersistentProduct::kWarps * kWarpLanes}};
   }
   const TiledProduct job{product, tiled_kind(card, product)};
   const TiledShape& shape = kTiledShapes[static_cast<int>(job.kind)];

@@ -217,7 +217,7 @@ Stage::Outcome Stage::replay(int ticket, const PassSetting& setting, const StepO
   if (recordings_.size() > kMaxGraphs) {
     recordings_.clear();
   }
-  Recording& recording = recordings_[{ticket, policy_, setting.step.shape, outputs.stages}];
+  Recording& recording = recordings_[{ticket, policy_, setting.step.shape, outputs.phases}];
   // Recording takes longer than several steps, and many shapes come only once.
   if (!recording.outcome) {
     return recording.outcome.emplace(run(setting, outputs));

@@ -93,7 +93,7 @@ class Stage {
   std::vector<Ticket> tickets_;
   Event caught_up_;
   std::optional<Outcome> outcome_;  // Of the last step.
-  std::map<std::tuple<int, KernelPolicy, StepShape, SamplerStages>, Recording> recordings_;
+  std::map<std::tuple<int, KernelPolicy, StepShape, SamplerPhases>, Recording> recordings_;
   std::int64_t least_free_bytes_ = 0;
 };
 

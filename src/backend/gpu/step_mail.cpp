@@ -33,7 +33,7 @@ StepMail::StepMail(int vocab_size, const Capacity& capacity)
       scores_(pinned<RowLogprobs>(capacity.step_tokens)) {}
 
 StepOutputs StepMail::expect(Step step, std::span<const SamplingRule> rules) {
-  SamplerStages stages;
+  SamplerPhases phases;
   std::int64_t logit_rows = 0;
   sampled_tops_.clear();
   scored_tops_.clear();
@@ -42,14 +42,14 @@ StepOutputs StepMail::expect(Step step, std::span<const SamplingRule> rules) {
     scored_tops_.insert(scored_tops_.end(), sequence.scored_rows(),
                         sequence.top_logprobs.value_or(0));
     if (sequence.output == StepOutput::sample) {
-      stages.include(rules[sequence.slot]);
-      stages.drafts = stages.drafts || sequence.drafts > 0;
+      phases.include(rules[sequence.slot]);
+      phases.drafts = phases.drafts || sequence.drafts > 0;
     } else if (sequence.output == StepOutput::logits) {
       logit_rows += std::ssize(sequence.tokens);
     }
   }
   logits_.resize(logit_rows * vocab_size_);
-  return {stages,
+  return {phases,
           as<MaskWord>(masks_),
           as<TokenId>(sampled_),
           as<RowLogprobs>(sampled_logprobs_),

@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "base/files.h"
 #include "base/interruption.h"
+#include "base/json_field.h"
 #include "base/json_limits.h"
 #include "base/parse_number.h"
 
@@ -22,11 +22,11 @@ constexpr std::chrono::milliseconds kFirstPause(500);
 constexpr int kMaxPages = 100;
 constexpr std::chrono::seconds kLongestAskedPause(600);  // The hub's windows last five minutes.
 
-std::string checked_digest(const Json& value, const std::string& url) {
-  auto digest = value.get<std::string>();
+std::string checked_digest(const Field& value) {
+  const std::string& digest = value.text();
   if ((digest.size() != kSha1Digits && digest.size() != kSha256Digits) ||
       digest.find_first_not_of("0123456789abcdef") != digest.npos) {
-    fail("{} gives {} where a hash should be", url, value.dump());
+    fail("{} gives {} where a hash should be", value.file(), value.json().dump());
   }
   return digest;
 }
@@ -70,39 +70,33 @@ Remote::Remote(const Settings& settings, std::string id)
 std::string Remote::head(int attempts) {
   const std::string url = fmt::format("{}/api/models/{}/revision/main", settings_.endpoint, id_);
   const Json model = parse_json(get_page(url, attempts).body, url);
-  try {
-    return checked_digest(model.at("sha"), url);
-  } catch (const Json::exception& error) {
-    fail("{} does not describe a model: {}", url, error.what());
-  }
+  return checked_digest(Field(model, "", url)["sha"]);
 }
 
 std::map<std::string, RemoteFile> Remote::list(const std::string& commit) {
   const std::string url = fmt::format("{}/api/models/{}/tree/{}", settings_.endpoint, id_, commit);
   std::map<std::string, RemoteFile> files;
-  const auto add = [&](const Json& entry) {
-    const bool lfs = entry.contains("lfs") && !entry["lfs"].is_null();
-    const Json& digest = (lfs ? entry.at("lfs") : entry).at("oid");
-    if (digest.get<std::string>().starts_with('*')) {
+  const auto add = [&](const Field& entry) {
+    constexpr double kMostBytes = 0x1p53;  // That a JSON number holds exactly.
+    const bool lfs = static_cast<bool>(entry["lfs"]);
+    const Field digest = (lfs ? entry["lfs"] : entry)["oid"];
+    if (digest.text().starts_with('*')) {
       refuse_gated();  // The hub masks the hashes of files that it would not serve.
     }
-    const auto name = entry.at("path").get<std::string>();
+    const std::string& name = entry["path"].text();
     files[name] = {.name = name,
-                   .size = entry.at("size").get<std::uint64_t>(),
-                   .digest = checked_digest(digest, url),
+                   .size = static_cast<std::uint64_t>(entry["size"].number(0, kMostBytes)),
+                   .digest = checked_digest(digest),
                    .lfs = lfs};
   };
   Page page{.body = "", .next_query = "?recursive=true"};
   for (int pages = 0; pages < kMaxPages; ++pages) {
     page = get_page(url + page.next_query, kListingAttempts);
-    try {
-      for (const Json& entry : parse_json(page.body, url)) {
-        if (entry.at("type") == "file") {
-          add(entry);
-        }
+    const Json entries = parse_json(page.body, url);
+    for (const Field& entry : Field(entries, "", url).required().items()) {
+      if (entry["type"].text() == "file") {
+        add(entry);
       }
-    } catch (const Json::exception& error) {
-      fail("{} is not a list of files: {}", url, error.what());
     }
     if (page.next_query.empty()) {
       return files;

@@ -121,14 +121,14 @@ class DeviceAttention final : public DeviceOperation {
     }
   }
 
-  static void merge(Pass& pass, const MergeSplits& job, int rows) {
+  static void merge(Pass& pass, MergeSplits job, int rows) {
     if (rows == 0) {
       return;
     }
     const bool is_few = rows * job.heads <= pass.card().multiprocessors;
-    const int columns = is_few ? MergeSplits::kFewColumns : MergeSplits::kManyColumns;
+    job.columns = is_few ? MergeSplits::kFewColumns : MergeSplits::kManyColumns;
     pass.launch(job,
-                {{job.head_size / columns, job.heads, rows}, MergeSplits::kWarps * kWarpLanes});
+                {{job.head_size / job.columns, job.heads, rows}, MergeSplits::kWarps * kWarpLanes});
   }
 
   AttentionBlock block_;  // Without the memory of a step.

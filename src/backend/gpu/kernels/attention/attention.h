@@ -98,6 +98,7 @@ struct MergeSplits : AttentionBlock {
   static constexpr int kManyColumns = 64;
 
   const SplitRow* rows = nullptr;
+  int columns = kManyColumns;
 };
 
 void launch_kernel(Queue& queue, const PrepareHeads& job, const LaunchShape& shape);

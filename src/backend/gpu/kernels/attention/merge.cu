@@ -24,6 +24,7 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void merge_splits_kernel(
   start_next_kernel();
   wait_for_inputs();
 
+  // A running softmax over this thread's splits.
   const float4 gate = gate_of(job, row.row, head, column);
   float4 weighted = {};
   float top = kNoScore;
@@ -54,6 +55,8 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void merge_splits_kernel(
       sum += tops_and_sums[i].y * weight;
     }
   }
+
+  // The warp's total.
   weighted = {sum_lanes<kColumnLanes>(weighted.x), sum_lanes<kColumnLanes>(weighted.y),
               sum_lanes<kColumnLanes>(weighted.z), sum_lanes<kColumnLanes>(weighted.w)};
   sum = sum_lanes<kColumnLanes>(sum);
@@ -64,6 +67,8 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void merge_splits_kernel(
     own.sum = sum;
   }
   __syncthreads();
+
+  // The block's.
   if (threadIdx.x >= kColumnLanes) {
     return;
   }
@@ -77,7 +82,7 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void merge_splits_kernel(
 void launch_kernel(Queue& queue, const MergeSplits& job, const LaunchShape& shape) {
   with_layout<CacheType::bf16>(job, [&]<class Layout>(Layout) {
     constexpr int kHeadSize = Layout::kHeadSize;
-    queue.launch(shape.blocks.x * MergeSplits::kFewColumns == kHeadSize
+    queue.launch(job.columns == MergeSplits::kFewColumns
                      ? merge_splits_kernel<kHeadSize, MergeSplits::kFewColumns>
                      : merge_splits_kernel<kHeadSize, MergeSplits::kManyColumns>,
                  shape, job);

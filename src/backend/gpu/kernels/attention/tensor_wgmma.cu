@@ -12,6 +12,7 @@ constexpr int kTeamWarps = 4;
 constexpr int kTeamThreads = kTeamWarps * kWarpLanes;
 constexpr int kTeamQueries = kTeamWarps * kWarpQueries;
 constexpr int kTeams = kBandQueries / kTeamQueries;
+// Of a thread. The two kinds of warp share an SM's 64K.
 constexpr int kCopyingRegisters = 40;
 constexpr int kTeamRegisters = 232;
 
@@ -26,11 +27,11 @@ template <class Layout>
 struct Rooms {
   static constexpr int kHeadSize = Layout::kHeadSize;
   static constexpr int kPositions = kHeadSize == 256 ? 64 : 128;  // Of a round.
-  static constexpr int kStages = kHeadSize == 64 ? 4 : 2;
+  static constexpr int kDepth = kHeadSize == 64 ? 4 : 2;
   static constexpr int kQueryBytes = kTeamQueries * kHeadSize * sizeof(Bf16);
   static constexpr int kSheetBytes = kPositions * kSheetRowBytes;
   static constexpr int kBufferBytes = Layout::kSheets * kSheetBytes;
-  static constexpr int kBuffers = 2 * kStages;
+  static constexpr int kBuffers = 2 * kDepth;
   static constexpr int kBarriersAt = kTeams * kQueryBytes + kBuffers * kBufferBytes;
   static constexpr int kBytes = kBarriersAt + 2 * kBuffers * 8;
 
@@ -38,8 +39,8 @@ struct Rooms {
     return shared_address(dynamic_shared<std::uint8_t, kSwizzleBytes>());
   }
   __device__ static std::uint32_t queries(int team) { return start() + team * kQueryBytes; }
-  __device__ static int index(Side side, unsigned round) { return round % kStages * 2 + side; }
-  __device__ static int parity(unsigned round) { return round / kStages % 2; }
+  __device__ static int index(Side side, unsigned round) { return round % kDepth * 2 + side; }
+  __device__ static int parity(unsigned round) { return round / kDepth % 2; }
   __device__ static std::uint32_t buffer(Side side, int round) {
     return queries(kTeams) + index(side, round) * kBufferBytes;
   }

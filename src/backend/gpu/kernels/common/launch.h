@@ -11,9 +11,20 @@ class Queue;
 
 constexpr int kWarpLanes = 32;
 constexpr int kMaxClusterBlocks = 8;
+constexpr int kCommonSharedBytes = 99 << 10;  // That a block can have on an RTX 30.
 
 // Each includes those before it.
 enum class KernelSet : std::uint8_t { none, portable, tensor };
+
+// A job that has several kernels names the one that it will launch.
+template <class Job>
+auto name_of(const Job& job) {
+  if constexpr (requires { job.name(); }) {
+    return job.name();
+  } else {
+    return Job::kName;
+  }
+}
 
 struct Blocks {
   int x = 1;

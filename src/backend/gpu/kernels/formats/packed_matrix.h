@@ -44,6 +44,7 @@ constexpr DecoderFacts kDecoderFacts[] = {
   {4, false},
 };
 // clang-format on
+static_assert(std::size(kDecoderFacts) == static_cast<int>(DecoderKind::iq3_s) + 1);
 
 constexpr DecoderFacts facts_of(DecoderKind kind) {
   return kDecoderFacts[static_cast<int>(kind)];

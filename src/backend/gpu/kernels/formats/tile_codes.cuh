@@ -36,29 +36,29 @@ struct LaneWords {
   __device__ static constexpr int pair_factor(int /*row*/) { return 1; }
 
   __device__ void load(const std::uint8_t* tile, const TileFormat& /*format*/) {
-    for_each_run(tile, [&]<int kCount>(const Words<kCount>* stored, int first) {
-      const Words<kCount> run = *stored;
+    for_each_load(tile, [&]<int kCount>(const Words<kCount>* stored, int first) {
+      const Words<kCount> loaded = *stored;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        words[first + i] = run.at[i];
+        words[first + i] = loaded.at[i];
       }
     });
   }
 
   __device__ void store(std::uint8_t* tile, const TileFormat& /*format*/) const {
-    for_each_run(tile, [&]<int kCount>(const Words<kCount>* stored, int first) {
-      Words<kCount> run;
+    for_each_load(tile, [&]<int kCount>(const Words<kCount>* stored, int first) {
+      Words<kCount> loaded;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        run.at[i] = words[first + i];
+        loaded.at[i] = words[first + i];
       }
-      *const_cast<Words<kCount>*>(stored) = run;
+      *const_cast<Words<kCount>*>(stored) = loaded;
     });
   }
 
  private:
   template <class Use>
-  __device__ static void for_each_run(const std::uint8_t* tile, const Use& use) {
+  __device__ static void for_each_load(const std::uint8_t* tile, const Use& use) {
     constexpr int kInFours = kWords / 4 * 4;
 #pragma unroll
     for (int first = 0; first < kInFours; first += 4) {

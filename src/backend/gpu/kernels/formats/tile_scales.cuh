@@ -12,7 +12,9 @@ constexpr int kFactorExponent = 32;
 constexpr float kSmallWeightFactor = 0x1p32F;
 
 constexpr float power_of_two(int exponent) {
-  return exponent == 0 ? 1 : exponent > 0 ? 2 * power_of_two(exponent - 1) : power_of_two(exponent + 1) / 2;
+  return exponent == 0  ? 1
+         : exponent > 0 ? 2 * power_of_two(exponent - 1)
+                        : power_of_two(exponent + 1) / 2;
 }
 
 // What turns a stored scale into that of a row's pairs.

@@ -126,6 +126,7 @@ struct PlainBatchProduct : Product {
 };
 
 struct TiledShape {
+  const char* name;
   int band_rows;
   int warp_strips;
   int warps;
@@ -136,18 +137,19 @@ struct TiledShape {
 
 // mma.sync reads the input through each warp, so there a warp takes two strips.
 enum class TiledKind : std::uint8_t { wgmma_small, wgmma_large, wgmma_wide, mma_small, mma_large };
-constexpr TiledShape kTiledShapes[] = {{64, 1, 8, 3, true, false},
-                                       {128, 1, 8, 2, true, false},
-                                       {128, 1, 16, 1, true, true},
-                                       {64, 2, 4, 3, false, true},
-                                       {64, 2, 8, 2, false, false}};
+constexpr TiledShape kTiledShapes[] = {{"small wgmma tiled product", 64, 1, 8, 3, true, false},
+                                       {"large wgmma tiled product", 128, 1, 8, 2, true, false},
+                                       {"wide wgmma tiled product", 128, 1, 16, 1, true, true},
+                                       {"small mma tiled product", 64, 2, 4, 3, false, true},
+                                       {"large mma tiled product", 64, 2, 8, 2, false, false}};
 
 // The product of prefill, for bands of many rows.
 struct TiledProduct : Product {
-  static constexpr const char* kName = "tiled product";
   static constexpr KernelSet kKernels = KernelSet::tensor;
 
   TiledKind kind = TiledKind::mma_large;
+
+  [[nodiscard]] const char* name() const { return kTiledShapes[static_cast<int>(kind)].name; }
 };
 
 // For enough bands to fill Hopper's SMs, and a tuned decoder. There is a block for each SM.

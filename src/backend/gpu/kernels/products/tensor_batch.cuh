@@ -16,7 +16,7 @@ constexpr int kBandRows = BatchProduct::kBandRows;
 constexpr int kMaxWarps = BatchProduct::kMaxWarps;
 constexpr int kRowPadding = BatchProduct::kRowPadding;
 constexpr int kOctetBytes = BatchProduct::kOctetBytes;
-constexpr int kTileBytes = kTileColumns * sizeof(Bf16);  // Of a row of the input.
+constexpr int kInputTileBytes = kTileColumns * sizeof(Bf16);  // Of a row of the input.
 
 using BlockRows = BatchRows<kBandRows>;
 
@@ -51,10 +51,11 @@ class BatchWarp {
 
   template <int kOctets>
   __device__ void run(BlockRows& rows) {
-    const int fitting = (job_.panel_bytes / band_.count - kRowPadding) / kTileBytes;
+    // How many columns of the band's rows fit, and where each lane reads them.
+    const int fitting = (job_.panel_bytes / band_.count - kRowPadding) / kInputTileBytes;
     const int panel_tiles =
         fitting >= job_.slice_tiles ? job_.slice_tiles : fitting / kBundle * kBundle;
-    const int row_bytes = panel_tiles * kTileBytes + kRowPadding;
+    const int row_bytes = panel_tiles * kInputTileBytes + kRowPadding;
     std::uint32_t lane_rows[kOctets];
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
@@ -68,7 +69,7 @@ class BatchWarp {
 #pragma unroll 1
     for (int strip = first_strip_; strip < first_strip_ + job_.warp_strips; ++strip) {
       const bool has_strip = strip < job_.weights.strips;
-      // Even and odd steps have sums of their own where that shortens the only chain of products.
+      // The strip's sums. Even and odd steps have their own, where that shortens the only chain.
       float sums[kOctets == 1 ? 2 : kOctets][4] = {};
 #pragma unroll 1
       for (int panel = 0; panel < tiles_; panel += panel_tiles) {
@@ -78,11 +79,14 @@ class BatchWarp {
         }
 #pragma unroll 1
         for (int first = 0; first < tiles && has_strip; first += kBundle) {
-          multiply_bundle(ring_.await(bundle), tiles - first, lane_rows, first * kTileBytes, sums);
+          multiply_bundle(ring_.await(bundle), tiles - first, lane_rows, first * kInputTileBytes,
+                          sums);
           __syncwarp();
           copy_weights(bundle++);
         }
       }
+
+      // Their ending.
 #pragma unroll
       for (int i = 0; i < 4 && kOctets == 1; ++i) {
         sums[0][i] += sums[1][i];
@@ -160,7 +164,7 @@ class BatchWarp {
       for (int j = 0; j < kLoaded; ++j) {
         const int i = first + j;
         const bool exists = i == 0 || Decoder::kHeaderBytes > 0 || i < tiles;
-        multiply(shares[j], exists, lane_rows, offset + i * kTileBytes, sums);
+        multiply(shares[j], exists, lane_rows, offset + i * kInputTileBytes, sums);
       }
     }
   }
@@ -267,7 +271,7 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes,
     warm_experts(job.warming);
   }
   __syncthreads();
-  // Which rows share a tile varies from run to run, so all of an expert's bands must sum alike.
+  // Which rows share a band varies from run to run, so all of an expert's bands must sum alike.
   if (Decoder::kIsTuned && band.first == 0 && band.count <= 8) {
     own.template run<1>(rows);
   } else if (band.count <= 16) {

@@ -18,9 +18,11 @@ constexpr int kWarpStrips = 2;
 constexpr int kMultiplyingWarps = kStrips / kWarpStrips;
 constexpr int kCopyingWarps = PersistentProduct::kWarps - kMultiplyingWarps;
 constexpr int kCopyingThreads = kCopyingWarps * kWarpLanes;
+// Of a thread. The two kinds of warp share an SM's 64K, and the sums alone take 128.
 constexpr int kCopyingRegisters = 56;
 constexpr int kMultiplyingRegisters = 224;
-constexpr int kWidthStep = 16;  // Bands are multiplied in widths of this many rows.
+constexpr int kRoomForBuffers = 222 << 10;  // Of Hopper's 227 KB; the items and counts follow.
+constexpr int kWidthStep = 16;              // Bands are multiplied in widths of this many rows.
 static_assert(kCopyingThreads == kBandRows, "each copying thread looks up one row");
 
 struct Item {
@@ -74,26 +76,27 @@ class RingCursor {
   int parity_ = 0;
 };
 
-// A block's shared memory. A stage holds 64 columns of the input and of the weights.
+// A block's shared memory. A buffer holds 64 columns of the input and of the weights.
 template <class Decoder>
 struct Memory {
   static constexpr int kInputBytes = kBandRows * kTileColumns * sizeof(Bf16);
   static constexpr int kStripBytes = Decoder::kHeaderBytes + Decoder::kMaxTileBytes;
-  static constexpr int kStages = std::min(8, (222 << 10) / (kInputBytes + kStrips * kStripBytes));
-  using StageCursor = RingCursor<kStages>;
+  static constexpr int kBuffers =
+      std::min(8, kRoomForBuffers / (kInputBytes + kStrips * kStripBytes));
+  using BufferCursor = RingCursor<kBuffers>;
   using ItemCursor = RingCursor<2>;
 
   __device__ static Memory& get() { return *dynamic_shared<Memory, kSwizzleBytes>(); }
 
-  std::uint8_t inputs[kStages][kInputBytes];
-  std::uint8_t weights[kStages][kStrips][kStripBytes];  // Each tile after its header.
+  std::uint8_t inputs[kBuffers][kInputBytes];
+  std::uint8_t weights[kBuffers][kStrips][kStripBytes];  // Each tile after its header.
   Item items[2];
-  typename StageCursor::Barriers stage_barriers;
+  typename BufferCursor::Barriers buffer_barriers;
   typename ItemCursor::Barriers item_barriers;
   int band_ends[kMaxExperts + kMaxTokenRows];  // For each expert: its bands and all before them.
 };
 
-__device__ inline int rows_of_expert(const Product& job, int expert) {
+__device__ inline int count_rows(const Product& job, int expert) {
   return job.is_routed() ? job.routing.counts[expert] : job.tokens;
 }
 
@@ -105,7 +108,7 @@ __device__ inline void count_bands(const Product& job, int* band_ends) {
 #pragma unroll
   for (int i = 0; i < kOfLane; ++i) {
     const int expert = lane_index() * kOfLane + i;
-    const int rows = expert < job.routing.stack_experts() ? rows_of_expert(job, expert) : 0;
+    const int rows = expert < job.routing.stack_experts() ? count_rows(job, expert) : 0;
     bands[i] = ceil_div<unsigned>(rows, kBandRows);
     own += bands[i];
   }
@@ -124,7 +127,7 @@ __device__ inline Band band_at(const Product& job, const int* band_ends, int ind
   for (int first = 0; first == expert; first += kWarpLanes) {
     expert += count_lanes(band_ends[first + lane_index()] <= index);
   }
-  const int rows = rows_of_expert(job, expert);
+  const int rows = count_rows(job, expert);
   const int bands = ceil_div<unsigned>(rows, kBandRows);
   const int band_rows = round_up<unsigned>(ceil_div<unsigned>(rows, bands), kWidthStep);
   const int first = (index - (band_ends[expert] - bands)) * band_rows;
@@ -165,11 +168,11 @@ class CopyingWarp {
         weights.strip_at(band.expert, min(first_strip + own_line(), weights.strips - 1));
 #pragma unroll 1
     for (int tile = 0; tile < weights.strip_tiles; ++tile) {
-      stage_cursor_.await_emptied(shared.stage_barriers);
+      buffer_cursor_.await_emptied(shared.buffer_barriers);
       copy_weights(strip, tile);
       copy_inputs(first_vector + tile * 8, band.count);
-      arrive_after_copies(shared_address(shared.stage_barriers.filled + stage_cursor_.place()));
-      stage_cursor_.advance();
+      arrive_after_copies(shared_address(shared.buffer_barriers.filled + buffer_cursor_.place()));
+      buffer_cursor_.advance();
     }
   }
 
@@ -181,7 +184,7 @@ class CopyingWarp {
     const TileFormat& format = job_.weights.format;
     const int own = own_vector() * 16;
     const std::uint32_t to =
-        shared_address(Shared::get().weights[stage_cursor_.place()][own_line()]) + own;
+        shared_address(Shared::get().weights[buffer_cursor_.place()][own_line()]) + own;
     if (own < Decoder::kHeaderBytes) {
       copy_async(to, strip + Decoder::span_offset(tile, format) + own);
     }
@@ -196,7 +199,7 @@ class CopyingWarp {
 
   // Rows past the band's end are not copied. Their sums are rubbish, and are never stored.
   __device__ void copy_inputs(unsigned first_vector, int rows) const {
-    const std::uint32_t to = shared_address(Shared::get().inputs[stage_cursor_.place()]) +
+    const std::uint32_t to = shared_address(Shared::get().inputs[buffer_cursor_.place()]) +
                              swizzled_offset(own_line(), own_vector());
     const uint4* from = reinterpret_cast<const uint4*>(job_.input) + own_vector();
 #pragma unroll
@@ -209,7 +212,7 @@ class CopyingWarp {
   }
 
   const PersistentProduct& job_;
-  typename Shared::StageCursor stage_cursor_;
+  typename Shared::BufferCursor buffer_cursor_;
   typename Shared::ItemCursor item_cursor_;
 };
 
@@ -272,20 +275,20 @@ class MultiplyingWarp {
 #pragma unroll 1
     for (int left = job_.weights.strip_tiles; left > 0; --left) {
       const std::uint64_t input =
-          swizzled_operand(shared_address(shared.inputs[stage_cursor_.place()]));
+          swizzled_operand(shared_address(shared.inputs[buffer_cursor_.place()]));
       pin(sums[0]);
       pin(sums[1]);
       start<kWidth>(halves[0], input, sums);
       unpack(shares, 2, halves[1]);
       start<kWidth>(halves[1], input + 4, sums);
-      stage_cursor_.advance();
+      buffer_cursor_.advance();
       if (left > 1) {
         load(shares);
         wgmma_wait<1>();
         unpack(shares, 0, halves[0]);
       }
       wgmma_wait<0>();
-      stage_cursor_.release_before(shared.stage_barriers);
+      buffer_cursor_.release_before(shared.buffer_barriers);
     }
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s) {
@@ -299,14 +302,14 @@ class MultiplyingWarp {
 
   __device__ void load(Shares& shares) const {
     Shared& shared = Shared::get();
-    stage_cursor_.await_filled(shared.stage_barriers);
+    buffer_cursor_.await_filled(shared.buffer_barriers);
     if (job_.fences) {
       publish_to_wgmma();
     }
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s) {
       shares[s] = Decoder::load_from_span(
-          shared.weights[stage_cursor_.place()][warp_ * kWarpStrips + s], 0, job_.weights.format);
+          shared.weights[buffer_cursor_.place()][warp_ * kWarpStrips + s], 0, job_.weights.format);
     }
   }
 
@@ -333,7 +336,7 @@ class MultiplyingWarp {
 
   const PersistentProduct& job_;
   int warp_;
-  typename Shared::StageCursor stage_cursor_;
+  typename Shared::BufferCursor buffer_cursor_;
   typename Shared::ItemCursor item_cursor_;
 };
 
@@ -343,7 +346,7 @@ __global__ __launch_bounds__(PersistentProduct::kWarps* kWarpLanes, 1) void pers
   if constexpr (kCompilesWgmma) {
     auto& shared = Memory<Decoder>::get();
     const int warp = warp_index();
-    shared.stage_barriers.start();
+    shared.buffer_barriers.start();
     shared.item_barriers.start();
     wait_then_start_next();
     if (warp == 0) {

@@ -11,6 +11,9 @@
 
 namespace moerun::gpu::tensor {
 
+constexpr int kSharedOfSm = 224 << 10;  // Hopper's, less what the driver keeps.
+constexpr int kOtherBytes = 2 << 10;    // Of a block, beside its buffers.
+
 template <class DecoderType, TiledKind kKind>
 struct Shape {
   using Decoder = DecoderType;
@@ -21,17 +24,17 @@ struct Shape {
   static constexpr bool kWgmma = kTiledShapes[static_cast<int>(kKind)].uses_wgmma;
   static constexpr int kThreads = kWarps * kWarpLanes;
 
-  // A stage holds 64 columns of the input and of the weights, each tile after its header.
+  // A buffer holds 64 columns of the input and of the weights, each tile after its header.
   static constexpr int kInputBytes = kTokens * kTileColumns * 2;
   static constexpr int kStripBytes = Decoder::kHeaderBytes + Decoder::kMaxTileBytes;
   static constexpr int kWarpWeightBytes = kStrips * kStripBytes;
-  static constexpr int kStageBytes = kInputBytes + kWarps * kWarpWeightBytes;
+  static constexpr int kBufferBytes = kInputBytes + kWarps * kWarpWeightBytes;
   static constexpr int kBudget =
-      std::min((224 << 10) / kBlocksOnSm - (2 << 10), kWgmma ? 224 << 10 : 97 << 10);
-  // wgmma still reads one stage while the next is unpacked.
-  static constexpr int kBusyStages = kWgmma ? 2 : 1;
-  static constexpr int kStages = std::clamp(kBudget / kStageBytes, kBusyStages + 1, 8);
-  [[maybe_unused]] static constexpr int kStagesAhead = kStages - kBusyStages;
+      std::min(kSharedOfSm / kBlocksOnSm, kWgmma ? kSharedOfSm : kCommonSharedBytes) - kOtherBytes;
+  // wgmma still reads one buffer while the next is unpacked.
+  static constexpr int kBusyBuffers = kWgmma ? 2 : 1;
+  static constexpr int kBuffers = std::clamp(kBudget / kBufferBytes, kBusyBuffers + 1, 8);
+  [[maybe_unused]] static constexpr int kBuffersAhead = kBuffers - kBusyBuffers;
 };
 
 // Computes a band of at most kTokens rows, which may be fewer than the shape allows.
@@ -43,11 +46,11 @@ class BandProduct {
 
  public:
   __device__ BandProduct(const Product& job, const Band& band, const BandRows<S::kTokens>& rows,
-                         std::uint8_t* stages)
-      : job_(job), band_(band), rows_(rows), inputs_(shared_address(stages)) {
+                         std::uint8_t* buffers)
+      : job_(job), band_(band), rows_(rows), inputs_(shared_address(buffers)) {
     const int warp = warp_index();
     first_strip_ = (blockIdx.x * S::kWarps + warp) * S::kStrips;
-    weights_ = stages + S::kStages * S::kInputBytes + warp * S::kStages * S::kWarpWeightBytes;
+    weights_ = buffers + S::kBuffers * S::kInputBytes + warp * S::kBuffers * S::kWarpWeightBytes;
 #pragma unroll
     for (int s = 0; s < S::kStrips; ++s) {
       const int strip = min(first_strip_ + s, job.weights.strips - 1);
@@ -64,14 +67,14 @@ class BandProduct {
 
   __device__ void run() {
 #pragma unroll 1
-    for (int column_tile = 0; column_tile < S::kStagesAhead; ++column_tile) {
-      copy_stage(column_tile, column_tile);
+    for (int column_tile = 0; column_tile < S::kBuffersAhead; ++column_tile) {
+      copy_buffer(column_tile, column_tile);
     }
-    int stage = 0;
-    int free_stage = S::kStagesAhead;
+    int buffer = 0;
+    int free_buffer = S::kBuffersAhead;
 #pragma unroll 1
     for (int column_tile = 0; column_tile < job_.weights.strip_tiles; ++column_tile) {
-      wait_for_copies<S::kStagesAhead - 1>();
+      wait_for_copies<S::kBuffersAhead - 1>();
       if constexpr (S::kWgmma) {
         publish_to_wgmma();
       }
@@ -79,13 +82,13 @@ class BandProduct {
       typename Decoder::Share shares[S::kStrips];
 #pragma unroll
       for (int s = 0; s < S::kStrips; ++s) {
-        shares[s] = Decoder::load_from_span(weights_of(stage, s), 0, job_.weights.format);
+        shares[s] = Decoder::load_from_span(weights_of(buffer, s), 0, job_.weights.format);
       }
-      multiply_half(shares, stage, 0);
-      copy_stage(column_tile + S::kStagesAhead, free_stage);
-      multiply_half(shares, stage, 1);
-      stage = stage + 1 == S::kStages ? 0 : stage + 1;
-      free_stage = free_stage + 1 == S::kStages ? 0 : free_stage + 1;
+      multiply_half(shares, buffer, 0);
+      copy_buffer(column_tile + S::kBuffersAhead, free_buffer);
+      multiply_half(shares, buffer, 1);
+      buffer = buffer + 1 == S::kBuffers ? 0 : buffer + 1;
+      free_buffer = free_buffer + 1 == S::kBuffers ? 0 : free_buffer + 1;
     }
     if constexpr (S::kWgmma) {
       wgmma_wait<0>();
@@ -100,18 +103,18 @@ class BandProduct {
   }
 
  private:
-  __device__ const std::uint8_t* weights_of(int stage, int s) const {
-    return weights_ + stage * S::kWarpWeightBytes + s * S::kStripBytes;
+  __device__ const std::uint8_t* weights_of(int buffer, int s) const {
+    return weights_ + buffer * S::kWarpWeightBytes + s * S::kStripBytes;
   }
 
   // Rows past the band's end are not copied. Their sums are rubbish, and are never stored.
-  __device__ void copy_stage(int column_tile, int stage) const {
+  __device__ void copy_buffer(int column_tile, int buffer) const {
     if (column_tile < job_.weights.strip_tiles) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         const int row = pass * kRowsOfPass + threadIdx.x / 8;
         if (row < band_.count) {
-          copy_async(inputs_ + stage * S::kInputBytes + swizzled_offset(row, threadIdx.x % 8),
+          copy_async(inputs_ + buffer * S::kInputBytes + swizzled_offset(row, threadIdx.x % 8),
                      input_rows_[pass] + column_tile * 8);
         }
       }
@@ -121,7 +124,7 @@ class BandProduct {
       const int tile = Decoder::tile_offset(column_tile, format) - Decoder::kHeaderBytes;
 #pragma unroll
       for (int s = 0; s < S::kStrips; ++s) {
-        const std::uint32_t to = shared_address(weights_of(stage, s)) + lane_index() * 16;
+        const std::uint32_t to = shared_address(weights_of(buffer, s)) + lane_index() * 16;
 #pragma unroll
         for (int at = 0; at < S::kStripBytes; at += kWarpVectorBytes) {
           const bool is_header = at == 0 && lane_index() * 16 < Decoder::kHeaderBytes;
@@ -135,7 +138,7 @@ class BandProduct {
   }
 
   // Two steps. With wgmma, the tensor cores run one half while the next is unpacked.
-  __device__ void multiply_half(const typename Decoder::Share (&shares)[S::kStrips], int stage,
+  __device__ void multiply_half(const typename Decoder::Share (&shares)[S::kStrips], int buffer,
                                 int half) {
     std::uint32_t a[S::kStrips][2][4];
 #pragma unroll
@@ -143,7 +146,7 @@ class BandProduct {
       Decoder::unpack(shares[i / 2], job_.weights.format, 2 * half + i % 2, a[i / 2][i % 2]);
       pin(a[i / 2][i % 2]);
     }
-    const std::uint32_t input = inputs_ + stage * S::kInputBytes;
+    const std::uint32_t input = inputs_ + buffer * S::kInputBytes;
     if constexpr (S::kWgmma) {
       wgmma_fence();
 #pragma unroll
@@ -173,8 +176,8 @@ class BandProduct {
   const Product& job_;
   Band band_;
   const BandRows<S::kTokens>& rows_;
-  std::uint32_t inputs_;         // [stages, tokens, 64] in shared memory.
-  const std::uint8_t* weights_;  // This warp's [stages, strips] tiles there.
+  std::uint32_t inputs_;         // [buffers, tokens, 64] in shared memory.
+  const std::uint8_t* weights_;  // This warp's [buffers, strips] tiles there.
   int first_strip_;
   const std::uint8_t* strips_[S::kStrips];
   const uint4* input_rows_[kPasses];
@@ -185,8 +188,8 @@ template <class S>
 __global__ __launch_bounds__(S::kThreads, S::kBlocksOnSm) void tiled_kernel(
     const __grid_constant__ Product job) {
   if constexpr (kCompilesWgmma || !S::kWgmma) {
-    auto* stages = dynamic_shared<std::uint8_t, kSwizzleBytes>();
-    auto& rows = *reinterpret_cast<BandRows<S::kTokens>*>(stages + S::kStages * S::kStageBytes);
+    auto* buffers = dynamic_shared<std::uint8_t, kSwizzleBytes>();
+    auto& rows = *reinterpret_cast<BandRows<S::kTokens>*>(buffers + S::kBuffers * S::kBufferBytes);
     wait_then_start_next();
     const Band band = find_band<S::kTokens>(job);
     if (band.count == 0) {
@@ -201,9 +204,9 @@ __global__ __launch_bounds__(S::kThreads, S::kBlocksOnSm) void tiled_kernel(
     // An expert's last band is half empty on average, so a short one takes a narrower product.
     constexpr int kNarrow = S::Decoder::kIsTuned || S::kTokens == 128 ? S::kTokens / 2 : S::kTokens;
     if (kNarrow < S::kTokens && band.count <= kNarrow) {
-      BandProduct<S, kNarrow>(job, band, rows, stages).run();
+      BandProduct<S, kNarrow>(job, band, rows, buffers).run();
     } else {
-      BandProduct<S, S::kTokens>(job, band, rows, stages).run();
+      BandProduct<S, S::kTokens>(job, band, rows, buffers).run();
     }
   }
 }
@@ -213,7 +216,7 @@ template <class Decoder, TiledKind kKind>
 void launch_tiled(Queue& queue, const TiledProduct& job, LaunchShape shape) {
   if constexpr (Decoder::kIsTuned || !kTiledShapes[static_cast<int>(kKind)].needs_tuned_decoder) {
     using S = Shape<Decoder, kKind>;
-    shape.shared_bytes = S::kStages * S::kStageBytes + sizeof(BandRows<S::kTokens>);
+    shape.shared_bytes = S::kBuffers * S::kBufferBytes + sizeof(BandRows<S::kTokens>);
     if (job.kind == kKind) {
       queue.launch(tiled_kernel<S>, shape, Product{job});
     }

@@ -118,6 +118,8 @@ template <class Slice>
 __global__ __launch_bounds__(kMaxSlices* kWarpLanes,
                              2) void project_kernel(const __grid_constant__ VectorProduct job) {
   alignas(8) __shared__ StripTotal::Shared warp_sums;
+
+  // Addresses, which depend on no kernel ahead.
   const int warp = warp_index();
   const Routing& routing = job.routing;
   const int rank = blockIdx.x;
@@ -129,10 +131,11 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes,
     input_row = job.input_rows[row].index;
   }
   Slice slice(job, warp, warp);
-
   slice.aim_at(job.input + static_cast<std::int64_t>(input_row) * job.weights.columns());
   const Squares own_squares(job.factor, input_row);
   const StripTotal add_up(warp_sums, job.factor, warp);
+
+  // Which expert. A routed one is known only after the wait.
   int expert = !job.is_routed() ? 0 : routing.experts + rank - routing.top_k;
   float scale = 1;
   const bool is_routed = job.is_routed() && rank < routing.top_k;
@@ -150,6 +153,8 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes,
       fetch_expert(job, expert, strip);
     }
   }
+
+  // The loads: the weights first, since any others may have to wait.
   slice.start_weights(expert, strip);
   const int own_row = lane_index() % kStripRows;
   float bias = 0;
@@ -166,6 +171,8 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes,
   if (!is_routed) {
     slice.await_input();
   }
+
+  // The product, and its ending in the first warp.
   const float value = add_up(warp, slice.multiply(), squares) * scale * row_scale + bias;
   if (warp != 0) {
     return;
@@ -200,6 +207,8 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
   if (job.warming.tokens > 0 && warp == 0) {
     warm_experts(job.warming);
   }
+
+  // The routing. The kernel ahead waited for the scores before it let this one start.
   int choice = 0;
   float weight = 1;
   if (job.is_routed()) {
@@ -207,6 +216,7 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
     weight = routing_weight(routing, token, choice);
   }
 
+  // Addresses.
   const int column = strip * kStripRows + lane_index() % kStripRows;
   const int at = token * job.stream.stride + column;
   const int first_rank = warp * job.slices_inverse >> 8;
@@ -216,6 +226,8 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
   float* stored = computed_now(job.stream.values + at);
   const Squares own_squares(job.factor, token);
   const StripTotal add_up(warp_sums, job.factor, warp);
+
+  // This warp's experts. The first one's weights load before the wait.
   float value = 0;
   float squares = 0;
   float2 weighted = {};
@@ -250,6 +262,8 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
     const float2 sums = slice.multiply();
     weighted = {fmaf(sums.x, factors.x, weighted.x), fmaf(sums.y, factors.y, weighted.y)};
   }
+
+  // The stream, with the next norm's gain and squares, in the first warp.
   value += job.scale * add_up(warp, weighted, squares);
   if (warp != 0) {
     return;

@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kBlockRows = PlainScan::kBlockRows;
 constexpr int kThreads = kBlockRows * kRowLanes;
-constexpr int kStagedTokens = 16;
+constexpr int kHeldTokens = 16;
 
 // What a block needs of one token.
 struct Token {
@@ -24,7 +24,7 @@ __device__ float4 load_rounded(const Bf16* from) {
 }
 
 // By one warp. `column` is the block's first.
-__device__ void stage(const PlainScan& job, int row, int head, int column, Token& token) {
+__device__ void load_token(const PlainScan& job, int row, int head, int column, Token& token) {
   const int lane = lane_index();
   const Bf16* channels = job.convolved + row * job.convolution.channels + 4 * lane;
   const int key_head = job.key_head_of(head);
@@ -43,7 +43,7 @@ __device__ void stage(const PlainScan& job, int row, int head, int column, Token
 }
 
 __global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ PlainScan job) {
-  __shared__ Token tokens[kStagedTokens];
+  __shared__ Token tokens[kHeldTokens];
   const RowRun sequence = job.sequences[blockIdx.z];
   const int head = blockIdx.y;
   const int first_column = head * job.head_rows + blockIdx.x * kBlockRows;
@@ -51,12 +51,12 @@ __global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ 
   const float skip = job.is_delta ? 0 : job.skip[head];
   StateRow state(job, sequence, first_column + place);
 #pragma unroll 1
-  for (int done = 0; done < sequence.rows; done += kStagedTokens) {
+  for (int done = 0; done < sequence.rows; done += kHeldTokens) {
     const int first_row = sequence.first_row + done;
-    const int count = min(kStagedTokens, sequence.rows - done);
+    const int count = min(kHeldTokens, sequence.rows - done);
     __syncthreads();
     for (int i = threadIdx.x / kWarpLanes; i < count; i += kThreads / kWarpLanes) {
-      stage(job, first_row + i, head, first_column, tokens[i]);
+      load_token(job, first_row + i, head, first_column, tokens[i]);
     }
     __syncthreads();
 #pragma unroll 1

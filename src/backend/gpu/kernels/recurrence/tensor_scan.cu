@@ -19,7 +19,7 @@ constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kLeg = kLegRows;
 constexpr int kOctets = kLeg / 8;
 constexpr int kBlockRows = RecurrentScan::kBlockRows;
-constexpr int kStages = 3;
+constexpr int kBuffers = 3;
 
 // A [token, earlier token] matrix as the sums of products: [half of the tokens, octet of earlier
 // ones, 4]. Lane 4g + t has tokens g and g + 8 of the half, and earlier tokens 2t and 2t + 1.
@@ -119,6 +119,8 @@ __global__ __launch_bounds__(kThreads) void leg_weights_kernel(
   if (head >= job.heads) {
     return;
   }
+
+  // The decays, with a lane for each token.
   const int lane = lane_index();
   const float* projected = projected_row(job.convolution, leg.first_row + min(lane, leg.rows - 1));
   const HeadDecay head_decay(job, head);
@@ -132,6 +134,7 @@ __global__ __launch_bounds__(kThreads) void leg_weights_kernel(
   out.from_start[lane] = fast_exp2(log_decay);
   out.to_end[lane] = decay_between(kLeg - 1, lane) * strength;
 
+  // `mix`, from the queries and the keys.
   const int keys = job.key_channel + key_channel_of(job, head);
   const float skip = kDelta ? 0 : job.skip[head];
   Square mix = {};
@@ -142,6 +145,7 @@ __global__ __launch_bounds__(kThreads) void leg_weights_kernel(
   });
   store_operands(mix, out.mix);
 
+  // `solve`, from the keys alone.
   if constexpr (kDelta) {
     alignas(16) __shared__ float triangles[kWarps][kLeg][kLeg + 4];
     const float beta = lane < leg.rows ? sigmoid(projected[job.beta_column + head]) : 0;
@@ -157,7 +161,7 @@ __global__ __launch_bounds__(kThreads) void leg_weights_kernel(
 }
 
 // One leg in shared memory. Each block is [kLeg, 64], swizzled.
-struct Stage {
+struct Buffer {
   using Block = std::uint8_t[kLeg * 128];
   Block queries[kStateSize / 64];
   Block keys[kStateSize / 64];
@@ -165,7 +169,7 @@ struct Stage {
   LegWeights weights;
 };
 
-__device__ std::uint32_t address_in(const Stage::Block* blocks, int token, int vector) {
+__device__ std::uint32_t address_in(const Buffer::Block* blocks, int token, int vector) {
   return shared_address(blocks[vector / 8]) + swizzled_offset(token, vector % 8);
 }
 
@@ -192,39 +196,44 @@ class StateRows {
   }
 
   // Leaves the leg's Y in `y`. `first_vector` is where this warp's values begin in their block.
-  __device__ void advance(const Stage& stage, int first_vector, float (&y)[kLeg / 2]) {
+  __device__ void advance(const Buffer& buffer, int first_vector, float (&y)[kLeg / 2]) {
+    // S Q and S K.
     const int lane = lane_index();
     float recalled[kLeg / 2] = {};
-    read_out(stage, y, recalled);
+    read_out(buffer, y, recalled);
     float from_start[kLeg / 2];
-    spread(stage.weights.from_start, from_start);
+    spread(buffer.weights.from_start, from_start);
 
+    // U.
     std::uint32_t added[2][4];
     float sums[kLeg / 2] = {};
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
       const int token = 16 * step + lane / 16 * 8 + lane % 8;
       load_matrices_transposed(added[step],
-                               address_in(&stage.values, token, first_vector + lane / 8 % 2));
+                               address_in(&buffer.values, token, first_vector + lane / 8 % 2));
     }
     const auto value = [&](int i) {
       return (i % 2 == 0 ? low_half : high_half)(added[i / 8][i / 2 % 4]);
     };
     if constexpr (kDelta) {
       round_operands(added, [&](int i) { return value(i) - from_start[i] * recalled[i]; });
-      multiply_square(added, stage.weights.solve, sums);
+      multiply_square(added, buffer.weights.solve, sums);
       round_operands(added, [&](int i) { return sums[i]; });
     }
+
+    // Y.
 #pragma unroll
     for (int i = 0; i < kLeg / 2; ++i) {
       y[i] *= from_start[i];
     }
-    multiply_square(added, stage.weights.mix, y);
+    multiply_square(added, buffer.weights.mix, y);
 
+    // The new S.
     float to_end[kLeg / 2];
-    spread(stage.weights.to_end, to_end);
+    spread(buffer.weights.to_end, to_end);
     round_operands(added, [&](int i) { return (kDelta ? sums[i] : value(i)) * to_end[i]; });
-    const float decay = stage.weights.from_start[kLeg - 1];
+    const float decay = buffer.weights.from_start[kLeg - 1];
 #pragma unroll
     for (float& element : state_) {
       element *= decay;
@@ -234,8 +243,8 @@ class StateRows {
 #pragma unroll
       for (int vector = 0; vector < kStateSize / 8; vector += 2) {
         std::uint32_t b[4];
-        load_matrices_transposed(b,
-                                 address_in(stage.keys, 16 * step + lane % 16, vector + lane / 16));
+        load_matrices_transposed(
+            b, address_in(buffer.keys, 16 * step + lane % 16, vector + lane / 16));
         mma(state_ + 4 * vector, added[step], b[0], b[1]);
         mma(state_ + 4 * vector + 4, added[step], b[2], b[3]);
       }
@@ -278,13 +287,13 @@ class StateRows {
   }
 
   // S Q and, for the delta rule, S K.
-  __device__ void read_out(const Stage& stage, float (&by_queries)[kLeg / 2],
+  __device__ void read_out(const Buffer& buffer, float (&by_queries)[kLeg / 2],
                            float (&by_keys)[kLeg / 2]) const {
 #pragma unroll
     for (int vector = 0; vector < kStateSize / 8; vector += 4) {
       std::uint32_t a[2][4];
       round_operands(a, [&](int i) { return state_[4 * vector + i]; });
-      const auto multiply = [&](const Stage::Block* blocks, float* sums) {
+      const auto multiply = [&](const Buffer::Block* blocks, float* sums) {
 #pragma unroll
         for (int token = 0; token < kLeg; token += 8) {
           std::uint32_t b[4];
@@ -294,9 +303,9 @@ class StateRows {
         }
       };
       if constexpr (kDelta) {
-        multiply(stage.keys, by_keys);
+        multiply(buffer.keys, by_keys);
       }
-      multiply(stage.queries, by_queries);
+      multiply(buffer.queries, by_queries);
     }
   }
 
@@ -306,7 +315,7 @@ class StateRows {
 
 template <bool kDelta>
 __global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ RecurrentScan job) {
-  auto* stages = dynamic_shared<Stage>();
+  auto* buffers = dynamic_shared<Buffer>();
   const int warp = warp_index();
   const int head = blockIdx.y;
   const RowRun sequence = job.sequences[blockIdx.z];
@@ -316,8 +325,9 @@ __global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ 
   const int column = first_column + (has_rows ? 16 * warp : 0);
   const int key_channel = key_channel_of(job, head);
 
+  // A leg's way into shared memory.
   const auto copy_leg = [&](int leg) {
-    Stage& stage = stages[leg % kStages];
+    Buffer& buffer = buffers[leg % kBuffers];
     const int rows = sequence.rows - leg * kLeg;
     if (rows > 0) {
       const int vector = threadIdx.x % 8;
@@ -329,12 +339,12 @@ __global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ 
 #pragma unroll
         for (int block = 0; block < kStateSize / 64; ++block) {
           const Bf16* keys = from + key_channel + 64 * block;
-          copy_async(address_in(stage.queries + block, token, vector), keys + job.query_channel,
+          copy_async(address_in(buffer.queries + block, token, vector), keys + job.query_channel,
                      token < rows);
-          copy_async(address_in(stage.keys + block, token, vector), keys + job.key_channel,
+          copy_async(address_in(buffer.keys + block, token, vector), keys + job.key_channel,
                      token < rows);
         }
-        copy_async(address_in(&stage.values, token, vector),
+        copy_async(address_in(&buffer.values, token, vector),
                    from + job.value_channel + first_column,
                    token < rows && 8 * vector < block_rows);
       }
@@ -344,26 +354,27 @@ __global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ 
       for (int first = 0; first < sizeof(LegWeights) / 16; first += kThreads) {
         const int i = first + threadIdx.x;
         if (i < sizeof(LegWeights) / 16) {
-          copy_async(shared_address(&stage.weights) + 16 * i, weights + i);
+          copy_async(shared_address(&buffer.weights) + 16 * i, weights + i);
         }
       }
     }
     commit_copies();
   };
 
+  // The walk, with copies some legs ahead.
   const std::int64_t first_state = static_cast<std::int64_t>(sequence.slot) * job.width() + column;
   StateRows<kDelta> state(job.states + first_state * kStateSize, sequence.first_position == 0);
   wait_then_start_next();
-  for (int leg = 0; leg < kStages - 1; ++leg) {
+  for (int leg = 0; leg < kBuffers - 1; ++leg) {
     copy_leg(leg);
   }
 #pragma unroll 1
   for (int leg = 0; leg * kLeg < sequence.rows; ++leg) {
-    wait_for_copies<kStages - 2>();
+    wait_for_copies<kBuffers - 2>();
     __syncthreads();
-    copy_leg(leg + kStages - 1);
+    copy_leg(leg + kBuffers - 1);
     float y[kLeg / 2] = {};
-    state.advance(stages[leg % kStages], 2 * warp, y);
+    state.advance(buffers[leg % kBuffers], 2 * warp, y);
     float* raw =
         job.raw + (sequence.first_row + leg * kLeg) * job.width() + column + lane_index() / 4;
 #pragma unroll
@@ -387,7 +398,7 @@ void launch_kernel(Queue& queue, const WeighLegs& job, const LaunchShape& shape)
 
 void launch_kernel(Queue& queue, const RecurrentScan& job, const LaunchShape& shape) {
   queue.launch(job.is_delta ? scan_kernel<true> : scan_kernel<false>,
-               {shape.blocks, shape.threads, kStages * sizeof(Stage)}, job);
+               {shape.blocks, shape.threads, kBuffers * sizeof(Buffer)}, job);
 }
 
 }  // namespace moerun::gpu

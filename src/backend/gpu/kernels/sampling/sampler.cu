@@ -1,4 +1,4 @@
-// Many blocks share each row of logits, and the last to finish concludes a stage. Top-k and top-p
+// Many blocks share each row of logits, and the last to finish concludes a phase. Top-k and top-p
 // never sort. A small top-k compares its few contenders with one another. Otherwise each finds
 // the smallest logit that it keeps, 11 bits at a time, from histograms.
 // Their weights are integers, so the order of the atomics does not matter.
@@ -19,7 +19,7 @@ constexpr int kDigitBits = 11;
 constexpr int kDigits = 3;
 static_assert(kThreads == kSamplerGroups, "a thread's logits are of one group");
 
-struct Stage : Sampler {
+struct Filter : Sampler {
   bool by_mass = false;  // Top-p, and not top-k.
   int digit = 0;
 };
@@ -295,7 +295,7 @@ __global__ __launch_bounds__(kThreads) void draw_among_few_kernel(Sampler job) {
 }
 
 // In the last block: finds the bin, from the top down, in which the needed weight is reached.
-__device__ void choose_bin(const Stage& job, const SamplingRule& rule, SamplerState& state,
+__device__ void choose_bin(const Filter& job, const SamplingRule& rule, SamplerState& state,
                            int shift) {
   __shared__ Wide warp_totals[kWarps];
   const int top_bin = kSamplerBins - 1 - threadIdx.x * kThreadBins;
@@ -336,7 +336,7 @@ __device__ void choose_bin(const Stage& job, const SamplingRule& rule, SamplerSt
 }
 
 // Finds one digit of the floor.
-__global__ __launch_bounds__(kThreads) void filter_kernel(Stage job) {
+__global__ __launch_bounds__(kThreads) void filter_kernel(Filter job) {
   // A weight has 40 bits. In two halves of 20, a block's sums fit the fast 32-bit atomics.
   constexpr int kHalfBits = 20;
   __shared__ unsigned halves[2][kSamplerBins];
@@ -436,21 +436,21 @@ __global__ void judge_drafts_kernel(Sampler job) {
 }  // namespace
 
 void launch_kernel(Queue& queue, const Sampler& job, const LaunchShape& shape) {
-  const SamplerStages& stages = job.stages;
+  const SamplerPhases& phases = job.phases;
   queue.launch(find_top_kernel, shape, job);
-  if (stages.few) {
+  if (phases.few) {
     queue.launch(draw_among_few_kernel, shape, job);
   }
-  for (int digit = 0; stages.top_k && digit < kDigits; ++digit) {
-    queue.launch(filter_kernel, shape, Stage{job, false, digit});
+  for (int digit = 0; phases.top_k && digit < kDigits; ++digit) {
+    queue.launch(filter_kernel, shape, Filter{job, false, digit});
   }
-  for (int digit = 0; stages.top_p && digit < kDigits; ++digit) {
-    queue.launch(filter_kernel, shape, Stage{job, true, digit});
+  for (int digit = 0; phases.top_p && digit < kDigits; ++digit) {
+    queue.launch(filter_kernel, shape, Filter{job, true, digit});
   }
-  if (stages.draw) {
+  if (phases.draw) {
     queue.launch(draw_kernel, shape, job);
   }
-  if (stages.drafts) {
+  if (phases.drafts) {
     queue.launch(judge_drafts_kernel, {{1, shape.blocks.y}, kWarpLanes}, job);
   }
 }

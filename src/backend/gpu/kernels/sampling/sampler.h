@@ -48,7 +48,7 @@ struct SamplerState {
 };
 
 // The kernels that some row of the step needs. A greedy step needs one in all.
-struct SamplerStages {
+struct SamplerPhases {
   bool few = false;
   bool top_k = false;
   bool top_p = false;
@@ -62,7 +62,7 @@ struct SamplerStages {
     top_p = top_p || (draws && rule.top_p < 1);
     draw = draw || draws;
   }
-  auto operator<=>(const SamplerStages&) const = default;
+  auto operator<=>(const SamplerPhases&) const = default;
 };
 
 struct SlotRule {
@@ -78,7 +78,7 @@ struct Sampler {
   static constexpr int kThreads = kSamplerGroups;
   static constexpr int kThreadLogits = 8;
 
-  SamplerStages stages;
+  SamplerPhases phases;
   const StepRow* rows = nullptr;  // Those that are sampled.
   const Draw* draws = nullptr;    // For each.
   const float* logits = nullptr;  // [rows, stride]
