@@ -28,7 +28,6 @@ struct Features {
         has_bulk_copies(tier == Tier::sm90 && card.has_bulk_copies),
         has_wgmma(tier == Tier::sm90 && card.has_wgmma),
         multiprocessors(card.multiprocessors),
-        l2_bytes(card.l2_bytes),
         shared_bytes(has_wgmma ? card.shared_bytes
                                : std::min(card.shared_bytes, kCommonSharedBytes)) {}
 
@@ -38,7 +37,6 @@ struct Features {
   bool has_wgmma;
   int multiprocessors;
   int copying_multiprocessors = 0;  // Of those, held by experts on their way from the host.
-  int l2_bytes;
   // Of a block. Hopper's own kernels aside, it is what an RTX 30 has, so that any card tests that.
   int shared_bytes;
 };

@@ -19,7 +19,6 @@ Pass::Pass(const PassSetting& setting, const StageTables& tables, const DeviceNo
   stream_bytes_ = setting_.workspace.used();
   start_.rows = step().rows;
   start_.turns = scratch_rows<Turn>(start_.pairs);
-  scores_ = scratch_rows<float>(tables.score_stride);
   if (tables.has_branch_sums) {
     start_.branch_results = scratch_rows<float>(stream.stride);
     branch_sums_ = scratch_rows<float>(stream.stride);
@@ -36,8 +35,8 @@ Product Pass::product_by(const PackedMatrix& weights, const Bf16* input) const {
   return product;
 }
 
-float* Pass::project(const Projections& projections, ProductPath path, Order order, float* all) {
-  all = all != nullptr ? all : scratch_rows<float>(projections.stride);
+float* Pass::project(const Projections& projections, ProductPath path, Order order) {
+  auto* const all = scratch_rows<float>(projections.stride);
   float* out = all;
   for (const PackedMatrix& weights : projections.matrices) {
     Product product = product_by(weights);
@@ -98,10 +97,7 @@ void Pass::begin_branch(const BranchFrame& frame) {
   }
 }
 
-void Pass::end_branch(Product product) {
-  if (const Warming warming = std::exchange(warming_, {}); !product.is_routed()) {
-    product.warming = warming;
-  }
+void Pass::end_branch(const Product& product) {
   norm_ = frame_.next;
   if (frame_.is_plain) {
     const StoredParts parts = add_or_store(product, start_.stream, frame_.scale);

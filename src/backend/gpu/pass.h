@@ -22,7 +22,6 @@ struct StageTables {
   int page_stride = 0;
   StartStage start;  // Without what belongs to a step.
   std::vector<AttentionKind> attention_kinds;
-  int score_stride = 0;  // The most of any router.
   bool has_branch_sums = false;
   ExpertTraffic* traffic = nullptr;
   std::array<void*, 3> events{};  // For the two queues to wait for each other.
@@ -90,8 +89,7 @@ class Pass {
   [[nodiscard]] Product product_by(const PackedMatrix& weights, const Bf16* input = nullptr) const;
 
   // Multiply the normed stream. The first returns [tokens, projections.stride].
-  float* project(const Projections& projections, ProductPath path, Order order = Order::alone,
-                 float* all = nullptr);
+  float* project(const Projections& projections, ProductPath path, Order order = Order::alone);
   float* project(const Projections& projections) { return project(projections, dense_path_); }
   void project(Product product);
 
@@ -104,12 +102,6 @@ class Pass {
   // Takes scratch that lasts for the whole step, before its first branch.
   void keep_staging(std::int64_t bytes);
   [[nodiscard]] std::uint8_t* staging() const { return staging_; }
-
-  // [tokens, StageTables::score_stride], which last until the next router writes them.
-  [[nodiscard]] float* scores() const { return scores_; }
-
-  // The next branch's last product does it.
-  void warm_next(const Warming& warming) { warming_ = warming; }
 
   // So many blocks run beside the step's own, for most of it.
   void leave_multiprocessors(int count) { setting_.card.copying_multiprocessors = count; }
@@ -124,7 +116,7 @@ class Pass {
   void begin_branch(const BranchFrame& frame);
 
   // Adds the branch's last product, and applies the next norm.
-  void end_branch(Product product);
+  void end_branch(const Product& product);
 
   // The shape of the kernels that give each token a block.
   [[nodiscard]] LaunchShape stream_shape() const;
@@ -153,8 +145,6 @@ class Pass {
   ProductPath dense_path_;
   StartStage start_;
   std::int64_t stream_bytes_ = 0;
-  float* scores_ = nullptr;
-  Warming warming_;
   float* branch_sums_ = nullptr;
   std::uint8_t* staging_ = nullptr;
   std::int64_t shared_scratch_bytes_ = 0;

@@ -162,7 +162,8 @@ ProductPlan plan_batch(const Features& card, const Product& product) {
   const int rows = std::min(product.tokens, job.band_rows);
   // Only a tuned decoder's kernel has odd numbers of octets.
   const int octets = round_up(ceil_div(rows, 8), facts_of(weights.format.decoder).is_tuned ? 1 : 2);
-  const int sum_bytes = slices == 1 ? 0 : BatchProduct::kMaxWarps * octets * BatchProduct::kOctetBytes;
+  const int sum_bytes =
+      slices == 1 ? 0 : BatchProduct::kMaxWarps * octets * BatchProduct::kOctetBytes;
   const auto panel_of = [&](int tiles) {
     return rows * (tiles * kInputTileBytes + BatchProduct::kRowPadding);
   };

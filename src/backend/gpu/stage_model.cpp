@@ -15,17 +15,6 @@ const Norm& norm_before(const ModelDescription& model, int block) {
                                           : model.final_norm;
 }
 
-const RoutedExperts* first_experts(const ModelDescription& model, BlockRange range) {
-  for (int index = range.first; index < range.end; ++index) {
-    for (const Branch& branch : model.blocks[index].branches) {
-      if (const auto* experts = std::get_if<RoutedExperts>(&branch.operation)) {
-        return experts;
-      }
-    }
-  }
-  return nullptr;
-}
-
 StartStage place_start(Placer& placer, Arena& cache) {
   std::vector<float> frequencies;
   std::vector<float> amplitudes;
@@ -69,7 +58,6 @@ StageModel::StageModel(const ModelDescription& model, const Capacity& capacity, 
   tables_.start = place_start(placer, cache);
   tables_.traffic = cache.take<ExpertTraffic>(1);
   tables_.events = events;
-  tables_.score_stride = placer.score_stride;
   tables_.attention_kinds = std::move(placer.attention_kinds);
   slot_parts_ = std::move(placer.slot_parts);
   page_parts_ = std::move(placer.page_parts);
@@ -79,7 +67,6 @@ void StageModel::place_blocks(const ModelDescription& model, BlockRange range, P
   first_norm_ = placer.norm(norm_before(model, range.first));
   for (int index = range.first; index < range.end; ++index) {
     const Block& block = model.blocks[index];
-    placer.next_experts = first_experts(model, {index + 1, range.end});
     tables_.has_branch_sums |= !block.is_plain();
     for (auto branch = block.branches.begin(); branch != block.branches.end(); ++branch) {
       const bool is_last = branch + 1 == block.branches.end();

@@ -49,7 +49,8 @@ class DeviceExperts final : public DeviceOperation {
           kMaxTokenRows, kMaxExperts, source.top_k, source.count());
     }
     const bool has_gate = source.shared && source.shared->gate;
-    place_router(source, placer);
+    router_ = has_gate ? placer.projections({&source.router, &*source.shared->gate})
+                       : placer.projections({&source.router});
     const int parts = source.shared ? shared_parts(source.experts, source.shared->mlp) : 0;
     const bool joins = parts > 0 && source.top_k + parts <= kMaxTokenRows;
 
@@ -73,9 +74,6 @@ class DeviceExperts final : public DeviceOperation {
     } else {
       routed_.mlp = placer.mlp(source.experts, joined);
     }
-    if (auto* before = static_cast<DeviceExperts*>(std::exchange(placer.experts_before, this))) {
-      before->next_ = this;
-    }
     if (source.shared && !joins) {
       routing.experts = 0;
       routing.top_k = 0;
@@ -89,14 +87,9 @@ class DeviceExperts final : public DeviceOperation {
     pass.took_path(path);
     // A router is so small that reading it again for each token is quicker than gathering them.
     constexpr int kMostVectorScores = 6144;
-    const bool is_small =
-        pass.tokens() * (router_.stride - forecast_strips_ * kStripRows) <= kMostVectorScores;
-    Projections router = router_;
-    if (plan_warming(pass).tokens == 0) {
-      router.matrices.back().strips -= forecast_strips_;
-    }
-    const float* scores = pass.project(router, is_small ? ProductPath::vector : pass.dense_path(),
-                                       Order::leads, pass.scores());
+    const bool is_small = pass.tokens() * router_.stride <= kMostVectorScores;
+    const float* scores =
+        pass.project(router_, is_small ? ProductPath::vector : pass.dense_path(), Order::leads);
     // Fused, the shared expert's gate and up overlap the router, and its down the others' gate and
     // up.
     std::optional<Product> shared_down;
@@ -120,7 +113,6 @@ class DeviceExperts final : public DeviceOperation {
     if (caches_ != nullptr) {
       caches_->settle(pass, cache_layer_, routing_of(pass, routed_));
     }
-    pass.warm_next(plan_warming(pass));
   }
 
  private:
@@ -129,44 +121,6 @@ class DeviceExperts final : public DeviceOperation {
     int first_counter = 0;
     PackedMlp mlp;
   };
-
-  // The next block's router joins this one's product where it can, as the forecast for Warming.
-  void place_router(const RoutedExperts& source, Placer& placer) {
-    std::vector<const Linear*> parts = {&source.router};
-    if (source.shared && source.shared->gate) {
-      parts.push_back(&*source.shared->gate);
-    }
-    const RoutedExperts* next = placer.next_experts;
-    if (next != nullptr && next->router.weight->format() == parts.back()->weight->format()) {
-      parts.push_back(&next->router);
-      forecast_strips_ = ceil_div(next->count(), kStripRows);
-    }
-    router_ = placer.projections(parts);
-    placer.score_stride = std::max(placer.score_stride, router_.stride);
-  }
-
-  [[nodiscard]] Warming plan_warming(const Pass& pass) const {
-    // TUNING
-    if (forecast_strips_ == 0 || next_->caches_ != nullptr || !pass.card().has_bulk_copies ||
-        pass.tokens() > knob("WARM_TOKENS", 128)) {
-      return {};
-    }
-    const auto stack_of = [](const PackedMatrix& matrix) {
-      return Warming::Stack{matrix.tiles, static_cast<unsigned>(matrix.expert_bytes())};
-    };
-    Warming warming{.forecast = next_->routed_.routing,
-                    .pause_ns = knob("PACE", 300),
-                    .up = stack_of(next_->routed_.mlp.up),
-                    .down = stack_of(next_->routed_.mlp.down)};
-    warming.down.expert_bytes *= knob("WARM_DOWN", 1);
-    warming.forecast.scores = pass.scores() + router_.columns.back();
-    warming.forecast.stride = router_.stride;
-    const int experts = static_cast<int>(pass.card().l2_bytes / 100 * knob("WARM", 0) /
-                                         (warming.up.expert_bytes + warming.down.expert_bytes));
-    warming.tokens = std::min(pass.tokens(), experts);
-    warming.ranks = std::min(experts / std::max(warming.tokens, 1), warming.forecast.top_k);
-    return warming;
-  }
 
   static Routing routing_of(const Pass& pass, const Stack& stack) {
     Routing routing = stack.routing;
@@ -199,8 +153,6 @@ class DeviceExperts final : public DeviceOperation {
   std::optional<Stack> shared_;
   const ExpertCaches* caches_ = nullptr;  // If the routed experts live on the host.
   int cache_layer_ = 0;
-  int forecast_strips_ = 0;  // That end `router_`.
-  const DeviceExperts* next_ = nullptr;
 };
 
 }  // namespace

@@ -57,10 +57,6 @@ class Placer : public WeightPlacer {
   std::vector<CacheParts> slot_parts;
   std::vector<CacheParts> page_parts;
   int counters = 0;
-  int score_stride = 0;
-  // The stage's blocks of routed experts on either side of the one that is being placed.
-  DeviceOperation* experts_before = nullptr;
-  const RoutedExperts* next_experts = nullptr;
 
  private:
   template <class T>

@@ -61,10 +61,6 @@ __device__ inline void prefetch_to_l2(const void* from, int bytes) {
   MOERUN_SM90_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
-__device__ inline void sleep_for(unsigned nanoseconds) {
-  MOERUN_SM90_ASM("nanosleep.u32 %0;" ::"r"(nanoseconds));
-}
-
 __device__ inline void wait_for_barrier(std::uint32_t barrier, int parity) {
   int has_flipped = 1;
   do {

@@ -52,7 +52,6 @@ struct Product {
   Routing routing;
   RoutedRows routed;
   ExpertFetch fetch;
-  Warming warming;  // For a dense vector or batch product that ends a branch.
 
   Ending ending = Ending::store;
   float scale = 1;

@@ -8,7 +8,6 @@
 
 #include "backend/gpu/kernels/products/bands.cuh"
 #include "backend/gpu/kernels/products/weight_ring.cuh"
-#include "backend/gpu/kernels/routing/warming.cuh"
 
 namespace moerun::gpu::tensor {
 
@@ -266,9 +265,6 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes,
   if (threadIdx.x < band.count) {
     rows.results[threadIdx.x] = row;
     rows.inputs[threadIdx.x] = input_row_of(job, row);
-  }
-  if (job.warming.tokens > 0 && warp == 0) {
-    warm_experts(job.warming);
   }
   __syncthreads();
   // Which rows share a band varies from run to run, so all of an expert's bands must sum alike.

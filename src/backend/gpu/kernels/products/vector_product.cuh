@@ -10,7 +10,7 @@
 
 #include "backend/gpu/kernels/memory/copy.cuh"
 #include "backend/gpu/kernels/products/product.cuh"
-#include "backend/gpu/kernels/routing/warming.cuh"
+#include "backend/gpu/kernels/routing/routing.cuh"
 #include "backend/gpu/runtime.h"
 
 namespace moerun::gpu {
@@ -204,9 +204,6 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
   const int token = blockIdx.y;
   const int strip = blockIdx.z;
   const Routing& routing = job.routing;
-  if (job.warming.tokens > 0 && warp == 0) {
-    warm_experts(job.warming);
-  }
 
   // The routing. The kernel ahead waited for the scores before it let this one start.
   int choice = 0;

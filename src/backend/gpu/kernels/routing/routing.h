@@ -42,23 +42,6 @@ struct RoutedRows {
   int* by_expert = nullptr;
 };
 
-// Memory is nearly idle while a few tokens pass a mixer, so its last product first brings the
-// experts that are likely to follow into L2. The next router tells which, from the input of the
-// router before it: the stream changes little in between. A wrong forecast only wastes bandwidth.
-struct Warming {
-  struct Stack {
-    const std::uint8_t* tiles = nullptr;
-    unsigned expert_bytes = 0;
-  };
-
-  Routing forecast;
-  int tokens = 0;  // The first so many have their first `ranks` choices warmed; 0 for none.
-  int ranks = 0;
-  int pause_ns = 0;  // Between a block's requests, so that other loads do not queue behind them.
-  Stack up;
-  Stack down;
-};
-
 // A warp routes a token.
 struct Route {
   static constexpr const char* kName = "route";

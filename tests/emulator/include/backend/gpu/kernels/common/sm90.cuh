@@ -18,8 +18,6 @@ inline void arrive_at(std::uint32_t barrier) {
   emulator::arrive(barrier, 0);
 }
 
-inline void sleep_for(unsigned /*nanoseconds*/) {}
-
 inline void expect_bytes(std::uint32_t barrier, int bytes) {
   emulator::arrive(barrier, bytes);
 }
