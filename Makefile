@@ -136,13 +136,15 @@ hip-check: packages-test .venv/test.installed
 	build-hip/moerun tune --device hip
 	build-hip/moerun bench --synthetic configs/gpt-oss-20b.json --device hip
 
+# The tensor cores' products are all in headers, which each decoder's generated file includes.
 lint: packages-lint configure-tests .venv/lint.installed
 	@clang-format-22 --dry-run --Werror $(CXX_FILES)
 	@shellcheck $(SHELL_FILES)
 	@$(PYTHON) -m ruff format --check
 	@$(PYTHON) -m ruff check
 	@$(PYTHON) -m mypy
-	@$(PYTHON) scripts/tidy.py build $(JOBS) $(TIDY_FILES)
+	@$(PYTHON) scripts/tidy.py build $(JOBS) $(TIDY_FILES) \
+	  $$(find build/src -name products_q4_k.cu)
 
 format: packages-lint .venv/lint.installed
 	@clang-format-22 -i $(CXX_FILES)

@@ -1,10 +1,11 @@
-"""Runs ctest and pytest on a build folder, and ends with their total: run_tests.py BUILD."""
+"""Runs ctest and pytest side by side on a build, and ends with their total: run_tests.py BUILD."""
 
 import os
 import subprocess
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -52,8 +53,9 @@ def run_pytest(build: Path, reports: Path) -> Counter[str]:
 
 def main() -> int:
     build = Path(sys.argv[1]).resolve()
-    with tempfile.TemporaryDirectory() as reports:
-        counts = run_ctest(build, Path(reports)) + run_pytest(build, Path(reports))
+    with tempfile.TemporaryDirectory() as reports, ThreadPoolExecutor(1) as pool:
+        of_ctest = pool.submit(run_ctest, build, Path(reports))
+        counts = run_pytest(build, Path(reports)) + of_ctest.result()
     print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped")
     return int(counts["failed"] > 0)
 

@@ -21,6 +21,7 @@ struct Card {
   Tier best_tier = Tier::portable;
   int multiprocessors = 0;
   int shared_bytes = 0;  // The most for a block.
+  int l2_bytes = 0;
   bool has_wgmma = false;
   bool has_bulk_copies = false;
   bool shares_host_memory = false;  // As a GB10 does.

@@ -27,8 +27,8 @@ class Arena {
     if (used_ > bytes_) {
       throw std::logic_error("the GPU's memory was planned too small");
     }
-    return reinterpret_cast<T*>(
-        part);  // NOLINT(performance-no-int-to-ptr): the host never reads it.
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the host never reads it.
+    return reinterpret_cast<T*>(part);
   }
 
   // Gives back all that was taken since `used` returned that.

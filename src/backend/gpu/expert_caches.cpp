@@ -17,7 +17,7 @@ constexpr int kCaughtUp = 2;
 
 // Enough to fill the link, and few enough to leave the other SMs to the products.
 int streaming_blocks(const Features& card) {
-  return std::max(4, card.multiprocessors / knob("MOVE", 16));
+  return std::max(4, card.multiprocessors / 8);
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "backend/card.h"
 #include "backend/gpu/kernels/common/launch.h"
@@ -14,12 +13,6 @@ constexpr bool runs_bulk_copies(int major, int architecture) {
   return architecture >= (major == 12 ? 100 : 90);
 }
 
-// TUNING
-inline int knob(const char* name, int usual) {
-  const char* text = std::getenv((std::string("KNOB_") + name).c_str());
-  return text != nullptr ? std::atoi(text) : usual;
-}
-
 // What kernels may use of a card, in a tier.
 struct Features {
   Features(const Card& card, Tier tier)
@@ -28,6 +21,7 @@ struct Features {
         has_bulk_copies(tier == Tier::sm90 && card.has_bulk_copies),
         has_wgmma(tier == Tier::sm90 && card.has_wgmma),
         multiprocessors(card.multiprocessors),
+        l2_bytes(card.l2_bytes),
         shared_bytes(has_wgmma ? card.shared_bytes
                                : std::min(card.shared_bytes, kCommonSharedBytes)) {}
 
@@ -37,6 +31,7 @@ struct Features {
   bool has_wgmma;
   int multiprocessors;
   int copying_multiprocessors = 0;  // Of those, held by experts on their way from the host.
+  int l2_bytes;
   // Of a block. Hopper's own kernels aside, it is what an RTX 30 has, so that any card tests that.
   int shared_bytes;
 };

@@ -66,6 +66,7 @@ Card find_card(int ordinal) {
   card.ordinal = ordinal;
   card.name = properties.name;
   card.best_tier = best_tier(probe.architecture);
+  card.l2_bytes = properties.l2CacheSize;
   card.multiprocessors = properties.multiProcessorCount;
   check(
       cudaDeviceGetAttribute(&card.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal),

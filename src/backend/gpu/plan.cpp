@@ -18,11 +18,13 @@ MemoryNeed memory_need(const Card& card, const ModelDescription& model, const Ca
 std::vector<std::string> list_kernels(const Device& device, const ModelDescription& model,
                                       const Capacity& capacity, const KernelPolicy& policy,
                                       int sequences, int tokens_of_each) {
+  constexpr int kListedDepth = 1024;  // Enough for attention to be split, as it mostly is.
   Capacity roomy = capacity;
   roomy.slots = sequences;
   roomy.step_tokens = sequences * tokens_of_each;
   const std::vector<TokenId> tokens(tokens_of_each);
-  const std::vector<StepSequence> step(sequences, {0, 0, tokens, {}, StepOutput::sample});
+  const std::vector<StepSequence> step(sequences,
+                                       {0, kListedDepth, tokens, {}, StepOutput::sample});
   std::vector<std::string> lines;
   bool is_factor_pending = false;
   for (int stage = 0; stage < capacity.stage_count(); ++stage) {

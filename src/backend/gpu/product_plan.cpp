@@ -42,7 +42,7 @@ int load_percent(const Features& card, int blocks) {
 // waits for its input wants each warp to have few tiles.
 int wanted_warps(const Features& card, const Product& product) {
   constexpr int kMostStripsOfLargeBlocks = 512;
-  constexpr int kWarpsThatFillAnSm = 12;
+  constexpr int kWarpsThatFillAnSm = 6;
   constexpr int kMost = VectorProduct::kMaxSlices;
   const int ranks = product.routing.token_rows;
   const int strips = product.weights.strips;
@@ -53,13 +53,12 @@ int wanted_warps(const Features& card, const Product& product) {
   }
   // Each warp repeats the top-k and starts its ring empty, so strips are split only to fill SMs.
   if (product.is_routed() && product.reads_stream &&
-      strips * ranks >= kWarpsThatFillAnSm * card.multiprocessors) {
+      strips * ranks > kWarpsThatFillAnSm * card.multiprocessors) {
     return 1;
   }
-  if (product.is_routed() || product.ending != Ending::store || strips > kMostStripsOfLargeBlocks) {
-    return 4;
-  }
-  return strips > kRouterStrips ? 8 : kMost;
+  const bool is_small_store =
+      product.ending == Ending::store && !product.is_routed() && strips <= kMostStripsOfLargeBlocks;
+  return is_small_store ? 8 : 4;
 }
 
 ProductPlan plan_vector(const Features& card, const Product& product) {
@@ -70,8 +69,9 @@ ProductPlan plan_vector(const Features& card, const Product& product) {
       card.has_tensor_cores ? bundle * kInputTileBytes + bundle_bytes(weights) : 0;
   const bool adds = product.ending == Ending::residual;
   VectorProduct job{product};
-  job.starts_next_early = product.order == Order::alone && product.ending == Ending::store &&
-                          !product.is_routed() && weights.strips > kRouterStrips;
+  const bool feeds_mixer = product.ending == Ending::store && weights.strips > kRouterStrips;
+  job.starts_next_early =
+      product.order == Order::alone && !product.is_routed() && (feeds_mixer || adds);
   job.uses_bulk_copies = card.has_bulk_copies;
   const auto shared_bytes = [&] { return job.ranks * job.slices * job.slice_bytes; };
   int warps = wanted_warps(card, product);
@@ -199,52 +199,59 @@ ProductPlan plan_plain_batch(const Product& product) {
 
 // The tiled product.
 
-bool fills(const Features& card, int blocks) {
-  constexpr int kMostPercent = 70;
-  return load_percent(card, blocks) >= kMostPercent;
-}
-
 // Whether blocks of this size are enough for most SMs.
 bool fills(const Features& card, const Product& product, int band_rows, int strips) {
-  return fills(
-      card, ceil_div(result_rows(product), band_rows) * ceil_div(product.weights.strips, strips));
+  constexpr int kMostPercent = 70;
+  const int blocks =
+      ceil_div(result_rows(product), band_rows) * ceil_div(product.weights.strips, strips);
+  return load_percent(card, blocks) >= kMostPercent;
 }
 
 // Where it overtakes the batch product, at the shapes of Qwen3, Qwen3.5 and gpt-oss. That is sooner
 // for a matrix as tall as an output head, which gives each SM several blocks.
 int least_rows(const Features& card, const Product& product) {
   if (product.is_routed()) {
-    return knob("LEAST", 11);
+    constexpr int kLeastRowsOfExpert = 11;
+    return kLeastRowsOfExpert;
   }
   constexpr int kStripsOfSmIfTall = 32;
   const bool is_tall = product.weights.strips >= kStripsOfSmIfTall * card.multiprocessors;
   return is_tall ? BatchProduct::kBandRows / 2 + 1 : 2 * BatchProduct::kBandRows + 1;
 }
 
-TiledKind tiled_kind(const Features& card, const Product& product) {
+bool has_large_bands(const Features& card, const Product& product, int strips) {
   constexpr int kMostRowsForSmallBands = 48;
-  constexpr int kLeastTilesForWideBlocks = 32;  // An SM's one block cannot hide its start and end.
+  return rows_of_expert(product) > kMostRowsForSmallBands && fills(card, product, 128, strips);
+}
+
+TiledKind tiled_kind(const Features& card, const Product& product) {
+  const bool is_large = has_large_bands(card, product, 8);
+  if (card.has_wgmma) {
+    return is_large ? TiledKind::wgmma_large : TiledKind::wgmma_small;
+  }
   const bool is_tuned = facts_of(product.weights.format.decoder).is_tuned;
-  const bool is_large =
-      rows_of_expert(product) > kMostRowsForSmallBands && fills(card, product, 128, 8);
-  if (!card.has_wgmma) {
-    return is_tuned && !is_large ? TiledKind::mma_small : TiledKind::mma_large;
-  }
-  if (!is_large) {
-    return TiledKind::wgmma_small;
-  }
-  const bool is_wide = is_tuned && product.weights.strip_tiles >= kLeastTilesForWideBlocks &&
-                       fills(card, product, 128, 16);
-  return is_wide ? TiledKind::wgmma_wide : TiledKind::wgmma_large;
+  return is_tuned && !is_large ? TiledKind::mma_small : TiledKind::mma_large;
+}
+
+// A persistent block's items are large, so a last round that few SMs share in costs much.
+bool suits_persistent(const Features& card, const Product& product, int groups) {
+  constexpr int kLeastBusyPercent = 80;
+  constexpr int kBandRows = PersistentProduct::kBandRows;
+  const Routing& routing = product.routing;
+  const int routed_bands =
+      std::max(ceil_div(product.tokens * routing.top_k, kBandRows), routing.experts);
+  const int shared_bands =
+      (routing.token_rows - routing.top_k) * ceil_div(product.tokens, kBandRows);
+  const int items = groups * (routed_bands + shared_bands);
+  return card.has_wgmma && PersistentProduct::takes(product.weights.format.decoder) &&
+         has_large_bands(card, product, PersistentProduct::kStrips) &&
+         load_percent(card, items) >= kLeastBusyPercent * ceil_div(items, card.multiprocessors);
 }
 
 ProductPlan plan_tiled(const Features& card, const Product& product) {
   const int groups = ceil_div(product.weights.strips, PersistentProduct::kStrips);
-  const int bands = std::max(ceil_div(result_rows(product), PersistentProduct::kBandRows),
-                             product.routing.stack_experts() / 2);
-  if (card.has_wgmma && facts_of(product.weights.format.decoder).is_tuned &&
-      fills(card, groups * bands) && rows_of_expert(product) >= knob("PERSIST", 1)) {
-    return {PersistentProduct{product, groups, knob("FENCE", 1) != 0},
+  if (suits_persistent(card, product, groups)) {
+    return {PersistentProduct{product, groups},
             {{card.multiprocessors - card.copying_multiprocessors},
              PersistentProduct::kWarps * kWarpLanes}};
   }

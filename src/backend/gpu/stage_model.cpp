@@ -121,6 +121,7 @@ std::int64_t StageModel::scratch_bytes(const Card& card, int tokens,
 std::vector<IdleMemory> StageModel::idle_memory(const Card& card, const Capacity& capacity,
                                                 std::uint8_t* workspace) const {
   std::vector<IdleMemory> idle;
+  idle.reserve(page_parts_.size());
   for (const CacheParts& pages : page_parts_) {
     idle.push_back(
         {pages.start, pages.part_bytes * capacity.pages, capacity.step_tokens, pages.part_bytes});

@@ -93,12 +93,13 @@ class DeviceAttention final : public DeviceOperation {
     if (pieces == 0) {
       return;
     }
-    // Memory is nearly idle while a few tokens are projected. L2 holds this much for each SM.
-    const int kBytesAhead = knob("AHEAD", 96) << 10;
+    // Memory is nearly idle while a few tokens are projected, and L2 can spare a part.
+    constexpr int kPartsOfL2 = 8;
+    const int bytes_ahead = pass.card().l2_bytes / kPartsOfL2 / pass.card().multiprocessors;
     const int blocks = job.kv_heads * job.blocks_of_group();
     const int page_bytes = 2 * kPageTokens * cached_head_bytes(job.head_size, job.cache_type);
     const bool is_one_wave = blocks * pieces <= pass.card().multiprocessors;
-    pass.launch(DecodeAttention{job, is_one_wave ? kBytesAhead / page_bytes : 0},
+    pass.launch(DecodeAttention{job, is_one_wave ? bytes_ahead / page_bytes : 0},
                 {{blocks, pieces}, kHeadsOfBlock * kWarpLanes});
   }
 

@@ -90,6 +90,7 @@ class DeviceExperts final : public DeviceOperation {
     const bool is_small = pass.tokens() * router_.stride <= kMostVectorScores;
     const float* scores =
         pass.project(router_, is_small ? ProductPath::vector : pass.dense_path(), Order::leads);
+    pass.scratch<float>(kMaxExperts);  // As Routing::scores asks.
     // Fused, the shared expert's gate and up overlap the router, and its down the others' gate and
     // up.
     std::optional<Product> shared_down;

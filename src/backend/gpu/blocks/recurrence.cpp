@@ -167,13 +167,16 @@ class DeviceRecurrence final : public DeviceOperation {
 
   static void run_scan(Pass& pass, const Recurrence& core) {
     const StepLists& step = pass.step();
-    const LongRuns job{core, step.long_sequences, step.legs,
-                       pass.scratch_rows<Bf16>(core.convolution.channels),
-                       pass.scratch<LegWeights>(std::int64_t{step.shape.legs} * core.heads)};
+    auto* const convolved = pass.scratch_rows<float>(core.convolution.channels);
+    const LongRuns job{
+        core,      step.long_sequences,
+        step.legs, reinterpret_cast<Bf16*>(convolved),
+        convolved, pass.scratch<LegWeights>(std::int64_t{step.shape.legs} * core.heads)};
     const auto scan_blocks = [&](int block_rows) {
       return Blocks{ceil_div(job.head_rows, block_rows), job.heads, step.shape.long_sequences};
     };
-    pass.launch(ScanConvolution{job}, convolution_shape(job.convolution, step.shape.legs));
+    pass.launch(ScanConvolution{job, pass.card().has_tensor_cores},
+                convolution_shape(job.convolution, step.shape.legs));
     if (!pass.card().has_tensor_cores) {
       pass.launch(PlainScan{job},
                   {scan_blocks(PlainScan::kBlockRows), PlainScan::kBlockRows * kRowLanes});

@@ -46,7 +46,8 @@ struct Head {
     return norm.gain == nullptr ? Head{} : load(norm.gain);
   }
 
-  __device__ static Rotation rotation_of(const AttentionBlock& block, int row) {
+  // `turns` are those of the row.
+  __device__ static Rotation rotation_of(const AttentionBlock& block, const Turn* turns) {
     if (block.turns == nullptr) {
       Rotation none;
 #pragma unroll
@@ -55,7 +56,7 @@ struct Head {
       }
       return none;
     }
-    return reinterpret_cast<const Rotation*>(block.turns + row * block.turn_stride)[lane_index()];
+    return reinterpret_cast<const Rotation*>(turns)[lane_index()];
   }
 
   __device__ float dot(const Head& other) const {
@@ -96,6 +97,34 @@ struct Head {
       const float first = values[i];
       values[i] = first * turn.cosine - values[kPairs + i] * turn.sine;
       values[kPairs + i] = values[kPairs + i] * turn.cosine + first * turn.sine;
+    }
+  }
+
+  // For the queries and keys of a q8 cache: spread_head, of host_cache_codes.h. Its butterflies may
+  // come in any order, so those within a lane come first.
+  template <class Layout>
+  __device__ void spread_for() {
+    if constexpr (Layout::kIsQuantized) {
+#pragma unroll
+      for (int bit = 1; bit < kValues; bit *= 2) {
+#pragma unroll
+        for (int i = 0; i < kValues; ++i) {
+          if ((i & bit) == 0) {
+            const float difference = values[i] - values[i | bit];
+            values[i] += values[i | bit];
+            values[i | bit] = difference;
+          }
+        }
+      }
+#pragma unroll
+      for (int bit = 1; bit < kWarpLanes; bit *= 2) {
+        const float sign = (lane_index() & bit) == 0 ? 1 : -1;
+#pragma unroll
+        for (float& value : values) {
+          value = fmaf(sign, value, from_partner(value, bit));
+        }
+      }
+      scale(rsqrtf(kHeadSize));
     }
   }
 

@@ -20,7 +20,7 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void prepare_heads_kernel(
   if (first >= heads) {
     return;
   }
-  const auto rotation = Vector::rotation_of(job, row);
+  const auto rotation = Vector::rotation_of(job, job.turns + row * job.turn_stride);
   Vector batch[kWarpHeads];
 #pragma unroll
   for (int i = 0; i < kWarpHeads; ++i) {
@@ -37,6 +37,7 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void prepare_heads_kernel(
         batch[i].normalize(Vector::gain_of(norm), norm.epsilon);
       }
       batch[i].rotate(rotation);
+      batch[i].template spread_for<Layout>();
     }
     if (is_query) {
       batch[i].store(job.queries + head_offset(job, row, index));

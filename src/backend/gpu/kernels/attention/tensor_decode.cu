@@ -267,28 +267,41 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
   const Vector key_gain = Vector::gain_of(job.key_norm);
   const float sink = sink_of(job, head);
   const float scale = score_scale(job, position);
+  const auto early = [](auto address) {
+    constexpr bool kHasRegisters = kHeadSize < 256 && !Layout::kIsQuantized;
+    return kHasRegisters ? computed_now(address) : address;
+  };
+  const float* projected = early(projected_head(job, row, 0));
+  const Turn* turns = early(job.turns + row * job.turn_stride);
+  const int query_at = early(head * kHeadSize);
+  const int key_at = early((job.heads + kv_head) * kHeadSize);
+  Bf16* mixed = early(job.mixed + head_offset(job, row, head));
   start_next_kernel();
   wait_for_inputs();
 
   // The new token's heads.
-  Vector query = Vector::of_row(job, row, head);
-  Vector key = Vector::of_row(job, row, job.heads + kv_head);
-  Vector value = Vector::of_row(job, row, job.heads + job.kv_heads + kv_head);
-  const Vector gates = job.is_gated ? Vector::load(gates_of(job, row, head)) : Vector{};
-  const auto rotation = Vector::rotation_of(job, row);
+  Vector query = Vector::load(projected + query_at);
+  Vector key = Vector::load(projected + key_at);
+  Vector value = Vector::load(projected + key_at + job.kv_heads * kHeadSize);
+  const auto rotation = Vector::rotation_of(job, turns);
+  const int to_gate = (job.heads + 2 * job.kv_heads) * kHeadSize;
+  const Vector gates = job.is_gated ? Vector::load(projected + query_at + to_gate) : Vector{};
   if (job.query_norm.gain != nullptr) {
     query.normalize(query_gain, job.query_norm.epsilon);
     key.normalize(key_gain, job.key_norm.epsilon);
   }
   query.rotate(rotation);
   key.rotate(rotation);
+  query.template spread_for<Layout>();
+  key.template spread_for<Layout>();
   query.store(shared.queries[warp]);
   __syncthreads();
 
   // That token does not pass through the cache: it joins the first split's result.
   Partial<kHeadSize> newest;
   if (piece.split == 0) {
-    if (place_in_group == 0) {
+    // The last warp has the fewest positions to read.
+    if (place_in_group == kWarps - 1) {
       key.template store_in<Layout>(new_keys, position % kPageTokens);
       value.template store_in<Layout>(new_keys + Layout::kBytes, position % kPageTokens);
     }
@@ -297,7 +310,9 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
     newest = {value, query.dot(key) * scale, 1};
   }
   newest.store(shared.partials[kWarps][warp]);
-  gates.store(shared.gates[warp]);
+  if (job.is_gated) {
+    gates.store(shared.gates[warp]);
+  }
 
   // The cached positions, which the warps take in turns.
 #pragma unroll 1
@@ -329,7 +344,7 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
       result.weighted.values[i] *= sigmoid(gate.values[i]);
     }
   }
-  result.weighted.store(job.mixed + head_offset(job, row, head));
+  result.weighted.store(mixed);
 }
 
 }  // namespace

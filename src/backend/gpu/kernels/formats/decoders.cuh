@@ -57,6 +57,9 @@ struct DecoderOf {
 
   static constexpr Rounding kRounding = Scales::kRounding;
   static constexpr bool kIsTuned = facts_of(kKind).is_tuned;
+  // Its scales are bf16 as they lie, and few. The vector product is then quicker by unpacking.
+  static constexpr bool kUnpacksCheaply = kKind == DecoderKind::bf16 || kKind == DecoderKind::q4 ||
+                                          kKind == DecoderKind::q8 || kKind == DecoderKind::mxfp4;
   static constexpr bool kHasBias = kRounding > Rounding::scaled;
   static constexpr float kFactor = kRounding == Rounding::none ? 1 : kSmallWeightFactor;
   static constexpr int kGroups = Scales::kGroups;
@@ -191,10 +194,16 @@ struct DecoderOf {
         rounded = scales.rounded(group);
       }
       const std::uint32_t scale = repeat_half(rounded, row);
-      if constexpr (kRounding == Rounding::scaled) {
+      // A scale that serves 128 columns or more takes two bf16: its error would not average out.
+      const std::uint32_t rest =
+          repeat_half(pack_bf16(exact.x - low_half(rounded), exact.y - high_half(rounded)), row);
+      if constexpr (requires { scales.rounded(group); }) {
         return multiply_pairs(pair, scale);
+      } else if constexpr (kRounding == Rounding::scaled) {
+        return multiply_add_pairs(pair, scale, multiply_pairs(pair, rest));
       } else if constexpr (kRounding == Rounding::zero_point) {
-        return multiply_pairs(add_pairs(pair, scales.zero(group, row) | kNegative), scale);
+        const std::uint32_t moved = add_pairs(pair, scales.zero(group, row) | kNegative);
+        return multiply_add_pairs(moved, scale, multiply_pairs(moved, rest));
       } else if constexpr (kRounding == Rounding::centred) {
         const std::uint32_t biases = multiply_pairs(rounded, centres(format) | kNegative);
         return multiply_add_pairs(pair, scale, repeat_half(biases, row));

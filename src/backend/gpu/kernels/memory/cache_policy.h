@@ -14,7 +14,7 @@
 namespace moerun::gpu {
 
 // docs/memory.md has the hit rates that chose it.
-constexpr float kHeatKept = 0.95F;
+constexpr float kHeatKept = 0.97F;
 
 // Room on the card for one expert. A berth that lies in scratch or in pages of the pool is lent:
 // it serves only while the step and the pool are small enough to leave it alone.

@@ -21,9 +21,7 @@ class PlainSlice {
         reinterpret_cast<const std::uint32_t*>(row + first_tile_ * kTileColumns) + lane_index() % 4;
   }
 
-  __device__ void start_weights(int expert, int strip) {
-    source_ = weights_.strip_at(expert, strip);
-  }
+  __device__ void start_weights(const std::uint8_t* strip) { source_ = strip; }
 
   __device__ static void start_input() {}
   __device__ static void await_input() {}

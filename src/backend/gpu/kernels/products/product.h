@@ -87,7 +87,7 @@ struct VectorProduct : Product {
   int slice_tiles = 0;     // Tiles of each.
   int slice_bytes = 0;     // And its shared memory.
   bool uses_bulk_copies = false;
-  bool starts_next_early = false;  // So that a mixer can load its cache or state meanwhile.
+  bool starts_next_early = false;  // So that a mixer or a router can load meanwhile.
 };
 
 struct PlainVectorProduct : VectorProduct {
@@ -135,10 +135,9 @@ struct TiledShape {
 };
 
 // mma.sync reads the input through each warp, so there a warp takes two strips.
-enum class TiledKind : std::uint8_t { wgmma_small, wgmma_large, wgmma_wide, mma_small, mma_large };
+enum class TiledKind : std::uint8_t { wgmma_small, wgmma_large, mma_small, mma_large };
 constexpr TiledShape kTiledShapes[] = {{"small wgmma tiled product", 64, 1, 8, 3, true, false},
                                        {"large wgmma tiled product", 128, 1, 8, 2, true, false},
-                                       {"wide wgmma tiled product", 128, 1, 16, 1, true, true},
                                        {"small mma tiled product", 64, 2, 4, 3, false, true},
                                        {"large mma tiled product", 64, 2, 8, 2, false, false}};
 
@@ -151,7 +150,7 @@ struct TiledProduct : Product {
   [[nodiscard]] const char* name() const { return kTiledShapes[static_cast<int>(kind)].name; }
 };
 
-// For enough bands to fill Hopper's SMs, and a tuned decoder. There is a block for each SM.
+// For enough bands to fill Hopper's SMs. There is a block for each SM.
 struct PersistentProduct : Product {
   static constexpr const char* kName = "persistent product";
   static constexpr KernelSet kKernels = KernelSet::tensor;
@@ -160,7 +159,11 @@ struct PersistentProduct : Product {
   static constexpr int kWarps = kStrips / 2 + 4;
 
   int strip_groups = 0;
-  bool fences = true;  // TUNING
+
+  // Weights that need no unpacking would make ptxas wait for each product.
+  static constexpr bool takes(DecoderKind decoder) {
+    return facts_of(decoder).is_tuned && decoder != DecoderKind::bf16;
+  }
 };
 
 void launch_kernel(Queue& queue, const PersistentProduct& job, const LaunchShape& shape);

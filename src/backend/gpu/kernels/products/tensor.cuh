@@ -32,7 +32,7 @@ template <DecoderKind kKind>
 void TensorProducts<kKind>::launch(Queue& queue, const PersistentProduct& job,
                                    const LaunchShape& shape) {
   using Decoder = DecoderOf<kKind>;
-  if constexpr (Decoder::kIsTuned) {
+  if constexpr (PersistentProduct::takes(kKind)) {
     queue.launch(persistent::persistent_kernel<Decoder>,
                  {shape.blocks, shape.threads, sizeof(persistent::Memory<Decoder>)}, job);
   }

@@ -303,9 +303,7 @@ class MultiplyingWarp {
   __device__ void load(Shares& shares) const {
     Shared& shared = Shared::get();
     buffer_cursor_.await_filled(shared.buffer_barriers);
-    if (job_.fences) {
-      publish_to_wgmma();
-    }
+    publish_to_wgmma();
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s) {
       shares[s] = Decoder::load_from_span(

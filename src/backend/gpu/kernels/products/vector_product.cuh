@@ -2,7 +2,7 @@
 // warps each take a slice of the columns. A tier supplies the class that multiplies a slice:
 //
 //   aim_at(row)                   says where the input is
-//   start_weights(expert, strip)  and start_input() may begin to load them
+//   start_weights(strip)          and start_input() may begin to load them
 //   await_input()                 is called if the input was started last
 //   multiply()                    returns the sums of the lane's two rows, which each
 //                                 group of four lanes then adds up
@@ -95,7 +95,8 @@ __device__ inline void wait_for_turn(const VectorProduct& job) {
 // and a share of the others.
 __device__ inline void fetch_expert(const Product& job, int expert, int strip) {
   const PackedMatrix& weights = job.weights;
-  const std::uint8_t* from = job.fetch.sources[expert];
+  const bool fetches = job.fetch.sources != nullptr && weights.place_offset == 0;
+  const std::uint8_t* from = fetches ? job.fetch.sources[expert] : nullptr;
   if (from == nullptr) {
     return;
   }
@@ -135,34 +136,49 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes,
   const Squares own_squares(job.factor, input_row);
   const StripTotal add_up(warp_sums, job.factor, warp);
 
-  // Which expert. A routed one is known only after the wait.
+  // A routed expert is known only after the wait, so all else about its address comes before.
   int expert = !job.is_routed() ? 0 : routing.experts + rank - routing.top_k;
   float scale = 1;
   const bool is_routed = job.is_routed() && rank < routing.top_k;
+  const PackedMatrix& weights = job.weights;
+  const std::uint8_t* first_strip = computed_now(
+      weights.places != nullptr ? nullptr
+                                : weights.tiles + std::int64_t{strip} * weights.strip_bytes);
+  const unsigned expert_bytes =
+      computed_now(static_cast<unsigned>(weights.strips) * weights.strip_bytes);
   if (is_routed) {
+    const float* scores = computed_now(scores_of(routing, token));
     wait_then_start_next();  // In this order, because the next kernel reads the scores early.
     slice.start_input();
-    if (job.mode == ProductMode::fused) {
-      expert = from_lane(choose_experts(routing, token, rank + 1), rank);
-      scale = input_scale(routing, token, expert);
-    } else {
-      expert = job.routed.experts[row];
-      scale = job.scales_inputs() ? job.routed.input_scales[row] : 1;
-    }
-    if (job.fetch.sources != nullptr && job.weights.place_offset == 0) {
-      fetch_expert(job, expert, strip);
-    }
+    expert = job.mode == ProductMode::fused
+                 ? from_lane(choose_experts(routing, scores, rank + 1), rank)
+                 : job.routed.experts[row];
   }
 
   // The loads: the weights first, since any others may have to wait.
-  slice.start_weights(expert, strip);
-  const int own_row = lane_index() % kStripRows;
-  float bias = 0;
-  const int stack_row = job.weights.strip_index(expert, strip) * kStripRows + own_row;
-  if (job.weights.bias != nullptr) {
-    bias = job.weights.bias[stack_row];
+  if (first_strip == nullptr && is_routed) {
+    fetch_expert(job, expert, strip);
   }
-  const float row_scale = job.weights.row_scales == nullptr ? 1 : job.weights.row_scales[stack_row];
+  slice.start_weights(first_strip != nullptr ? first_strip + std::uint64_t{expert_bytes} *
+                                                                 static_cast<unsigned>(expert)
+                                             : weights.strip_at(expert, strip));
+  const int own_row = lane_index() % kStripRows;
+  const int stack_row = weights.strip_index(expert, strip) * kStripRows + own_row;
+  const float bias = weights.bias == nullptr ? 0 : weights.bias[stack_row];
+  if (is_routed && job.scales_inputs()) {
+    scale = input_scale(routing, scores_of(routing, token), expert);
+  }
+  if (weights.row_scales != nullptr) {
+    scale *= weights.row_scales[stack_row];
+  }
+  const std::int64_t at = static_cast<std::int64_t>(row) *
+                              (job.ending == Ending::gated ? weights.rows() : job.out_stride) +
+                          strip * kStripRows + own_row;
+  void* to = job.out + at;
+  if (job.ending != Ending::store) {
+    to = job.inner + (job.ending == Ending::gated ? at / 2 : at);
+  }
+  to = computed_now(to);
   if (!is_routed) {
     wait_for_turn(job);
     slice.start_input();
@@ -173,23 +189,21 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes,
   }
 
   // The product, and its ending in the first warp.
-  const float value = add_up(warp, slice.multiply(), squares) * scale * row_scale + bias;
+  const float value = add_up(warp, slice.multiply(), squares) * scale + bias;
   if (warp != 0) {
     return;
   }
   const float up = from_partner(value, 1);
-  const int column = strip * kStripRows + own_row;
   if (lane_index() >= kStripRows) {
     return;
   }
-  const std::int64_t at = static_cast<std::int64_t>(row) * job.out_stride + column;
   if (job.ending == Ending::store) {
-    job.out[at] = value * job.scale;
+    *static_cast<float*>(to) = value * job.scale;
   } else if (job.ending == Ending::activated) {
-    job.inner[at] = round_to_bf16(activate(job.activation, job.out[at], value));
+    const float gate = job.out[static_cast<Bf16*>(to) - job.inner];
+    *static_cast<Bf16*>(to) = round_to_bf16(activate(job.activation, gate, value));
   } else if (own_row % 2 == 0) {
-    job.inner[(static_cast<std::int64_t>(row) * job.weights.rows() + column) / 2] =
-        round_to_bf16(activate(job.activation, value, up));
+    *static_cast<Bf16*>(to) = round_to_bf16(activate(job.activation, value, up));
   }
   end_turn(job);
 }
@@ -205,59 +219,67 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
   const int strip = blockIdx.z;
   const Routing& routing = job.routing;
 
-  // The routing. The kernel ahead waited for the scores before it let this one start.
-  int choice = 0;
-  float weight = 1;
-  if (job.is_routed()) {
-    choice = choose_rows(routing, token);
-    weight = routing_weight(routing, token, choice);
-  }
-
-  // Addresses.
   const int column = strip * kStripRows + lane_index() % kStripRows;
-  const int at = token * job.stream.stride + column;
+  const float gain = job.next_gain[column];
+
+  // The routing. The kernel ahead waited for the scores before it let this one start.
+  const int choice = job.is_routed() ? choose_rows(routing, token) : 0;
+  float weight = 1;
+
+  // An expert's weights, and what multiplies its sums.
   const int first_rank = warp * job.slices_inverse >> 8;
   const int part = warp - first_rank * job.slices;
   Slice slice(job, part, warp);
-  const float gain = job.next_gain[column];
-  float* stored = computed_now(job.stream.values + at);
-  const Squares own_squares(job.factor, token);
-  const StripTotal add_up(warp_sums, job.factor, warp);
-
-  // This warp's experts. The first one's weights load before the wait.
-  float value = 0;
-  float squares = 0;
   float2 weighted = {};
-#pragma unroll 1
-  for (int rank = first_rank; rank < routing.token_rows; rank += job.ranks) {
+  float2 factors;
+  const auto start_expert = [&](int rank, bool is_first) {
     const int expert = from_lane(choice, rank);
     if (job.fetch.sources != nullptr && job.fetch.sources[expert] != nullptr) {
       wait_for_inputs();  // The kernel ahead is fetching it.
     }
-    slice.start_weights(expert, strip);
-    float2 bias = {};
-    float2 row_scales = {1, 1};
+    slice.start_weights(job.weights.strip_at(expert, strip));
+    if (is_first && job.is_routed()) {
+      weight = routing_weight(routing, token, choice);
+    }
+    const float own_weight = from_lane(weight, rank);
     const int row_pair = job.weights.strip_index(expert, strip) * 8 + lane_index() / 4;
     if (job.weights.bias != nullptr && part == 0 && lane_index() % 4 == 0) {
-      bias = reinterpret_cast<const float2*>(job.weights.bias)[row_pair];
+      const float2 bias = reinterpret_cast<const float2*>(job.weights.bias)[row_pair];
+      weighted = {fmaf(own_weight, bias.x, weighted.x), fmaf(own_weight, bias.y, weighted.y)};
     }
+    factors = {own_weight, own_weight};
     if (job.weights.row_scales != nullptr) {
-      row_scales = reinterpret_cast<const float2*>(job.weights.row_scales)[row_pair];
+      const float2 scales = reinterpret_cast<const float2*>(job.weights.row_scales)[row_pair];
+      factors = {own_weight * scales.x, own_weight * scales.y};
     }
     if (job.is_routed() && strip == 0 && part == 0 && lane_index() == 0) {
       count_row(routing, expert);
     }
-    const float own_weight = from_lane(weight, rank);
-    const float2 factors = {own_weight * row_scales.x, own_weight * row_scales.y};
-    weighted = {fmaf(own_weight, bias.x, weighted.x), fmaf(own_weight, bias.y, weighted.y)};
     slice.aim_at(job.input + (token * routing.token_rows + rank) * job.weights.columns());
-    wait_for_turn(job);
-    slice.start_input();
-    value = *stored;
-    squares = own_squares.load();
+  };
+
+  // The first expert's load before the wait, and the stream after it.
+  start_expert(first_rank, /*is_first=*/true);
+  const int at = token * job.stream.stride + column;
+  const float* stored = computed_now(job.stream.values + at);
+  const Squares own_squares(job.factor, token);
+  const StripTotal add_up(warp_sums, job.factor, warp);
+  wait_for_turn(job);
+  slice.start_input();
+  float value = *stored;
+  float squares = own_squares.load();
+
+  // This warp's experts.
+#pragma unroll 1
+  for (int rank = first_rank + job.ranks;; rank += job.ranks) {
     slice.await_input();
     const float2 sums = slice.multiply();
     weighted = {fmaf(sums.x, factors.x, weighted.x), fmaf(sums.y, factors.y, weighted.y)};
+    if (rank >= routing.token_rows) {
+      break;
+    }
+    start_expert(rank, /*is_first=*/false);
+    slice.start_input();
   }
 
   // The stream, with the next norm's gain and squares, in the first warp.
@@ -266,7 +288,7 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
     return;
   }
   if (lane_index() < kStripRows) {
-    *stored = value;
+    job.stream.values[at] = value;
     job.stream.normed[at] = round_to_bf16(value * gain);
   }
   squares = sum_lanes<1, kStripRows>(value * value);

@@ -84,8 +84,13 @@ __global__ __launch_bounds__(kThreads) void scan_convolution_kernel(
     return Loaded{load_four(projected_row(convolution, row) + job.convolved_column + channel), {}};
   };
   convolve(convolution, job.legs[blockIdx.y], load, [&](int row, float4 sum, float4 /*gate*/) {
-    store_rounded(job.convolved + row * convolution.channels + channel,
-                  after_convolution(job, channel, sum));
+    const int at = row * convolution.channels + channel;
+    const float4 result = after_convolution(job, channel, sum);
+    if (job.rounds) {
+      store_rounded(job.convolved + at, result);
+    } else {
+      *reinterpret_cast<float4*>(job.unrounded + at) = result;
+    }
   });
 }
 

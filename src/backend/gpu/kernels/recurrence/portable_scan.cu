@@ -18,20 +18,15 @@ struct Token {
   float beta;
 };
 
-__device__ float4 load_rounded(const Bf16* from) {
-  const uint2 pairs = *reinterpret_cast<const uint2*>(from);
-  return widen_four(pairs.x, pairs.y);
-}
-
 // By one warp. `column` is the block's first.
 __device__ void load_token(const PlainScan& job, int row, int head, int column, Token& token) {
   const int lane = lane_index();
-  const Bf16* channels = job.convolved + row * job.convolution.channels + 4 * lane;
+  const float* channels = job.unrounded + row * job.convolution.channels + 4 * lane;
   const int key_head = job.key_head_of(head);
-  token.query[lane] = load_rounded(channels + job.query_channel + key_head * kStateSize);
-  token.key[lane] = load_rounded(channels + job.key_channel + key_head * kStateSize);
+  token.query[lane] = load_four(channels + job.query_channel + key_head * kStateSize);
+  token.key[lane] = load_four(channels + job.key_channel + key_head * kStateSize);
   if (lane < kBlockRows / 4) {
-    token.values[lane] = load_rounded(channels + job.value_channel + column);
+    token.values[lane] = load_four(channels + job.value_channel + column);
   }
   if (lane == 0) {
     const float* projected = projected_row(job.convolution, row);

@@ -116,13 +116,17 @@ struct alignas(16) LegWeights {
 struct LongRuns : Recurrence {
   const RowRun* sequences = nullptr;
   const RowRun* legs = nullptr;
-  Bf16* convolved = nullptr;      // [rows, channels]
+  // [rows, channels]: for tensor cores, or else as they are. They share their memory.
+  Bf16* convolved = nullptr;
+  float* unrounded = nullptr;
   LegWeights* weights = nullptr;  // [legs, heads]
 };
 
 struct ScanConvolution : LongRuns {
   static constexpr const char* kName = "convolution";
   static constexpr KernelSet kKernels = KernelSet::portable;
+
+  bool rounds = true;
 };
 
 // A warp takes one head of one leg. Blocks are [groups of heads, legs].

@@ -17,7 +17,7 @@ __global__ void route_kernel(Route route) {
     const int row = token * routing.token_rows + lane_index();
     route.out.experts[row] = expert;
     route.out.weights[row] = weight;
-    route.out.input_scales[row] = input_scale(routing, token, expert);
+    route.out.input_scales[row] = input_scale(routing, scores_of(routing, token), expert);
     route.out.by_expert[expert * route.tokens + count_row(routing, expert)] = row;
   }
 }

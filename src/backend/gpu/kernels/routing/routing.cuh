@@ -17,7 +17,7 @@ class ExpertKeys {
     float values[kPerLane];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      values[i] = scores[min(expert_at(i), last)];
+      values[i] = (scores + lane_index())[i * kWarpLanes];
     }
     if (routing.selection_bias != nullptr) {  // Without one, the sigmoid changes no order.
 #pragma unroll
@@ -88,7 +88,8 @@ template <int kPerLane>
 __device__ inline int choose_among(const Routing& routing, const float* scores, int ranks) {
   ExpertKeys<kPerLane> keys(routing, scores);
   int choice = routing.experts + lane_index() - routing.top_k;
-  if (!keys.choose_quickly(ranks, choice)) {
+  // With few keys in a lane, the quick way saves less than its further round costs.
+  if (kPerLane <= 4 || !keys.choose_quickly(ranks, choice)) {
     keys.choose_exactly(ranks, choice);
   }
   return choice;
@@ -99,8 +100,7 @@ __device__ inline const float* scores_of(const Routing& routing, int token) {
 }
 
 // The first `ranks` experts of a token.
-__device__ inline int choose_experts(const Routing& routing, int token, int ranks) {
-  const float* scores = scores_of(routing, token);
+__device__ inline int choose_experts(const Routing& routing, const float* scores, int ranks) {
   if (routing.experts <= 4 * kWarpLanes) {
     return choose_among<4>(routing, scores, ranks);
   }
@@ -111,13 +111,14 @@ __device__ inline int choose_experts(const Routing& routing, int token, int rank
 
 // All of a token's routed rows. A stack of shared experts alone has no choices to make.
 __device__ inline int choose_rows(const Routing& routing, int token) {
-  return routing.top_k == 0 ? lane_index() : choose_experts(routing, token, routing.top_k);
+  return routing.top_k == 0 ? lane_index()
+                            : choose_experts(routing, scores_of(routing, token), routing.top_k);
 }
 
 // What multiplies the input of an expert of the stack.
-__device__ inline float input_scale(const Routing& routing, int token, int expert) {
+__device__ inline float input_scale(const Routing& routing, const float* scores, int expert) {
   const bool scales = routing.rule == RouterRule::sigmoid_on_input && expert < routing.experts;
-  return scales ? sigmoid(scores_of(routing, token)[expert]) : 1;
+  return scales ? sigmoid(scores[expert]) : 1;
 }
 
 struct Choice {

@@ -12,7 +12,8 @@ constexpr int kMaxTokenRows = 32;  // And a lane holds each of its routed rows.
 // A router's output and its rule. Each token has token_rows "routed rows": its top_k choices, and
 // then the parts of a shared expert, which are further experts of the stack that every token gets.
 struct Routing {
-  const float* scores = nullptr;  // [tokens, stride]
+  // [tokens, stride], and then kMaxExperts of anything: a warp reads on past the end of a row.
+  const float* scores = nullptr;
   int stride = 0;
   int experts = 1;  // That the router chooses among.
   int top_k = 1;
