@@ -26,6 +26,7 @@ MatrixPtr open_logits(const std::string& file) {
   int columns = 0;
   char close = 0;
   if (end == head.npos || !(says("'<f4'") || says("'<f2'")) || !says("'fortran_order': False") ||
+      // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): nine digits fit an int.
       std::sscanf(&head[shape_at], "'shape': (%9d, %9d%c", &rows, &columns, &close) != 3 ||
       close != ')' || rows < 1 || columns < 1) {
     fail("{} must be a NumPy array of [positions, vocabulary], in float32 or float16 and C order",

@@ -33,6 +33,7 @@ std::size_t memory_of(const Generation& generation, std::size_t parallel) {
   }
   std::size_t while_running = 0;
   for (const std::string& stop : options.stops) {
+    // NOLINTNEXTLINE(bugprone-sizeof-container): the string's own bytes count too.
     while_running += sizeof stop + stop.size();
   }
   if (options.prompt_logprobs) {

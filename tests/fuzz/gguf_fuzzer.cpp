@@ -40,7 +40,7 @@ void use(const moerun::Checkpoint& checkpoint) {
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  const auto bytes = moerun::StoredBytes::of_memory({reinterpret_cast<const char*>(data), size});
+  auto bytes = moerun::StoredBytes::of_memory({reinterpret_cast<const char*>(data), size});
   allowing_errors([&] {
     use(moerun::Checkpoint(moerun::gguf::File::open(
         "input-00001-of-00002.gguf", [&](const std::string& /*name*/) { return bytes; })));

@@ -105,6 +105,7 @@ Entry read_entry(Cursor& cursor) {
 Tensors read_tensors(Cursor& cursor, std::int64_t count, std::int64_t alignment) {
   const std::string& file = cursor.file();
   std::vector<Entry> entries;
+  entries.reserve(count);
   for (std::int64_t i = 0; i < count; ++i) {
     entries.push_back(read_entry(cursor));
   }

@@ -190,7 +190,9 @@ bool ends_in_prefill(Json& messages) {
   }
   const Json& last = messages.back();
   const Json& content = last["content"];
-  if (last.size() > 2 || !(content.is_string() ? content == "" : content.empty())) {
+  const bool is_empty =
+      content.is_string() ? content.get_ref<const std::string&>().empty() : content.empty();
+  if (last.size() > 2 || !is_empty) {
     return true;
   }
   messages.erase(messages.size() - 1);

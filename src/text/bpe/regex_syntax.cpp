@@ -64,7 +64,7 @@ bool means_the_same(std::string_view construct, bool in_class) {
 }  // namespace
 
 std::string translate_regex(const Field& regex) {
-  const std::string source = regex.text();
+  const std::string& source = regex.text();
   std::string translated;
   bool in_class = false;
   for (std::string_view rest = source; !rest.empty();) {
