@@ -77,7 +77,7 @@ std::map<std::string, RemoteFile> Remote::list(const std::string& commit) {
   const std::string url = fmt::format("{}/api/models/{}/tree/{}", settings_.endpoint, id_, commit);
   std::map<std::string, RemoteFile> files;
   const auto add = [&](const Field& entry) {
-    constexpr double kMostBytes = 0x1p53;  // That a JSON number holds exactly.
+    constexpr double kMostBytes = 0x1p63;  // Past 2^53 it is rounded, and no disk holds it.
     const bool lfs = static_cast<bool>(entry["lfs"]);
     const Field digest = (lfs ? entry["lfs"] : entry)["oid"];
     if (digest.text().starts_with('*')) {
