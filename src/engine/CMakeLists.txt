@@ -1,4 +1,5 @@
 moerun_library(moerun_engine
-  SOURCES cache_pool.cpp capacity.cpp memory_budget.cpp placement.cpp engine.cpp job.cpp prefix_tree.cpp scheduler.cpp
-          sequence.cpp sequence_cache.cpp step_plan.cpp teacher_forcing.cpp
+  SOURCES cache_pool.cpp capacity.cpp constraint.cpp engine.cpp job.cpp memory_budget.cpp
+          placement.cpp prefix_tree.cpp scheduler.cpp sequence.cpp sequence_cache.cpp step_plan.cpp
+          teacher_forcing.cpp
   LINKS moerun_backend)

@@ -7,6 +7,14 @@
 #include "model/description.h"
 
 namespace moerun {
+namespace {
+
+template <class Item>
+std::span<Item> take_first(std::span<Item>& items, std::int64_t count) {
+  return std::exchange(items, items.subspan(count)).first(count);
+}
+
+}  // namespace
 
 void require_finite(const TokenEvent& event) {
   if (event.finish == Finish::not_finite) {
@@ -46,13 +54,21 @@ bool Engine::busy() const {
          std::ranges::any_of(scheduler_.running(), is_ready);
 }
 
+// A mask depends on the token of the step before. So that step is collected, and the masks are
+// made, while the device runs the forward pass of the masked one.
 Events Engine::advance() {
+  static_assert(kMaxQueuedSteps == 2, "one collected step must be all that masks wait for");
   Events events;
   while (std::ssize(queued_) < queue_depth_ && arrange_step(events.started) && submit_step()) {
     ++steps_;
+    if (!awaits_masks_ || queued_.size() == 1) {
+      complete_step();
+    }
   }
   if (!queued_.empty()) {
     events.tokens = collect_step();
+    complete_step();
+    end_finished(events.tokens);
   }
   return events;
 }
@@ -94,63 +110,86 @@ bool Engine::submit_step() {
   }
   std::vector<StepSequence> step;
   std::vector<Output> outputs;
-  std::vector<Share> prefills;
   for (const Share& share : planner_.plan(offers)) {
     if (!share.job->decodes()) {
-      prefills.push_back(share);
+      prefills_.push_back(share);
     }
     const StepSequence& part = step.emplace_back(share.job->feed(share.tokens));
-    if (part.output != StepOutput::none) {
-      const int logit_rows = part.output == StepOutput::logits ? share.tokens : 0;
-      outputs.push_back({share.job->id(), part.position, logit_rows});
-    }
+    outputs.push_back({.request = share.job->id(),
+                       .sampled_rows = part.sampled_rows(),
+                       .scored_rows = part.scored_rows(),
+                       .logit_rows = part.output == StepOutput::logits ? share.tokens : 0,
+                       .has_logprobs = part.top_logprobs.has_value(),
+                       .is_masked = part.is_masked});
+    awaits_masks_ = awaits_masks_ || part.is_masked;
   }
   if (step.empty()) {
     return false;
   }
   backend_.submit(step);
   queued_.push_back(std::move(outputs));
-  for (const Share& share : prefills) {
+  return true;
+}
+
+// Gives the last step its masks, and caches its prompts. Until then the backend takes no copies, so
+// no job may end. A second call does nothing.
+void Engine::complete_step() {
+  if (std::exchange(awaits_masks_, false)) {
+    const std::size_t words = mask_words(vocab_size_);
+    masks_.resize(words * std::ranges::count_if(queued_.back(), &Output::is_masked));
+    std::span<MaskWord> unfilled = masks_;
+    for (const Output& output : queued_.back()) {
+      if (output.is_masked) {
+        scheduler_.running().at(output.request).fill_mask(take_first(unfilled, words));
+      }
+    }
+    backend_.apply_masks(masks_);
+  }
+  for (const Share& share : prefills_) {
     scheduler_.note_prefill(*share.job, share.tokens);
   }
-  return true;
+  prefills_.clear();
 }
 
 std::vector<TokenEvent> Engine::collect_step() {
   const std::vector<Output> outputs = std::move(queued_.front());
   queued_.pop_front();
-  const StepResult result = backend_.collect();
-  std::size_t next_sampled = 0;
-  std::span<const float> unread = result.logits;
+  StepResult result = backend_.collect();
+  SequenceResult unread{result.sampled, result.sampled_logprobs, result.scores, result.logits};
   std::vector<TokenEvent> events;
   events.reserve(outputs.size());
   for (const Output& output : outputs) {
-    const auto logits = unread.first(std::int64_t{output.logit_rows} * vocab_size_);
-    unread = unread.subspan(logits.size());
-    const TokenId sampled = logits.empty() ? result.sampled.at(next_sampled++) : 0;
+    const SequenceResult own{
+        take_first(unread.sampled, output.sampled_rows),
+        take_first(unread.sampled_logprobs, output.has_logprobs ? output.sampled_rows : 0),
+        take_first(unread.scores, output.scored_rows),
+        take_first(unread.logits, std::int64_t{output.logit_rows} * vocab_size_)};
     const auto found = scheduler_.running().find(output.request);
     if (found == scheduler_.running().end()) {
       continue;  // It ended after this step was queued.
     }
-    Job& job = found->second;
-    std::optional<TokenEvent> event =
-        logits.empty() ? job.deliver(sampled) : job.read_logits(logits, output.position);
-    if (!event) {
-      continue;
+    if (std::optional<TokenEvent> event = found->second.read(own)) {
+      events.push_back(std::move(*event));
     }
-    if (event->finish != Finish::not_finite) {
-      ++generated_tokens_;
-      if (event->finish != Finish::no) {
-        // A step that was queued ahead feeds this token, so the cache can keep that too.
-        scheduler_.end(output.request);
-      }
-    } else if (scheduler_.retry(output.request)) {
-      disown_queued_outputs(output.request);
-      continue;
-    }
-    events.push_back(std::move(*event));
   }
   return events;
+}
+
+// Drops the events of jobs that are to run again.
+void Engine::end_finished(std::vector<TokenEvent>& events) {
+  for (TokenEvent& event : events) {
+    if (event.finish != Finish::not_finite) {
+      ++generated_tokens_;
+      if (event.finish != Finish::no) {
+        // A step that was queued ahead feeds this token, so the cache can keep that too.
+        scheduler_.end(event.request);
+      }
+    } else if (scheduler_.retry(event.request)) {
+      disown_queued_outputs(event.request);
+      event.request = kNobody;
+    }
+  }
+  std::erase_if(events, [](const TokenEvent& event) { return event.request == kNobody; });
 }
 
 void Engine::disown_queued_outputs(RequestId id) {

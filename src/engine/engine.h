@@ -62,14 +62,19 @@ class Engine {
   // What a queued step will return for one request.
   struct Output {
     RequestId request = 0;
-    int position = 0;    // Of the first row.
-    int logit_rows = 0;  // 0 for a sampled token.
+    int sampled_rows = 0;
+    int scored_rows = 0;
+    int logit_rows = 0;
+    bool has_logprobs = false;  // For each sampled row.
+    bool is_masked = false;
   };
 
   [[nodiscard]] int tokens_ready(const Job& job) const;
   bool arrange_step(std::vector<StartEvent>& started);
   bool submit_step();
+  void complete_step();
   std::vector<TokenEvent> collect_step();
+  void end_finished(std::vector<TokenEvent>& events);
   void disown_queued_outputs(RequestId id);
 
   Backend& backend_;
@@ -79,6 +84,9 @@ class Engine {
   StepPlanner planner_;
   Scheduler scheduler_;
   std::deque<std::vector<Output>> queued_;
+  std::vector<Share> prefills_;  // Of the last step, until it is complete.
+  bool awaits_masks_ = false;    // The last step does.
+  std::vector<MaskWord> masks_;
   RequestId next_id_ = 0;
   int pause_position_ = std::numeric_limits<int>::max();
   std::int64_t steps_ = 0;

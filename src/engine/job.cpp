@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "backend/host_sampling.h"
-#include "backend/logprobs.h"
 #include "base/fail.h"
 
 namespace moerun {
@@ -16,8 +14,11 @@ void check(const Request& request, int context, int vocab_size) {
   if (request.max_tokens < 1) {
     fail("a reply must be allowed at least one token, not {}", request.max_tokens);
   }
-  if (request.top_logprobs.value_or(0) < 0) {
-    fail("the number of likeliest tokens cannot be negative");
+  if (const int top = request.top_logprobs.value_or(0); top < 0 || top > kMaxTopLogprobs) {
+    fail("the number of likeliest tokens must be from 0 to {}, not {}", kMaxTopLogprobs, top);
+  }
+  for (const TokenBias& bias : request.biases) {
+    check_token_ids({&bias.token, 1}, vocab_size, "the biases");
   }
 }
 
@@ -36,9 +37,14 @@ void check_prompt(std::span<const TokenId> prompt, int context, int vocab_size) 
 Job::Job(RequestId id, Request request, int context, int vocab_size)
     : id_(id), request_(std::move(request)), vocab_size_(vocab_size), tokens_(request_.prompt) {
   check(request_, context, vocab_size);
-  positions_ = length() + std::min(request_.max_tokens - 1, context - length());
+  const int fed_replies = request_.read_prompt_logits ? 0 : request_.max_tokens - 1;
+  positions_ = length() + std::min(fed_replies, context - length());
   if (request_.prompt_logprobs && !request_.top_logprobs) {
     request_.top_logprobs = 0;
+  }
+  ban_early_stops();
+  if (std::ssize(request_.biases) > kMaxBiases) {
+    fail("{} tokens have a bias or a ban, more than {}", request_.biases.size(), kMaxBiases);
   }
   for (const auto* lengths : {&request_.message_ends, &request_.snapshot_positions}) {
     for (const int end : *lengths) {
@@ -46,6 +52,18 @@ Job::Job(RequestId id, Request request, int context, int vocab_size)
     }
   }
   add_end(length());
+}
+
+void Job::ban_early_stops() {
+  if (request_.min_tokens <= 0) {
+    return;
+  }
+  const int end_position = length() - 1 + std::min(request_.min_tokens, positions_);
+  for (const TokenId token : std::set(request_.stop_tokens.begin(), request_.stop_tokens.end())) {
+    if (token >= 0 && token < vocab_size_) {
+      request_.biases.push_back({token, kBanningBias, end_position});
+    }
+  }
 }
 
 void Job::add_end(int end) {
@@ -83,15 +101,17 @@ void Job::start(Sequence sequence) {
   has_started_ = true;
   may_share_ = request_.reuse_prefix;
   decodes_ = false;
+  if (request_.make_constraint && !constraint_) {
+    constraint_ = request_.make_constraint();
+  }
 }
 
 int Job::ready() const {
   if (decodes_) {
-    // Log-probabilities are drawn on the host, so such a job cannot queue a step ahead.
-    return may_feed() && (!request_.top_logprobs || position() < length()) ? 1 : 0;
+    return may_feed() ? 1 : 0;
   }
   int end = length();
-  if (request_.top_logprobs && !wants_logits()) {
+  if (request_.prompt_logprobs && !has_replied() && !wants_scores()) {
     end = skippable();
   }
   if (shares_prompt() && position() < prompt_length() - 1) {
@@ -103,67 +123,78 @@ int Job::ready() const {
   return end - position();
 }
 
-bool Job::wants_logits() const {
-  return request_.top_logprobs && position() >= skippable();
+bool Job::wants_scores() const {
+  return request_.prompt_logprobs && !has_replied() && !decodes_ && position() >= skippable();
 }
 
 StepSequence Job::feed(int count) {
-  const bool unseen = decodes_ && !request_.top_logprobs;
   std::span<const TokenId> fed =
-      unseen ? std::span(&kLastSampled, 1) : tokens().subspan(position(), count);
+      decodes_ ? std::span(&kLastSampled, 1) : tokens().subspan(position(), count);
   if (const int index = position() - prompt_length();
       decodes_ && index < std::ssize(request_.fed_tokens)) {
     fed = std::span(request_.fed_tokens).subspan(index, 1);
   }
+  const bool scores = wants_scores();
+  StepOutput output = wants_logits() ? StepOutput::logits : StepOutput::none;
   decodes_ = position() + count >= length();
-  if (wants_logits()) {
-    return sequence_.feed(fed, StepOutput::logits);
+  if (decodes_ && output == StepOutput::none) {
+    output = StepOutput::sample;
   }
-  return sequence_.feed(fed, decodes_ ? StepOutput::sample : StepOutput::none);
+  StepSequence part = sequence_.feed(fed, output);
+  part.is_masked = constraint_ && output == StepOutput::sample;
+  part.top_logprobs = request_.top_logprobs;
+  part.scores_tokens = scores;
+  part.next_token = decodes_ ? 0 : tokens_[position()];
+  return part;
 }
 
-TokenEvent Job::deliver(TokenId token) {
-  if (token == kNotFinite) {
-    return {id_, token, Finish::not_finite};
+void Job::fill_mask(std::span<MaskWord> mask) {
+  if (constraint_) {
+    constraint_->fill_mask(mask);
+  } else {
+    std::ranges::fill(mask, ~MaskWord{0});  // It has finished, and the token will be dropped.
   }
-  tokens_.push_back(token);
-  return {id_, token, finish_after(token)};
 }
 
-std::optional<TokenEvent> Job::read_logits(std::span<const float> logits, int position) {
+std::optional<TokenEvent> Job::read(const SequenceResult& result) {
+  const TokenEvent not_finite{id_, kNotFinite, Finish::not_finite};
+  read_logits(result.logits);
+  for (std::optional<Logprobs>& score : result.scores) {
+    if (!score) {
+      return not_finite;
+    }
+    if (std::ssize(prompt_logprobs_) == prompt_length() - 1) {
+      // This row is the last of a request that draws nothing.
+      return TokenEvent{id_, 0, Finish::max_tokens, {}, std::move(prompt_logprobs_)};
+    }
+    prompt_logprobs_.push_back(std::move(*score));
+  }
+  if (result.sampled.empty()) {
+    return std::nullopt;
+  }
+  std::optional<Logprobs> logprobs =
+      result.sampled_logprobs.empty() ? Logprobs{} : std::move(result.sampled_logprobs.front());
+  if (result.sampled.front() == kNotFinite || !logprobs) {
+    return not_finite;
+  }
+  return deliver(result.sampled.front(), std::move(*logprobs));
+}
+
+void Job::read_logits(std::span<const float> logits) const {
+  int position = static_cast<int>(prompt_logprobs_.size());
   for (; !logits.empty(); logits = logits.subspan(vocab_size_)) {
-    if (request_.read_prompt_logits && position < prompt_length()) {
-      request_.read_prompt_logits(position, logits.first(vocab_size_));
-    }
-    if (++position == length()) {
-      return draw(logits);
-    }
-    std::optional<Logprobs> scored = score(logits.first(vocab_size_), tokens_[position]);
-    if (!scored) {
-      return deliver(kNotFinite);
-    }
-    prompt_logprobs_.push_back(std::move(*scored));
+    request_.read_prompt_logits(position++, logits.first(vocab_size_));
   }
-  return std::nullopt;
 }
 
-std::optional<Logprobs> Job::score(std::span<const float> logits, TokenId token) const {
-  return logprobs_of(logits, token, request_.top_logprobs.value_or(0));
-}
-
-TokenEvent Job::draw(std::span<const float> logits) {
-  const SamplingRule& rule = request_.sampling;
-  std::vector<float> penalized(logits.begin(), logits.end());
-  const TokenId token =
-      sample_token(penalized, token_uses(rule, so_far(), vocab_size_), rule, length() - 1);
-  std::optional<Logprobs> scored = token == kNotFinite ? std::nullopt : score(logits, token);
-  if (!scored) {
-    return deliver(kNotFinite);
+TokenEvent Job::deliver(TokenId token, Logprobs logprobs) {
+  tokens_.push_back(token);
+  const bool is_allowed = !constraint_ || constraint_->accept(token);
+  const Finish finish = is_allowed ? finish_after(token) : Finish::dead_end;
+  if (finish != Finish::no) {
+    constraint_.reset();
   }
-  TokenEvent event = deliver(token);
-  event.logprobs = std::move(*scored);
-  event.prompt_logprobs = std::exchange(prompt_logprobs_, {});
-  return event;
+  return {id_, token, finish, std::move(logprobs), std::exchange(prompt_logprobs_, {})};
 }
 
 Finish Job::finish_after(TokenId token) const {

@@ -1,6 +1,7 @@
 // One request on its way through the engine: what it feeds next, and what its results mean.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <set>
 #include <span>
@@ -15,6 +16,14 @@ namespace moerun {
 // Throws an Error if the prompt is empty, too long, or has an id outside the vocabulary.
 void check_prompt(std::span<const TokenId> prompt, int context, int vocab_size);
 
+// What a step returned for one sequence.
+struct SequenceResult {
+  std::span<const TokenId> sampled;
+  std::span<std::optional<Logprobs>> sampled_logprobs;  // Of each of those, if it asked.
+  std::span<std::optional<Logprobs>> scores;
+  std::span<const float> logits;  // [rows, vocab_size]
+};
+
 class Job {
  public:
   // Throws an Error if the request could never run.
@@ -28,6 +37,7 @@ class Job {
   [[nodiscard]] int length() const { return static_cast<int>(tokens_.size()); }
   [[nodiscard]] int prompt_length() const { return static_cast<int>(request_.prompt.size()); }
   [[nodiscard]] TokensSoFar so_far() const;
+  [[nodiscard]] std::span<const TokenBias> biases() const { return request_.biases; }
   [[nodiscard]] Transcript transcript() const { return {request_.cache_scope, tokens_, ends_}; }
 
   // An end is the length at which one of its messages, its prompt or a page ends. Each query
@@ -73,20 +83,26 @@ class Job {
   void add_cut(int position) { cuts_.insert(position); }
   [[nodiscard]] bool is_at_cut() const { return cuts_.contains(position()); }
 
-  // The most tokens that it can feed in the next step, and whether it needs their logits.
+  // The most tokens that it can feed in the next step.
   [[nodiscard]] int ready() const;
-  [[nodiscard]] bool wants_logits() const;
+
+  // Whether that step scores those tokens, and whether it returns their logits too.
+  [[nodiscard]] bool wants_scores() const;
+  [[nodiscard]] bool wants_logits() const { return wants_scores() && request_.read_prompt_logits; }
 
   // Its part of the next step: that many of the tokens that are ready.
   StepSequence feed(int count);
 
-  // Take what a step returned for it: a token, or [rows, vocab_size] logits from a position on.
-  TokenEvent deliver(TokenId token);
-  std::optional<TokenEvent> read_logits(std::span<const float> logits, int position);
+  // Writes the [mask_words(vocab_size)] mask of the token after all that it has been delivered.
+  void fill_mask(std::span<MaskWord> mask);
+
+  // Takes what a step returned for it. A part of a prompt has no event.
+  std::optional<TokenEvent> read(const SequenceResult& result);
 
  private:
-  [[nodiscard]] std::optional<Logprobs> score(std::span<const float> logits, TokenId token) const;
-  TokenEvent draw(std::span<const float> logits);
+  void ban_early_stops();
+  void read_logits(std::span<const float> logits) const;
+  TokenEvent deliver(TokenId token, Logprobs logprobs);
   [[nodiscard]] Finish finish_after(TokenId token) const;
 
   RequestId id_;
@@ -94,7 +110,8 @@ class Job {
   int vocab_size_;
   int positions_ = 0;  // The most that it feeds: the last token of a reply is never fed.
   std::vector<TokenId> tokens_;
-  std::vector<Logprobs> prompt_logprobs_;  // Until the first event.
+  std::vector<Logprobs> prompt_logprobs_;   // Until the first event.
+  std::unique_ptr<Constraint> constraint_;  // After the reply as far as it has been delivered.
   Sequence sequence_;
   std::vector<int> ends_;  // Rising.
   std::set<int> cuts_;

@@ -11,6 +11,7 @@
 
 #include "backend/logprobs.h"
 #include "backend/sampling.h"
+#include "engine/constraint.h"
 
 namespace moerun {
 
@@ -19,6 +20,16 @@ struct Request {
   SamplingRule sampling;
   int max_tokens = std::numeric_limits<int>::max();
   std::vector<TokenId> stop_tokens{};
+
+  // No stop token is among so many first tokens of the reply, unless a constraint allows no other.
+  int min_tokens = 0;
+
+  // One for a token at most. With the stop tokens that `min_tokens` bans, up to kMaxBiases.
+  std::vector<TokenBias> biases{};
+
+  // If set, every token is one that its constraint allows. It is called when the reply first
+  // starts, on the thread that runs steps.
+  ConstraintMaker make_constraint{};
 
   // Whether it may start from a cached prefix, and leave its own tokens in the cache. Repeated on
   // an idle engine that still has its prompt, it then reads the same values and runs the same
@@ -35,13 +46,15 @@ struct Request {
   // More such lengths, at which a model with recurrent or windowed layers also keeps its state.
   std::vector<int> snapshot_positions{};
 
-  // If set, each token comes with its log-probability and that many of the likeliest tokens.
+  // If set, each token comes with its log-probability and that many of the likeliest tokens, up
+  // to kMaxTopLogprobs.
   std::optional<int> top_logprobs{};
 
   // So does each token of the prompt, which is then computed whole.
   bool prompt_logprobs = false;
 
   // With `prompt_logprobs`, takes the [vocab_size] logits that follow each token of the prompt.
+  // Then nothing is drawn: the only event says `max_tokens`, and has no token.
   std::function<void(int position, std::span<const float> logits)> read_prompt_logits{};
 
   // For `bench`: the first decode steps feed these, in place of the tokens that were drawn. Not for
@@ -62,6 +75,7 @@ enum class Finish : std::uint8_t {
   stop_token,  // The event's token is the stop token, which is no part of the reply.
   max_tokens,
   context,
+  dead_end,    // The constraint could not go on. The event's token is no part of the reply.
   not_finite,  // The logits held a NaN or an infinity, and the event has no token.
 };
 

@@ -193,7 +193,7 @@ bool Scheduler::has_room(const Job& job, const Prefix& prefix) const {
 
 void Scheduler::start(Job& job, const Prefix& prefix) {
   job.start(cache_.start(prefix, job.length()));
-  backend_.begin_sampling(job.sequence().slot, job.request().sampling, job.so_far(), {});
+  backend_.begin_sampling(job.sequence().slot, job.request().sampling, job.so_far(), job.biases());
   if (job.shares_prompt()) {
     if (cache_.takes_snapshots()) {
       plan_snapshots(job, prefix);

@@ -17,12 +17,13 @@ constexpr int kFewTokens = 16;
 // Deals out what is left of a step to prompts.
 class Dealer {
  public:
-  Dealer(int tokens, int logit_rows) : tokens_(tokens), logit_rows_(logit_rows) {}
+  Dealer(int tokens, int logit_rows, bool scores_on_host)
+      : tokens_(tokens), logit_rows_(logit_rows), scores_on_host_(scores_on_host) {}
 
   // Raises a share toward `wanted` tokens.
   void raise(Share& share, int wanted) {
     int more = std::min(wanted - share.tokens, tokens_);
-    if (share.job->wants_logits()) {
+    if (scores_on_host_ ? share.job->wants_scores() : share.job->wants_logits()) {
       more = std::min(more, logit_rows_);
       logit_rows_ -= more;
     }
@@ -33,6 +34,7 @@ class Dealer {
  private:
   int tokens_;
   int logit_rows_;
+  bool scores_on_host_;
 };
 
 }  // namespace
@@ -42,7 +44,8 @@ StepLimits step_limits(DeviceKind device, const Capacity& capacity, int vocab_si
   // the experts stops being most of the step.
   StepLimits limits{.tokens = capacity.step_tokens,
                     .prompt_tokens = is_gpu(device) ? 1024 : 64,
-                    .logit_rows = std::max(kLogitsInStep / vocab_size, kScoringSlowdown)};
+                    .logit_rows = std::max(kLogitsInStep / vocab_size, kScoringSlowdown),
+                    .scores_on_host = !is_gpu(device)};
   // Any part of a prompt then takes a pass of the experts over the link, so smaller ones would not
   // shorten the wait. Replies go on between them instead.
   if (capacity.has_experts_on_host()) {
@@ -71,7 +74,8 @@ std::vector<Share> StepPlanner::plan(std::span<const Share> offers) {
   if (!prompts.empty()) {
     const int room =
         alone ? limits_.tokens : std::min(limits_.tokens - decoded, limits_.prompt_tokens);
-    Dealer dealer(room, alone ? limits_.logit_rows : limits_.logit_rows / kScoringSlowdown);
+    Dealer dealer(room, alone ? limits_.logit_rows : limits_.logit_rows / kScoringSlowdown,
+                  limits_.scores_on_host);
     const auto [oldest_offer, oldest] = prompts.front();
     dealer.raise(shares[oldest], std::min(oldest_offer, ceil_div(room, 4)));
     std::ranges::sort(prompts);

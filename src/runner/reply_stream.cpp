@@ -19,6 +19,7 @@ Ending ending_of(const Delta& delta) {
     case Finish::stop_token:
       return Ending::stop_token;
     case Finish::max_tokens:
+    case Finish::dead_end:
       return Ending::max_tokens;
     case Finish::context:
       return Ending::context;
@@ -73,7 +74,8 @@ void ReplyStream::parse(Choice& choice, Delta& delta) const {
     choice.parser.emplace(text_->tokenizer, format_, options_.stops);
   }
   ReplyParser& parser = *choice.parser;
-  if (delta.keeps_token && delta.event.finish != Finish::stop_token) {
+  if (delta.keeps_token && delta.event.finish != Finish::stop_token &&
+      delta.event.finish != Finish::dead_end) {
     delta.pieces = parser.add(text_->shown(delta.event.token));
   }
   delta.ending = parser.stopped() ? Ending::stop_token : ending_of(delta);

@@ -31,21 +31,22 @@ struct Arrival {
   bool cancels = false;
   int victim = 0;  // This many choices back.
   int copies = 0;
+  bool is_constrained = false;
 };
 
 std::ostream& operator<<(std::ostream& out, const Arrival& arrival) {
   const auto& [source, shared, own, first, reply, snapshot, stops, shuns, scores_reply,
-               scores_prompt, is_damaged, steps, cancels, victim, copies] = arrival;
+               scores_prompt, is_damaged, steps, cancels, victim, copies, is_constrained] = arrival;
   return out << testing::PrintToString(std::tie(source, shared, own, first, reply, snapshot, stops,
                                                 shuns, scores_reply, scores_prompt, is_damaged,
-                                                steps, cancels, victim, copies));
+                                                steps, cancels, victim, copies, is_constrained));
 }
 
 rc::Gen<Arrival> any_arrival() {
   return rc::gen::construct<Arrival>(from_to(0, 3), from_to(0, 260), from_to(1, 60), from_to(0, 2),
                                      from_to(1, 150), from_to(0, 300), one_in(2), one_in(5),
                                      one_in(20), one_in(20), one_in(12), from_to(0, 12), one_in(4),
-                                     from_to(0, 2), from_to(-3, 4));
+                                     from_to(0, 2), from_to(-3, 4), one_in(6));
 }
 
 class Crowd {
@@ -139,10 +140,16 @@ class Crowd {
     const int length = static_cast<int>(prompt.size());
     Tokens reply =
         rig_.backend.reply(prompt, std::min(arrival.reply_tokens, kContext + 1 - length));
+    if (arrival.is_constrained) {
+      reply = counting(static_cast<int>(reply.size()), 300);
+    }
     Request request = request_for(prompt, arrival.reply_tokens);
     if (arrival.ends_at_stop_token) {
       request = request_for(prompt, 999, {reply.back()});
       reply.erase(std::ranges::find(reply, reply.back()) + 1, reply.end());
+    }
+    if (arrival.is_constrained) {
+      request = dictated(request, reply);
     }
     request.reuse_prefix = !arrival.shuns_cache;
     request.snapshot_positions.assign(arrival.snapshot > 0 ? 1 : 0, arrival.snapshot);

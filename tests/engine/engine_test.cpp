@@ -55,6 +55,52 @@ TEST_P(Generation, OnlyAGpuHasTheNextStepQueuedWhenATokenArrives) {
   EXPECT_FALSE(engine.busy());
 }
 
+TEST_P(Generation, NeitherAConstraintNorLogProbabilitiesKeepTheNextStepFromBeingQueued) {
+  Request request = dictated(request_for(counting(4), 3), {70, 5, 33});
+  request.top_logprobs = 1;
+  engine.add(request);
+  for (const TokenId token : {70, 5, 33}) {
+    const TokenEvent event = engine.advance().tokens.at(0);
+    EXPECT_EQ(event.token, token);
+    EXPECT_FLOAT_EQ(event.logprobs.chosen, event.logprobs.top.at(0).logprob - 1);
+    EXPECT_EQ(backend.queued(), GetParam() == DeviceKind::cuda && token != 33 ? 1 : 0);
+  }
+}
+
+TEST_P(Generation, AReplyEndsWhereItsConstraintCannotGoOn) {
+  const Reply reply = reply_to(engine, dictated(request_for(counting(4), 9, {0}), {70, 5}));
+  EXPECT_EQ(reply.tokens.size(), 3U);
+  EXPECT_EQ(reply.finish, Finish::dead_end);
+}
+
+TEST(Constraint, GivesTheMasksOfDraftsAndEndsWhereItStood) {
+  Dictation constraint({1, 2, 3, 4});
+  const Tokens drafts{1, 2, 9, 4};
+  std::vector<MaskWord> masks(5);
+  fill_masks(constraint, drafts, masks);
+  EXPECT_EQ(masks, (std::vector<MaskWord>{2, 4, 8, ~0U, ~0U}));
+  EXPECT_EQ(allowed_drafts(constraint, drafts), 2);
+  EXPECT_TRUE(constraint.accept(1));
+}
+
+TEST_P(Generation, AFavouredStopTokenComesRightAfterMinTokens) {
+  Request request = request_for(counting(5), 50, {7, 7});
+  request.biases = {{7, 100}};
+  request.min_tokens = 3;
+  EXPECT_EQ(reply_to(engine, request).tokens, joined(backend.reply(counting(5), 3), {7}));
+}
+
+TEST_P(Generation, OnlyAHostScoresAPromptInSmallParts) {
+  const Capacity capacity{.context = 2000, .slots = 1, .pages = 32, .step_tokens = 2000};
+  const ModelDescription model = FakeBackend::model(1 << 14);
+  FakeBackend wide(capacity, model);
+  Engine scorer(wide, GetParam(), capacity, model);
+  Request request = request_for(counting(1100), 1);
+  request.prompt_logprobs = true;
+  EXPECT_EQ(reply_to(scorer, request).prompt_logprobs.size(), 1099U);
+  EXPECT_EQ(wide.steps, (GetParam() == DeviceKind::cuda ? Steps{{1100}} : Steps{{1024}, {76}}));
+}
+
 TEST_P(Generation, EndsAtTheContext) {
   for (const int length : {197, 200}) {
     const Reply reply = reply_to(engine, request_for(counting(length), 1000));

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/host_sampling.h"
 #include "base/error.h"
 #include "model/description.h"
 
@@ -62,8 +63,10 @@ class FakeBackend : public Backend {
   }
 
   void begin_sampling(int slot, const SamplingRule& /*rule*/, const TokensSoFar& tokens,
-                      std::span<const TokenBias> /*biases*/) override {
+                      std::span<const TokenBias> biases) override {
+    EXPECT_TRUE(draws_.empty());
     last_sampled_.erase(slot);
+    biases_[slot].assign(biases.begin(), biases.end());
     prompts.emplace_back(tokens.prompt.begin(), tokens.prompt.end());
   }
 
@@ -72,6 +75,7 @@ class FakeBackend : public Backend {
       throw Error(kFault);
     }
     EXPECT_LT(queued(), kMaxQueuedSteps);
+    EXPECT_TRUE(draws_.empty());
     StepResult& result = results_.emplace_back();
     std::vector<int>& shape = steps.emplace_back();
     std::set<int> slots;
@@ -87,22 +91,36 @@ class FakeBackend : public Backend {
     EXPECT_TRUE(tokens > 0 && tokens <= capacity_.step_tokens) << tokens;
     report_.routed_blocks += 1;
     report_.distinct_experts += tokens;
+    if (std::ranges::none_of(step, &StepSequence::is_masked)) {
+      apply_masks({});
+    }
   }
 
   StepResult collect() override {
+    EXPECT_TRUE(draws_.empty() || queued() > 1);
     StepResult result = std::move(results_.at(0));
     results_.pop_front();
     return result;
   }
 
-  void apply_masks(std::span<const MaskWord> /*masks*/) override {}
+  void apply_masks(std::span<const MaskWord> masks) override {
+    for (const Draw& draw : std::exchange(draws_, {})) {
+      const std::size_t words = draw.sequence.is_masked ? mask_words(vocab_size_) : 0;
+      ASSERT_LE(words, masks.size());
+      sample(draw, masks.first(words), results_.back());
+      masks = masks.subspan(words);
+    }
+    EXPECT_TRUE(masks.empty());
+  }
 
   void copy_slot(int from, int to) override {
+    EXPECT_TRUE(draws_.empty());
     ASSERT_LT(std::min(from, to), capacity_.slots);
     states_.at(to) = states_.at(from);
   }
 
   void copy_page(int from, int to) override {
+    EXPECT_TRUE(draws_.empty());
     ASSERT_TRUE(from != to && std::min(from, to) >= 0 && std::min(from, to) < capacity_.pages);
     ASSERT_LT(std::max(from, to), capacity_.pages + capacity_.host_pages);
     pages_from_host += from >= capacity_.pages ? 1 : 0;
@@ -150,14 +168,39 @@ class FakeBackend : public Backend {
     std::uint64_t value = 0;
   };
 
+  // A row that is yet to be sampled.
+  struct Draw {
+    StepSequence sequence;
+    int position = 0;
+    TokenId likeliest = 0;
+    bool is_spoiled = false;
+  };
+
   [[nodiscard]] TokenId token_after(std::uint64_t hash) const {
     return static_cast<TokenId>(hash % vocab_size_);
   }
 
   // The next token's logit is 1, and the others are 0.
-  void add_logits(TokenId token, bool is_spoiled, std::vector<float>& logits) const {
-    logits.resize(logits.size() + vocab_size_);
-    logits[logits.size() - vocab_size_ + token] = is_spoiled ? NAN : 1;
+  [[nodiscard]] std::vector<float> logits_for(TokenId token, bool is_spoiled) const {
+    std::vector<float> logits(vocab_size_);
+    logits[token] = is_spoiled ? NAN : 1;
+    return logits;
+  }
+
+  // Greedily. So the lowest id wins where a bias or the mask rules the likeliest token out.
+  void sample(const Draw& draw, std::span<const MaskWord> mask, StepResult& result) {
+    const std::vector<TokenBias>& biases = biases_[draw.sequence.slot];
+    TokenId token = draw.likeliest;
+    if (!biases.empty() || !mask.empty()) {
+      std::vector<float> logits = logits_for(token, /*is_spoiled=*/false);
+      token = sample_token(logits, {}, {}, draw.position, biases, mask);
+    }
+    last_sampled_[draw.sequence.slot] = token;
+    result.sampled.push_back(draw.is_spoiled ? kNotFinite : token);
+    if (const std::optional<int> top = draw.sequence.top_logprobs) {
+      result.sampled_logprobs.push_back(
+          logprobs_of(logits_for(draw.likeliest, draw.is_spoiled), token, *top));
+    }
   }
 
   void run(const StepSequence& sequence, std::uint64_t shape, StepResult& result) {
@@ -191,15 +234,21 @@ class FakeBackend : public Backend {
     for (const TokenId token : fed) {
       hash = random_bits(hash, token);
       value = rounds_by_shape ? random_bits(random_bits(value, shape), hash) : hash;
+      const int row = position - sequence.position;
       cached(position++) = {token, is_spoiled, value};
+      if (row < sequence.scored_rows()) {
+        result.scores.push_back(logprobs_of(logits_for(token_after(value), is_spoiled),
+                                            sequence.token_after(row),
+                                            sequence.top_logprobs.value_or(0)));
+      }
       if (sequence.output == StepOutput::logits) {
-        add_logits(token_after(value), is_spoiled, result.logits);
+        const std::vector<float> logits = logits_for(token_after(value), is_spoiled);
+        result.logits.insert(result.logits.end(), logits.begin(), logits.end());
       }
     }
     states_.at(sequence.slot) = {hash, value};
     if (sequence.output == StepOutput::sample) {
-      const TokenId token = last_sampled_[sequence.slot] = token_after(value);
-      result.sampled.push_back(is_spoiled ? kNotFinite : token);
+      draws_.push_back({sequence, end - 1, token_after(value), is_spoiled});
     }
   }
 
@@ -209,6 +258,8 @@ class FakeBackend : public Backend {
   std::vector<Cached> cache_;
   std::vector<State> states_;  // [slots]
   std::map<int, TokenId> last_sampled_;
+  std::map<int, std::vector<TokenBias>> biases_;
+  std::vector<Draw> draws_;  // Of a step that waits for its masks.
   std::deque<StepResult> results_;
   BackendReport report_;
 };

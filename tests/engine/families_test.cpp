@@ -7,6 +7,7 @@
 #include <fstream>
 #include <iterator>
 #include <map>
+#include <numeric>
 #include <string>
 #include <tuple>
 
@@ -28,28 +29,28 @@ constexpr Capacity kTight{.context = 256, .slots = 2, .pages = 5, .step_tokens =
 constexpr int kHostPages = 12;
 constexpr int kHostSlots = 4;
 
-// The distance between two sets of all log-probabilities, over their spread: the oracle's error.
-double relative_error(const Logprobs& got, const Logprobs& expected) {
-  const auto centred = [](const Logprobs& logprobs) {
-    double sum = 0;
-    for (const Candidate& candidate : logprobs.top) {
-      sum += candidate.logprob;
-    }
-    std::vector<double> values(logprobs.top.size());
-    for (const Candidate& candidate : logprobs.top) {
-      values.at(candidate.token) = candidate.logprob - sum / static_cast<double>(values.size());
-    }
-    return values;
-  };
-  const std::vector<double> left = centred(got);
-  const std::vector<double> right = centred(expected);
-  double distance = 0;
-  double spread = 0;
-  for (std::size_t token = 0; token < right.size(); ++token) {
-    distance += std::pow(left.at(token) - right[token], 2);
-    spread += std::pow(right[token], 2);
+// Of values whose mean is taken away.
+double root_mean_square(const std::vector<double>& values) {
+  const auto count = static_cast<double>(values.size());
+  const double mean = std::accumulate(values.begin(), values.end(), 0.0) / count;
+  double sum = 0;
+  for (const double value : values) {
+    sum += std::pow(value - mean, 2);
   }
-  return std::sqrt(distance / spread);
+  return std::sqrt(sum / count);
+}
+
+// Over the likeliest tokens that both have. Over the spread of all logits, it is the oracle's
+// error.
+double distance(const Logprobs& got, const Logprobs& expected) {
+  std::vector<double> differences;
+  for (const Candidate& candidate : got.top) {
+    const auto same = std::ranges::find(expected.top, candidate.token, &Candidate::token);
+    if (same != expected.top.end()) {
+      differences.push_back(candidate.logprob - same->logprob);
+    }
+  }
+  return 2 * differences.size() < got.top.size() ? INFINITY : root_mean_square(differences);
 }
 
 class Families : public testing::TestWithParam<std::tuple<std::string, std::string>> {
@@ -66,8 +67,8 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
       folder = MOERUN_FAMILY_CASES "/" + family + "-hf";
     }
     model_ = load_checkpoint(folder, std::nullopt, kRoomy.context);
-    std::ifstream ids(folder / "ids.txt");
-    ids_.assign(std::istream_iterator<TokenId>(ids), {});
+    std::ifstream listed(folder / "ids.txt");
+    ids_.assign(std::istream_iterator<TokenId>(listed), {});
     const Config limits = Config(folder / "limits.json").section("short");
     limit_ =
         is_exact() ? 0 : limits.section(device_name == "cpu" ? "cpu" : "gpu").positive("worst");
@@ -80,6 +81,12 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
       GTEST_SKIP() << error.what();
     }
     tight_ = make_backend(device_, model_, with_room_on_host(), policy);
+    Request request = request_for(ids(62), 1);
+    request.prompt_logprobs = true;
+    request.read_prompt_logits = [this](int /*position*/, std::span<const float> logits) {
+      spread_ = root_mean_square({logits.begin(), logits.end()});
+    };
+    alone(request);
   }
 
   [[nodiscard]] bool is_exact() const { return device_.kind == DeviceKind::reference; }
@@ -98,7 +105,7 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
 
   [[nodiscard]] Tokens ids(int length) const { return {ids_.begin(), ids_.begin() + length}; }
 
-  // The oracle's ids keep every router far from a tie. Only scored requests sample on the host.
+  // The oracle's ids keep every router far from a tie.
   [[nodiscard]] Request probe(Tokens prompt, bool scored = true) const {
     Request request = reusing(request_for(std::move(prompt), kReplyTokens));
     request.sampling = {.temperature = 0.9F,
@@ -106,7 +113,7 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
                         .repetition_penalty = 1.2F,
                         .frequency_penalty = -1.5F,
                         .seed = 7};
-    request.top_logprobs = scored ? std::optional(model_.vocab_size) : std::nullopt;
+    request.top_logprobs = scored ? std::optional(kMaxTopLogprobs) : std::nullopt;
     return request;
   }
 
@@ -144,7 +151,7 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
     std::vector<double> errors(
         std::min(common_length(got.tokens, expected.tokens) + 1, kReplyTokens));
     for (std::size_t index = 0; index < errors.size(); ++index) {
-      errors[index] = relative_error(got.logprobs[index], expected.logprobs[index]);
+      errors[index] = distance(got.logprobs[index], expected.logprobs[index]) / spread_;
     }
     EXPECT_LE(errors[0], limit_);
     std::ranges::sort(errors);
@@ -191,7 +198,7 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
     const Reply second = reply_to(engine, probe(ids(80)));
     EXPECT_EQ(second.cached, 79);
     EXPECT_EQ(second.tokens, first.tokens);
-    EXPECT_EQ(relative_error(second.logprobs.back(), first.logprobs.back()), 0);
+    EXPECT_EQ(distance(second.logprobs.back(), first.logprobs.back()), 0);
     return first;
   }
 
@@ -209,7 +216,7 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
     const Reply second = reply_to(engine, probe(ids(80)));
     EXPECT_EQ(second.cached, 79);
     EXPECT_EQ(second.tokens, first.tokens);
-    EXPECT_EQ(relative_error(second.logprobs.back(), first.logprobs.back()), 0);
+    EXPECT_EQ(distance(second.logprobs.back(), first.logprobs.back()), 0);
   }
 
   void check_branches(const Reply& expected) {
@@ -233,6 +240,7 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
   ModelDescription model_;
   Tokens ids_;
   double limit_ = 0;
+  double spread_ = 0;  // Of the logits after a prompt.
   std::unique_ptr<Backend> roomy_;
   std::unique_ptr<Backend> tight_;
 };

@@ -3,7 +3,9 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <map>
+#include <memory>
 #include <numeric>
 #include <optional>
 #include <vector>
@@ -32,6 +34,35 @@ inline Request request_for(Tokens prompt, int max_tokens, Tokens stops = {}) {
 inline Request reusing(Request request, std::vector<int> snapshot_positions = {}) {
   request.reuse_prefix = true;
   request.snapshot_positions = std::move(snapshot_positions);
+  return request;
+}
+
+// Allows only the next token of a script, and nothing after its last.
+class Dictation final : public Constraint {
+ public:
+  explicit Dictation(Tokens script) : script_(std::move(script)) {}
+
+  void fill_mask(std::span<MaskWord> mask) override {
+    const TokenId next = done_ < script_.size() ? script_[done_] : 0;
+    std::ranges::fill(mask, 0);
+    mask[next / kMaskWordBits] = MaskWord{1} << next % kMaskWordBits;
+  }
+
+  bool accept(TokenId token) override {
+    const bool is_next = done_ < script_.size() && script_[done_] == token;
+    done_ += is_next ? 1 : 0;
+    return is_next;
+  }
+
+  void take_back(int tokens) override { done_ -= tokens; }
+
+ private:
+  Tokens script_;
+  std::size_t done_ = 0;
+};
+
+inline Request dictated(Request request, const Tokens& script) {
+  request.make_constraint = [script] { return std::make_unique<Dictation>(script); };
   return request;
 }
 
