@@ -41,7 +41,8 @@ void HostBackend::submit(Step step) {
       }
       const TokenId token = sequence.tokens[index];
       rows.push_back({token == kLastSampled ? slots_.at(sequence.slot).last_sampled : token,
-                      sequence.position + index, sequence.slot, sequence.pages.data()});
+                      sequence.position + index, sequence.slot, sequence.pages.data(),
+                      index >= std::ssize(sequence.tokens) - sequence.drafts});
     }
   }
   StepResult result;
@@ -133,6 +134,35 @@ StepResult HostBackend::collect() {
   StepResult result = std::move(results_.front());
   results_.pop_front();
   return result;
+}
+
+std::vector<std::vector<TokenId>> HostBackend::propose(std::span<const Proposal> proposals,
+                                                       std::vector<float>* logits) {
+  std::vector<std::vector<TokenId>> drafts(proposals.size());
+  const int passes = std::ranges::max(proposals, {}, &Proposal::drafts).drafts;
+  for (int pass = 0; pass < passes; ++pass) {
+    std::vector<HostRow> rows;
+    std::vector<std::size_t> owners;
+    for (std::size_t index = 0; index < proposals.size(); ++index) {
+      if (const Proposal& proposal = proposals[index]; pass < proposal.drafts) {
+        const TokenId token = pass == 0 ? proposal.token : std::max(drafts[index].back(), 0);
+        rows.push_back({token, proposal.position + pass, proposal.slot, proposal.pages.data()});
+        owners.push_back(index);
+      }
+    }
+    std::vector<float> all(rows.size() * vocab_size_);
+    forward_draft_head(rows, all);
+    if (logits != nullptr) {
+      logits->insert(logits->end(), all.begin(), all.end());
+    }
+    for (std::size_t row = 0; row < rows.size(); ++row) {
+      const Slot& slot = slots_.at(rows[row].slot);
+      drafts[owners[row]].push_back(
+          sample_token(std::span(all).subspan(row * vocab_size_, vocab_size_), slot.uses, slot.rule,
+                       rows[row].position, slot.biases));
+    }
+  }
+  return drafts;
 }
 
 BackendReport HostBackend::report() const {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/proposer.h"
 
 namespace moerun {
 
@@ -14,17 +14,20 @@ struct HostRow {
   int position = 0;
   int slot = 0;
   const int* pages = nullptr;  // The sequence's page table.
+  bool is_draft = false;
 };
 
 // What the backends that run on the host share: the queue of results, sampling and the report.
 // A step runs inside `submit`.
-class HostBackend : public Backend {
+class HostBackend : public Backend, public Proposer {
  public:
   void begin_sampling(int slot, const SamplingRule& rule, const TokensSoFar& tokens,
                       std::span<const TokenBias> biases) final;
   void submit(Step step) final;
   void apply_masks(std::span<const MaskWord> masks) final;
   StepResult collect() final;
+  std::vector<std::vector<TokenId>> propose(std::span<const Proposal> proposals,
+                                            std::vector<float>* logits) final;
   void set_policy(const KernelPolicy& policy) final { policy_ = policy; }
   [[nodiscard]] BackendReport report() const final;
 
@@ -35,6 +38,9 @@ class HostBackend : public Backend {
   // logits for those whose indices `outputs` lists in rising order.
   virtual void forward(std::span<const HostRow> rows, std::span<const int> outputs,
                        std::span<float> logits) = 0;
+
+  // Runs the draft head on one row of each of some sequences, and writes [rows, vocab_size] logits.
+  virtual void forward_draft_head(std::span<const HostRow> rows, std::span<float> logits) = 0;
 
   // `forward` calls this once for each expert block, with the experts of all its rows.
   void record_routing(MoePath path, std::span<const int> chosen_experts);

@@ -120,14 +120,28 @@ void write_tensor(const OutputTensor& tensor, const OutputFile& file, std::int64
 
 void write_shards(const std::filesystem::path& folder, const std::vector<OutputTensor>& tensors,
                   const WriteProgress& progress, std::int64_t shard_bytes) {
-  const std::vector<Shard> shards = split(tensors, shard_bytes);
+  // mlx-lm reads every model*.safetensors, and would take a model with these tensors for one that
+  // it has yet to convert.
+  std::vector<OutputTensor> ordered = tensors;
+  const Shard draft_head = std::ranges::stable_partition(
+      ordered, [](const OutputTensor& tensor) { return !tensor.name.starts_with("mtp."); });
+  std::vector<Shard> shards =
+      split(Shard(ordered).first(ordered.size() - draft_head.size()), shard_bytes);
+  std::vector<std::string> names;
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    names.push_back(shards.size() == 1 && draft_head.empty()
+                        ? kSingleWeights
+                        : fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size()));
+  }
+  if (!draft_head.empty()) {
+    shards.push_back(draft_head);
+    names.emplace_back("mtp.safetensors");
+  }
   ThreadPool pool;
   Table index;
   std::int64_t written = 0;
   for (std::size_t i = 0; i < shards.size(); ++i) {
-    const std::string name =
-        shards.size() == 1 ? kSingleWeights
-                           : fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
+    const std::string& name = names[i];
     const OutputFile file(folder / name, IfExists::fail);
     const std::string header = header_of(shards[i]);
     file.write_at(0, header);

@@ -27,7 +27,8 @@ using WriteProgress = std::function<void(const std::string& tensor, std::int64_t
 constexpr std::int64_t kShardBytes = std::int64_t{5} << 30;
 
 // Writes model.safetensors, or numbered shards of at most `shard_bytes` unless one matrix is
-// larger, and their index. Rows are read a few at a time, on every core.
+// larger, and their index. Tensors under "mtp." get a file of their own. Rows are read a few at a
+// time, on every core.
 void write_shards(const std::filesystem::path& folder, const std::vector<OutputTensor>& tensors,
                   const WriteProgress& progress, std::int64_t shard_bytes = kShardBytes);
 

@@ -109,7 +109,8 @@ std::vector<StagePlan> split_over_cards(const MemoryBudget& budget) {
   for (const Block& block : model.blocks) {
     before.push_back(before.back() + static_cast<double>(block_bytes(block)));
   }
-  const double all = before.back() + static_cast<double>(model.head.weight->bytes());
+  const double all =
+      before.back() + static_cast<double>(model.head.weight->bytes() + draft_head_bytes(model));
   std::vector<StagePlan> stages;
   double wanted = 0;
   for (int first = 0, stage = 0; stage < cards; ++stage) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "model/facts.h"
 #include "model/row_view.h"
 
 namespace moerun {
@@ -65,6 +66,8 @@ ModelBuilder::ModelBuilder(const ModelSource& source, const TrunkOptions& option
     : config_(source.config),
       weights_(source.weights),
       trunk_(options),
+      draft_head_search_(source.draft_head),
+      layers_scope_(in_body("layers.")),
       layer_count_(read_layer_count(config_, options.layer_types)),
       layer_types_key_(config_.spelling("layer_types", "layers_block_type")),
       layer_types_(options.layer_types.begin(), options.layer_types.end()),
@@ -196,6 +199,41 @@ void ModelBuilder::add_layer(std::vector<Block> blocks) {
   }
 }
 
+void ModelBuilder::add_draft_head(const DraftHeadOptions& options,
+                                  const std::function<void()>& add_one) {
+  if (draft_head_search_ == DraftHeadSearch::none ||
+      (draft_head_search_ == DraftHeadSearch::in_config && !options.is_configured)) {
+    return;
+  }
+  std::vector<Block> own_blocks = std::exchange(model_.blocks, {});
+  layers_scope_ = options.layers;
+  first_layer_ = options.first_layer;
+  layer_types_ = options.layer_types;
+  try {
+    const MatrixShape shape{1, model_.hidden_size, times(2, "hidden_size")};
+    const Linear join = weights_.linear({"", options.join, shape, Role::key});
+    const Norm embedding_norm = stream_norm(options.embedding_norm);
+    const Norm hidden_norm = stream_norm(options.hidden_norm);
+    while (layer() < std::ssize(layer_types_)) {
+      add_one();
+    }
+    const auto has_cache = [](const Operation* operation) { return mlp_of(*operation) == nullptr; };
+    auto* const attention = model_.blocks.empty()
+                                ? nullptr
+                                : std::get_if<Attention>(&model_.blocks[0].branches[0].operation);
+    if (attention == nullptr || std::ranges::count_if(model_.operations(), has_cache) > 1) {
+      fail("its head is not one block of attention, and then feed-forwards");
+    }
+    attention->first_seen = 1;
+    const Norm last = stream_norm(options.norm, Role::final_norm);
+    model_.draft_head = DraftHead{embedding_norm, hidden_norm, join, options.blanks_first_token,
+                                  model_.blocks,  last};
+  } catch (const Error& error) {
+    model_.why_no_draft_head = error.what();
+  }
+  model_.blocks = std::move(own_blocks);
+}
+
 void ModelBuilder::skip_drafting_layers(int count) {
   for (int index = 0; index < std::min(count, kMaxLayers); ++index) {
     weights_.skip(in_body(fmt::format("layers.{}", layer_count_ + index)));
@@ -229,7 +267,7 @@ std::string ModelBuilder::in_body(std::string_view name) const {
 }
 
 std::string ModelBuilder::scope() const {
-  return in_body(fmt::format("layers.{}.", layer()));
+  return fmt::format("{}{}.", layers_scope_, first_layer_ + layer());
 }
 
 float ModelBuilder::epsilon() const {

@@ -1,6 +1,7 @@
 // The parts that families share. Names follow MLX, and are relative to a layer.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -14,12 +15,19 @@
 
 namespace moerun {
 
+enum class DraftHeadSearch : std::uint8_t {
+  none,
+  in_files,   // Whatever the config says: many name a head that their files lack, and some none.
+  in_config,  // For weights that are made up.
+};
+
 // What a family describes a model from.
 struct ModelSource {
   const Config& config;  // Of the text model: `text_config`, if the file has that section.
   WeightSource& weights;
   std::optional<bool> tied{};  // What the file's top level says of the embedding and the head.
   int context = 0;             // 0 for the model's own.
+  DraftHeadSearch draft_head = DraftHeadSearch::none;
 };
 
 // With several streams, the first three name the mixes that hold the norms.
@@ -145,6 +153,19 @@ struct LatentOptions {
   bool biased = false;
 };
 
+// The modules' names are whole.
+struct DraftHeadOptions {
+  bool is_configured = false;
+  std::string layers;  // Goes before a layer's number.
+  int first_layer = 0;
+  std::vector<std::string> layer_types{"full_attention"};
+  std::string join;
+  std::string embedding_norm;
+  std::string hidden_norm;
+  std::string norm;
+  bool blanks_first_token = false;
+};
+
 // Builds a model layer by layer. Blocks are read for the layer that add_layer will add next.
 class ModelBuilder {
  public:
@@ -179,6 +200,10 @@ class ModelBuilder {
   void add_layer(Operation mixer, Operation feed_forward,
                  std::optional<Branch> first = std::nullopt);
   void add_layer(std::vector<Block> blocks);
+
+  // After the model's own layers. `add_one` adds each of the head's, for which `layer` counts from
+  // 0 again. A head that cannot be read is left out, with the reason: the model runs without it.
+  void add_draft_head(const DraftHeadOptions& options, const std::function<void()>& add_one);
 
   // Ignores so many layers after the model's own, which only draft.
   void skip_drafting_layers(int count);
@@ -215,6 +240,9 @@ class ModelBuilder {
   const Config& config_;
   WeightSource& weights_;
   TrunkOptions trunk_;
+  DraftHeadSearch draft_head_search_;
+  std::string layers_scope_;
+  int first_layer_ = 0;
   int layer_count_;
   std::string_view layer_types_key_;
   std::vector<std::string> layer_types_;

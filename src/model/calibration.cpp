@@ -162,6 +162,12 @@ void calibrate(ModelDescription& model) {
     }
     calibrate(block.after, block.branches.front().operation);
   }
+  if (model.draft_head) {
+    for (Block& block : model.draft_head->blocks) {
+      std::visit([&](auto& operation) { calibrate(operation, block.scale); },
+                 block.branches.front().operation);
+    }
+  }
   const float on_logits = model.logit_scale / (is_tied ? model.embedding_scale : 1);
   shrink(model.final_norm.gain, on_logits);
   shrink(model.final_norm.bias, on_logits);

@@ -85,6 +85,7 @@ struct Attention {
   std::optional<Linear> gate{};      // Its sigmoid multiplies the heads' results before `output`.
   std::optional<Norm> value_norm{};  // Over each head, before the cache.
   std::optional<Indexer> indexer{};  // No window or segment then.
+  int first_seen = 0;                // No later token sees the positions before it. Likewise.
 
   [[nodiscard]] bool norms_span_heads() const {
     return query_norm && std::ssize(query_norm->gain) > head_size;
@@ -271,6 +272,22 @@ struct Block {
   }
 };
 
+// Guesses the tokens after the next (MTP). With h the model's stream at position p - 1, after its
+// final norm, the head's stream at p starts as join(embedding_norm(embedding of token p),
+// hidden_norm(h)). It passes the blocks and `norm`, and the model's output head then guesses token
+// p + 1. Where the model has not reached p - 1, that normed stream stands for h.
+//
+// So what it caches at p depends on no later token, and is as good as the model's in a prefix.
+struct DraftHead {
+  Norm embedding_norm;
+  Norm hidden_norm;
+  Linear join;
+  bool blanks_first_token = false;  // The embedding at position 1 counts as zeros.
+  // All are plain. Only the first has a cache: it is full attention, and sees from position 1 on.
+  std::vector<Block> blocks{};
+  Norm norm{};
+};
+
 struct ModelDescription {
   std::string name;    // The folder's, hub id's or config's, for reports.
   std::string family;  // For reports alone.
@@ -286,10 +303,12 @@ struct ModelDescription {
   Norm final_norm;
   std::optional<StreamMix> final_mix{};  // With several streams.
   Linear head;  // If tied, its weight is the same object as `embedding`, and is stored once.
+  std::optional<DraftHead> draft_head{};
+  std::string why_no_draft_head{};  // If its family has one, and that was asked for.
 
   [[nodiscard]] int layers() const { return blocks.empty() ? 0 : blocks.back().layer + 1; }
 
-  // Of all blocks, in order.
+  // Of all blocks, in order, but for the draft head's.
   [[nodiscard]] std::vector<const Operation*> operations() const {
     std::vector<const Operation*> all;
     for (const Block& block : blocks) {

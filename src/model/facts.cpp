@@ -23,6 +23,11 @@ CacheNeed with_history(const CacheNeed& need, const Convolution& convolution) {
                                   : with_history(need, convolution.channels(), convolution.span());
 }
 
+// A recurrent state is a history of one position. Only the reference keeps all of its ring.
+CacheNeed with_state(std::int64_t floats) {
+  return with_history({}, floats, 1);
+}
+
 // Less those that a block lacks.
 std::vector<NamedWeights> present(std::vector<NamedWeights> weights) {
   std::erase_if(weights, [](const NamedWeights& named) {
@@ -96,27 +101,25 @@ OperationFacts describe(const ShortConvolution& block) {
 }
 
 OperationFacts describe(const Mamba2& block) {
-  return {
-      fmt::format("Mamba-2, {} heads of {} with a state of {}", block.heads, block.head_size,
-                  block.state_size) +
-          feature(block.norm.groups > 1, fmt::format("normed in {} groups", block.norm.groups)),
-      {{"input", &block.input}, {"output", &block.output}},
-      with_history({.state_floats = std::int64_t{block.heads} * block.head_size * block.state_size},
-                   block.convolution)};
+  return {fmt::format("Mamba-2, {} heads of {} with a state of {}", block.heads, block.head_size,
+                      block.state_size) +
+              feature(block.norm.groups > 1, fmt::format("normed in {} groups", block.norm.groups)),
+          {{"input", &block.input}, {"output", &block.output}},
+          with_history(with_state(std::int64_t{block.heads} * block.head_size * block.state_size),
+                       block.convolution)};
 }
 
 OperationFacts describe(const DeltaRule& block) {
-  return {
-      fmt::format("gated delta rule, {} heads of {} over {} key heads of {}", block.heads,
-                  block.value_size, block.key_heads, block.key_size) +
-          feature(block.gate_curve == Curve::sigmoid, "a sigmoid gate"),
-      {{"q, k, v", &block.qkv},
-       {"z", &block.z},
-       {"a", &block.a},
-       {"b", &block.b},
-       {"output", &block.output}},
-      with_history({.state_floats = std::int64_t{block.heads} * block.value_size * block.key_size},
-                   block.convolution)};
+  return {fmt::format("gated delta rule, {} heads of {} over {} key heads of {}", block.heads,
+                      block.value_size, block.key_heads, block.key_size) +
+              feature(block.gate_curve == Curve::sigmoid, "a sigmoid gate"),
+          {{"q, k, v", &block.qkv},
+           {"z", &block.z},
+           {"a", &block.a},
+           {"b", &block.b},
+           {"output", &block.output}},
+          with_history(with_state(std::int64_t{block.heads} * block.value_size * block.key_size),
+                       block.convolution)};
 }
 
 OperationFacts describe(const GatedMlp& block) {
@@ -161,22 +164,34 @@ OperationFacts describe(const NgramEmbedding& block) {
           with_history(with_history({}, block.convolution), 1, earlier_ids)};
 }
 
-std::int64_t block_and_head_bytes(const ModelDescription& model, bool chosen_only) {
-  std::int64_t bytes = model.head.weight->bytes();
-  const auto count = [&](const std::vector<NamedWeights>& weights) {
-    for (const NamedWeights& named : weights) {
-      const Matrix& matrix = *named.linear->weight;
-      bytes += chosen_only ? named.chosen * matrix.expert_bytes() : matrix.bytes();
-    }
-  };
-  for (const Block& block : model.blocks) {
+std::int64_t bytes_of(const std::vector<NamedWeights>& weights, bool chosen_only) {
+  std::int64_t bytes = 0;
+  for (const NamedWeights& named : weights) {
+    const Matrix& matrix = *named.linear->weight;
+    bytes += chosen_only ? named.chosen * matrix.expert_bytes() : matrix.bytes();
+  }
+  return bytes;
+}
+
+std::int64_t bytes_of(const std::vector<Block>& blocks, bool chosen_only) {
+  std::int64_t bytes = 0;
+  for (const Block& block : blocks) {
     for (const Branch& branch : block.branches) {
-      count(facts_of(branch.operation).weights);
-      count(weights_of(branch.mix));
+      bytes += bytes_of(facts_of(branch.operation).weights, chosen_only) +
+               bytes_of(weights_of(branch.mix), chosen_only);
     }
   }
-  count(weights_of(model.final_mix));
   return bytes;
+}
+
+std::int64_t block_and_head_bytes(const ModelDescription& model, bool chosen_only) {
+  return bytes_of(model.blocks, chosen_only) + bytes_of(weights_of(model.final_mix), chosen_only) +
+         model.head.weight->bytes();
+}
+
+std::int64_t draft_head_bytes(const ModelDescription& model, bool chosen_only) {
+  const std::optional<DraftHead>& head = model.draft_head;
+  return head ? head->join.weight->bytes() + bytes_of(head->blocks, chosen_only) : 0;
 }
 
 }  // namespace
@@ -221,7 +236,16 @@ std::int64_t one_expert_bytes(const GatedMlp& mlp) {
 
 std::int64_t weight_bytes(const ModelDescription& model) {
   const bool tied = model.embedding == model.head.weight;
-  return block_and_head_bytes(model, false) + (tied ? 0 : model.embedding->bytes());
+  return block_and_head_bytes(model, false) + (tied ? 0 : model.embedding->bytes()) +
+         draft_head_bytes(model);
+}
+
+std::int64_t draft_head_bytes(const ModelDescription& model) {
+  return draft_head_bytes(model, false);
+}
+
+std::int64_t weight_bytes_per_draft(const ModelDescription& model) {
+  return draft_head_bytes(model, true) + model.head.weight->bytes();
 }
 
 std::int64_t weight_bytes_per_token(const ModelDescription& model) {

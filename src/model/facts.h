@@ -53,6 +53,10 @@ std::int64_t one_expert_bytes(const GatedMlp& mlp);
 // does not count.
 std::int64_t weight_bytes(const ModelDescription& model);
 
+// Those of them that are the draft head's, and those that it reads to make one draft.
+std::int64_t draft_head_bytes(const ModelDescription& model);
+std::int64_t weight_bytes_per_draft(const ModelDescription& model);
+
 // The bytes of the matrices that one token's step reads: the chosen experts and all dense ones.
 std::int64_t weight_bytes_per_token(const ModelDescription& model);
 

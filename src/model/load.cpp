@@ -62,11 +62,12 @@ const Family& find_family(const Config& config) {
   config.reject("model_type", "the supported families are " + known);
 }
 
-ModelDescription describe(const Config& config, WeightSource& weights, int context) {
+ModelDescription describe(const Config& config, WeightSource& weights, int context,
+                          DraftHeadSearch search) {
   const Family& family = find_family(config);
   constexpr std::string_view kTied = "tie_word_embeddings";
   const auto tied = config.has(kTied) ? std::optional(config.get<bool>(kTied)) : std::nullopt;
-  ModelDescription model = family.describe({config.text(), weights, tied, context});
+  ModelDescription model = family.describe({config.text(), weights, tied, context, search});
   model.family = family.model_type;
   return model;
 }
@@ -75,6 +76,7 @@ struct Request {
   const Checkpoint& checkpoint;
   std::optional<Quantization> quantize;
   int context = 0;
+  WithDraftHead with = WithDraftHead::no;
   Conversion* conversion = nullptr;
 };
 
@@ -86,7 +88,10 @@ ModelDescription describe_whole(const Config& config, const Files& files, Weight
   if (request.quantize) {
     quantized.emplace(weights, *request.quantize, request.conversion);
   }
-  ModelDescription model = describe(config, quantized ? *quantized : weights, request.context);
+  const auto search =
+      request.with == WithDraftHead::no ? DraftHeadSearch::none : DraftHeadSearch::in_files;
+  ModelDescription model =
+      describe(config, quantized ? *quantized : weights, request.context, search);
   files.check_all_used();
   model.name = request.checkpoint.name();
   return model;
@@ -127,8 +132,8 @@ void require_supported(const Checkpoint& checkpoint) {
 }
 
 ModelDescription load_checkpoint(const Checkpoint& checkpoint, std::optional<Quantization> quantize,
-                                 int context) {
-  return describe_checkpoint({checkpoint, quantize, context});
+                                 int context, WithDraftHead with) {
+  return describe_checkpoint({checkpoint, quantize, context, with});
 }
 
 Conversion plan_conversion(const Checkpoint& checkpoint, Quantization quantization) {
@@ -140,17 +145,20 @@ Conversion plan_conversion(const Checkpoint& checkpoint, Quantization quantizati
         checkpoint.path().string());
   }
   Conversion conversion(checkpoint.path(), quantization.feed_forward);
-  describe_checkpoint({checkpoint, quantization, 0, &conversion});
+  describe_checkpoint({checkpoint, quantization, 0, WithDraftHead::if_any, &conversion});
   return conversion;
 }
 
 ModelDescription load_synthetic(const std::filesystem::path& config_file, int layers,
-                                std::optional<Quantization> quantize, int context) {
+                                std::optional<Quantization> quantize, int context,
+                                WithDraftHead with) {
   const Config config(config_file);
   const Quantization dense = quantize.value_or(Format::affine(4));
   const bool mxfp4_experts = !quantize && QuantizationBlock(config).declares_mxfp4();
   SyntheticWeights weights(dense, mxfp4_experts ? Format::mxfp4() : dense);
-  ModelDescription model = describe(config, weights, context);
+  const auto search =
+      with == WithDraftHead::no ? DraftHeadSearch::none : DraftHeadSearch::in_config;
+  ModelDescription model = describe(config, weights, context, search);
   if (layers < 0 || layers > model.layers()) {
     config.text().reject("num_hidden_layers", fmt::format("{} layers were asked for", layers));
   }

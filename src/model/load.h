@@ -12,6 +12,8 @@ namespace moerun {
 
 class Conversion;
 
+enum class WithDraftHead : bool { no, if_any };
+
 // Throws an Error if the checkpoint has a family or a quantization that moerun lacks.
 void require_supported(const Checkpoint& checkpoint);
 
@@ -20,7 +22,7 @@ void require_supported(const Checkpoint& checkpoint);
 // sequence that will run, or 0 for the model's own. LongRoPE (Phi) chooses its factors by it.
 ModelDescription load_checkpoint(const Checkpoint& checkpoint,
                                  std::optional<Quantization> quantize = std::nullopt,
-                                 int context = 0);
+                                 int context = 0, WithDraftHead with = WithDraftHead::no);
 
 // What to write for a quantized copy of the checkpoint, which is checked as by load_checkpoint.
 Conversion plan_conversion(const Checkpoint& checkpoint, Quantization quantization);
@@ -29,6 +31,6 @@ Conversion plan_conversion(const Checkpoint& checkpoint, Quantization quantizati
 // has them, unless `quantize` says otherwise. `layers` keeps the first layers alone; 0 keeps all.
 ModelDescription load_synthetic(const std::filesystem::path& config_file, int layers = 0,
                                 std::optional<Quantization> quantize = std::nullopt,
-                                int context = 0);
+                                int context = 0, WithDraftHead with = WithDraftHead::no);
 
 }  // namespace moerun

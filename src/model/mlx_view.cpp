@@ -11,6 +11,7 @@ namespace {
 
 constexpr std::string_view kMlxText = "language_model.";
 constexpr std::string_view kHead = "lm_head";
+constexpr std::string_view kDraftHead = "mtp.";
 
 // transformers' own names for some modules, which it saves unless it restores the maker's.
 constexpr std::array<MlxView::Respelling, 5> kRespellings{{
@@ -61,6 +62,8 @@ MlxView::MlxView(FileWeights& files, const MakersLayout& layout)
       trunk_ = trunk_.value_or(wrapping);
     } else if (bare.starts_with(kHead)) {
       head_ = head_.value_or(wrapping);
+    } else if (bare.starts_with(kDraftHead)) {
+      draft_head_ = wrapping;
     }
     if (name.ends_with(".conv1d.weight") && tensor.shape.size() == 3) {
       (tensor.shape[2] == 1 ? has_mlx_convolution : has_original_convolution) = true;
@@ -126,6 +129,8 @@ std::string MlxView::stored_name(std::string name) const {
   const std::size_t wrapping = wrapping_of(name);
   if (std::string_view(name).substr(wrapping).starts_with(kHead)) {
     name.replace(0, wrapping, head_.value_or(""));
+  } else if (name.starts_with(kDraftHead)) {
+    name.insert(0, draft_head_);
   } else if (wrapping > 0 && trunk_) {
     name.replace(0, wrapping, *trunk_);
   }

@@ -41,9 +41,10 @@ class MlxView final : public WeightSource {
   FileWeights& files_;
   MakersLayout layout_;  // Less what these files do not have.
   bool transposes_experts_;
-  // What comes before "layers." and "lm_head" in these files, and before any name.
+  // What comes before "layers.", "lm_head" and "mtp." in these files, and before any name.
   std::optional<std::string> trunk_;
   std::optional<std::string> head_;
+  std::string draft_head_;
   std::set<std::string> wrappings_;
   std::vector<Respelling> respellings_;
 };

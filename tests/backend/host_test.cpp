@@ -134,7 +134,20 @@ class CountingBackend : public HostBackend {
     }
     record_routing(MoePath::grouped, std::vector{5, 0, 5, 2});
   }
+
+  // Guesses as the model does.
+  void forward_draft_head(std::span<const HostRow> rows, std::span<float> logits) override {
+    for (std::size_t index = 0; index < rows.size(); ++index) {
+      logits[index * 3 + (rows[index].token + 1) % 3] = 1;
+    }
+  }
 };
+
+TEST(HostBackend, FeedsEachDraftToTheHeadForTheNext) {
+  CountingBackend backend;
+  const std::vector<Proposal> proposals{{0, 5, 0, 1, {}}, {2, 9, 1, 4, {}}};
+  EXPECT_EQ(backend.propose(proposals, nullptr), (std::vector<Tokens>{{1}, {2, 0, 1, 2}}));
+}
 
 StepSequence part(int slot, const Tokens& tokens, StepOutput output) {
   return {slot, 0, tokens, {}, output};

@@ -151,9 +151,6 @@ Schedule brief() {
 }
 
 TEST_P(Conformance, RecurrentMixersForgetWrongDrafts) {
-  if (!on_gpu()) {
-    GTEST_SKIP() << "the CPU takes no drafts yet";
-  }
   for (const Kind kind : kKinds) {
     check(*this, {.kind = kind}, with_drafts());
   }

@@ -49,6 +49,7 @@ AttentionBlock::AttentionBlock(Norm norm, const Attention& source, const Loading
       head_size_(source.head_size),
       window_(source.window),
       segment_(source.segment),
+      first_seen_(source.first_seen),
       first_pair_(source.rope ? loading.ropes.first_pair_of(source.rope) : -1),
       gated_(source.gate.has_value()),
       keys_are_values_(!source.value.weight),
@@ -96,12 +97,12 @@ void AttentionBlock::copy_page(int from, int to) {
   }
 }
 
-void AttentionBlock::run(const Pass& pass) {
+// The projections stay at the start of the scratch.
+void AttentionBlock::fill_cache(const Pass& pass) {
   const Machine& machine = pass.machine;
   const Residual& residual = pass.residual;
   Scratch& scratch = pass.scratch;
   const std::span<const TokenPlace> places = pass.places;
-  const std::vector<Batch> batches = dense_batches(machine, residual.rows);
   const std::int64_t stride = projected_width_;
   float* const queries = scratch.floats;
   residual.project_normalized(machine, norm_, scratch.normalized, inputs_, {queries, stride});
@@ -121,7 +122,16 @@ void AttentionBlock::run(const Pass& pass) {
       prepare(places[token], static_cast<int>(index / residual.rows), queries + token * stride);
     }
   });
+}
 
+void AttentionBlock::run(const Pass& pass) {
+  fill_cache(pass);
+  const Machine& machine = pass.machine;
+  const Residual& residual = pass.residual;
+  Scratch& scratch = pass.scratch;
+  const std::span<const TokenPlace> places = pass.places;
+  const std::int64_t stride = projected_width_;
+  float* const queries = scratch.floats;
   float* const spare = queries + residual.rows * stride;
   const int indexer_column = (heads_ + (keys_are_values_ ? 1 : 2) * kv_heads_) * head_size_;
   const Residual indexed{queries + indexer_column, residual.rows, projected_width_};
@@ -137,7 +147,8 @@ void AttentionBlock::run(const Pass& pass) {
   });
 
   finish(machine, work, parts, queries, scratch.inner);
-  project(machine, {{output_, residual.destination()}}, scratch.inner, batches);
+  project(machine, {{output_, residual.destination()}}, scratch.inner,
+          dense_batches(machine, residual.rows));
 }
 
 void AttentionBlock::finish(const Machine& machine, const Plan& work, const Parts& parts,
@@ -170,7 +181,7 @@ int AttentionBlock::first_visible(int position) const {
   if (segment_ > 0) {
     return position - position % segment_;
   }
-  return window_ > 0 ? std::max(0, position + 1 - window_) : 0;
+  return window_ > 0 ? std::max(0, position + 1 - window_) : std::min(first_seen_, position);
 }
 
 AttentionBlock::Plan AttentionBlock::plan(std::span<const TokenPlace> places,

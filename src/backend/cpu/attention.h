@@ -14,6 +14,7 @@ class AttentionBlock final : public PackedOperation {
   static OperationNeed need(const Attention& source, const Capacity& capacity);
 
   void run(const Pass& pass) override;
+  void fill_cache(const Pass& pass) override;
   void copy_slot(int from, int to) override;
   void copy_page(int from, int to) override;
 
@@ -69,6 +70,7 @@ class AttentionBlock final : public PackedOperation {
   int head_size_;
   int window_;
   int segment_;
+  int first_seen_;
   int first_pair_;  // Of its RoPE table, or negative for none.
   bool gated_;
   bool keys_are_values_;

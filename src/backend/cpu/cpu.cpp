@@ -4,9 +4,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
-#include "backend/cpu/operation.h"
+#include "backend/cpu/draft_head.h"
 #include "backend/cpu/streams.h"
 #include "backend/host_backend.h"
 #include "model/facts.h"
@@ -47,6 +48,9 @@ ScratchSizes scratch_sizes(const ModelDescription& model, const Capacity& capaci
     }
   }
   cover_mix(model.final_mix);
+  if (model.draft_head) {
+    most.cover(PackedDraftHead::need(*model.draft_head, capacity).scratch);
+  }
   return most;
 }
 
@@ -90,6 +94,9 @@ class CpuBackend final : public HostBackend {
             {operations_.back().get(), branch.after, pack_mix(branch.norm, branch.mix)});
       }
     }
+    if (model.draft_head) {
+      draft_head_.emplace(*model.draft_head, loading);
+    }
   }
 
   void copy_slot(int from, int to) override {
@@ -102,6 +109,9 @@ class CpuBackend final : public HostBackend {
   void copy_page(int from, int to) override {
     for (const auto& operation : operations_) {
       operation->copy_page(from, to);
+    }
+    if (draft_head_) {
+      draft_head_->copy_page(from, to);
     }
   }
 
@@ -127,7 +137,6 @@ class CpuBackend final : public HostBackend {
   void forward(std::span<const HostRow> rows, std::span<const int> outputs,
                std::span<float> logits) override {
     const Machine machine{pool_, kernels_of(policy().tier), policy()};
-    residual_.rows = static_cast<int>(rows.size());
     const std::vector<TokenPlace> places = embed(machine, rows);
     const Pass pass{
         machine, places, residual_, scratch_,
@@ -147,7 +156,28 @@ class CpuBackend final : public HostBackend {
         run_branches(block, pass);
       }
     }
-    write_logits(machine, outputs, logits);
+    if (draft_head_) {
+      draft_head_->keep_hidden(pass, final_norm_);
+    }
+    write_logits(machine, final_norm_, outputs, logits);
+    if (draft_head_) {
+      embed(machine, rows);
+      draft_head_->fill_cache(pass);
+    }
+  }
+
+  void forward_draft_head(std::span<const HostRow> rows, std::span<float> logits) override {
+    const Machine machine{pool_, kernels_of(policy().tier), policy()};
+    const std::vector<TokenPlace> places = embed(machine, rows);
+    const Pass pass{machine, places, residual_, scratch_, [](MoePath, std::span<const int>) {}};
+    PackedDraftHead& head = draft_head_.value();
+    residual_.sums = residual_.values;
+    residual_.scale = 1;
+    head.run(pass);
+    head.keep_hidden(pass, head.norm());
+    std::vector<int> outputs(rows.size());
+    std::iota(outputs.begin(), outputs.end(), 0);
+    write_logits(machine, head.norm(), outputs, logits);
   }
 
   // What an operation sees in place of several streams.
@@ -186,6 +216,7 @@ class CpuBackend final : public HostBackend {
 
   // Starts the residual stream, and works out what every block needs to know of the positions.
   std::vector<TokenPlace> embed(const Machine& machine, std::span<const HostRow> rows) {
+    residual_.rows = static_cast<int>(rows.size());
     turns_.resize(rows.size() * 2 * ropes_.pairs());
     std::vector<TokenPlace> places(rows.size());
     machine.for_ranges(std::ssize(rows), [&](std::int64_t first, std::int64_t last) {
@@ -201,7 +232,7 @@ class CpuBackend final : public HostBackend {
           std::ranges::copy(values, residual_.row(index) + copy);
         }
         float* turns = turns_.data() + index * 2 * ropes_.pairs();
-        places[index] = {{row.slot, row.pages}, row.position, turns, row.token};
+        places[index] = {{row.slot, row.pages}, row.position, turns, row.token, row.is_draft};
         for (const RopePtr& rope : ropes_.tables()) {
           write_turns(*rope, row.position, turns);
           turns += 2 * rope->frequencies.size();
@@ -211,7 +242,8 @@ class CpuBackend final : public HostBackend {
     return places;
   }
 
-  void write_logits(const Machine& machine, std::span<const int> outputs, std::span<float> logits) {
+  void write_logits(const Machine& machine, const Norm& norm, std::span<const int> outputs,
+                    std::span<float> logits) {
     residual_.rows = static_cast<int>(outputs.size());
     for (int index = 0; index < residual_.rows; ++index) {
       if (outputs[index] != index) {
@@ -223,7 +255,7 @@ class CpuBackend final : public HostBackend {
       final_mix_->read(machine, residual_, scratch_, last);
     }
     scratch_.normalized.prepare_for({&head_});
-    last.normalize_into(machine, final_norm_, scratch_.normalized);
+    last.normalize_into(machine, norm, scratch_.normalized);
     project(machine, {{head_, {logits.data(), head_.weight->rows(), logit_scale_}}},
             scratch_.normalized, dense_batches(machine, residual_.rows));
     if (logit_cap_ > 0) {
@@ -247,6 +279,7 @@ class CpuBackend final : public HostBackend {
   std::shared_ptr<const PackedMatrix> embedding_;
   std::vector<std::unique_ptr<PackedOperation>> operations_;
   std::vector<PackedBlock> blocks_;
+  std::optional<PackedDraftHead> draft_head_;
   Residual residual_;
   Scratch scratch_;
   std::vector<float> turns_;  // What TokenPlace::turns points into.
@@ -277,6 +310,9 @@ MemoryNeed memory_need(const ModelDescription& model, const Capacity& capacity) 
   need.weights = weight_bytes(model);
   for (const Operation* operation : model.operations()) {
     need.cache += need_of_any(*operation, capacity).cache_bytes;
+  }
+  if (model.draft_head) {
+    need.cache += PackedDraftHead::need(*model.draft_head, capacity).cache_bytes;
   }
   const std::int64_t residual = residual_size(model, capacity);
   need.scratch = residual_copies(model) * residual * bytes_of(FloatType::f32) +

@@ -11,6 +11,7 @@ std::vector<Sequence> sequences_of(std::span<const TokenPlace> places) {
       sequences.push_back({places[row].view.slot, places[row].position, row, 0});
     }
     ++sequences.back().tokens;
+    sequences.back().drafts += places[row].is_draft ? 1 : 0;
   }
   return sequences;
 }

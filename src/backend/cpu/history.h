@@ -15,6 +15,7 @@ struct Sequence {
   int position = 0;  // Of the first.
   int first_row = 0;
   int tokens = 0;
+  int drafts = 0;  // The last so many.
 };
 
 std::vector<Sequence> sequences_of(std::span<const TokenPlace> places);

@@ -18,6 +18,7 @@ struct TokenPlace {
   int position = 0;
   const float* turns = nullptr;  // For each RoPE table, its cosines and then its sines.
   int token = 0;
+  bool is_draft = false;
 };
 
 // The cosines and then the sines of one table.
@@ -74,6 +75,9 @@ class PackedOperation {
   PackedOperation& operator=(const PackedOperation&) = delete;
 
   virtual void run(const Pass& pass) = 0;
+
+  // Leaves the cache as `run` would, for a pass whose result nothing reads.
+  virtual void fill_cache(const Pass& pass) { run(pass); }
 
   // The slots differ.
   virtual void copy_slot(int /*from*/, int /*to*/) {}

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <utility>
 
@@ -53,6 +54,62 @@ struct RecurrentBlock::Leg {
   }
 };
 
+// A head's stored matrix is the one before the drafts of its last step. This has their updates, so
+// that the next step can apply those that were kept.
+class RecurrentBlock::DraftLog {
+ public:
+  DraftLog(const Shape& shape, float* state)
+      : shape_(shape),
+        state_(state),
+        entries_(state + shape.state_size()),
+        header_(entries_ + kMaxRewind * shape.entry_size()) {}
+
+  // Brings the matrix to where the sequence starts, and expects its drafts.
+  void begin_step(const Kernels& kernels, const Sequence& sequence) const {
+    Header last;
+    std::memcpy(static_cast<void*>(&last), header_, sizeof last);
+    const int kept = std::clamp(sequence.position - last.position, 0, last.drafts);
+    std::array<float, kStateColumns> unread{};
+    for (int column = 0; column < shape_.value_size; column += kStateColumns) {
+      for (int draft = 0; draft < kept; ++draft) {
+        const float* const entry = entries_ + draft * shape_.entry_size();
+        const float* const key = entry + 2;
+        kernels.advance_state({.state = state_ + column * shape_.key_size,
+                               .key_size = shape_.key_size,
+                               .key = key,
+                               .query = key,
+                               .values = key + shape_.key_size + column,
+                               .kept = entry[0],
+                               .strength = entry[1],
+                               .corrects = shape_.delta_rule,
+                               .results = unread.data()});
+      }
+    }
+    const Header next{sequence.position + sequence.tokens - sequence.drafts, sequence.drafts};
+    std::memcpy(header_, &next, sizeof next);
+  }
+
+  // `update` is that of the head's first strip.
+  void write(int draft, const StateUpdate& update) const {
+    float* const entry = entries_ + draft * shape_.entry_size();
+    entry[0] = update.kept;
+    entry[1] = update.strength;
+    std::copy_n(update.values, padded(shape_.value_size),
+                std::copy_n(update.key, shape_.key_size, entry + 2));
+  }
+
+ private:
+  struct Header {
+    int position = 0;  // Of the first draft.
+    int drafts = 0;
+  };
+
+  const Shape& shape_;
+  float* state_;
+  float* entries_;
+  float* header_;
+};
+
 template <class Source>
 RecurrentBlock::RecurrentBlock(Norm norm, const Shape& shape, const Source& source,
                                const Capacity& capacity, Arena& arena, ThreadPool& pool)
@@ -62,7 +119,7 @@ RecurrentBlock::RecurrentBlock(Norm norm, const Shape& shape, const Source& sour
       decay_(source.decay),
       result_norm_(source.norm),
       convolution_(source.convolution, capacity, arena),
-      states_(shape.heads * shape.state_size(), capacity, arena) {}
+      states_(shape.heads * shape.head_floats(), capacity, arena) {}
 
 RecurrentBlock::RecurrentBlock(Norm norm, const Mamba2& source, const Capacity& capacity,
                                Arena& arena, ThreadPool& pool)
@@ -100,7 +157,7 @@ OperationNeed RecurrentBlock::need(const DeltaRule& source, const Capacity& capa
 OperationNeed RecurrentBlock::need(const Shape& shape, const Convolution& convolution,
                                    const Capacity& capacity) {
   const std::int64_t tokens = capacity.step_tokens;
-  const std::int64_t states = shape.state_size() * shape.heads * capacity.slots;
+  const std::int64_t states = shape.head_floats() * shape.heads * capacity.slots;
   return {{tokens * shape.width(), tokens * shape.stride()},
           states * bytes_of(FloatType::f32) + SlotConvolution::bytes(convolution, capacity)};
 }
@@ -152,9 +209,12 @@ void RecurrentBlock::run(const Pass& pass) {
 
 void RecurrentBlock::scan(const Kernels& kernels, const Sequence& sequence, int first_head,
                           int heads, float* projected) {
-  for (int place = first_head; sequence.position == 0 && place < first_head + heads; ++place) {
-    std::fill_n(states_.at(sequence.slot) + shape_.head_at(place) * shape_.state_size(),
-                shape_.state_size(), 0.0F);
+  for (int place = first_head; place < first_head + heads; ++place) {
+    float* const state = state_of(sequence, shape_.head_at(place));
+    if (sequence.position == 0) {
+      std::fill_n(state, shape_.head_floats(), 0.0F);
+    }
+    DraftLog(shape_, state).begin_step(kernels, sequence);
   }
   const std::size_t rows = std::min(kLegTokens, sequence.tokens);
   Leg leg{sequence, projected};
@@ -209,20 +269,32 @@ void RecurrentBlock::advance_head(const Kernels& kernels, int head, Leg& leg) {
     kept[token] = share_kept(decay_.rate[head] * step);
     strengths[token] = shape_.delta_rule ? logistic(a[shape_.heads]) : step;
   }
-  float* const state = states_.at(leg.sequence.slot) + head * shape_.state_size();
+  float* const state = state_of(leg.sequence, head);
+  const int first_draft = leg.sequence.tokens - leg.sequence.drafts;
+  std::vector<float> copy;  // Of a strip, for drafts to change. They all lie in the first leg.
   for (int column = 0; column < shape_.value_size; column += kStateColumns) {
+    float* strip = state + column * shape_.key_size;
     for (int token = 0; token < leg.tokens; ++token) {
+      const int draft = leg.first_token + token - first_draft;
+      if (draft == 0) {
+        copy.assign(strip, strip + kStateColumns * shape_.key_size);
+        strip = copy.data();
+      }
       const int key = token * padded(shape_.key_size);
       const int value = token * padded(shape_.value_size) + column;
-      kernels.advance_state({.state = state + column * shape_.key_size,
-                             .key_size = shape_.key_size,
-                             .key = &leg.keys[key],
-                             .query = &leg.queries[key],
-                             .values = &leg.values[value],
-                             .kept = kept[token],
-                             .strength = strengths[token],
-                             .corrects = shape_.delta_rule,
-                             .results = &leg.results[value]});
+      const StateUpdate update{.state = strip,
+                               .key_size = shape_.key_size,
+                               .key = &leg.keys[key],
+                               .query = &leg.queries[key],
+                               .values = &leg.values[value],
+                               .kept = kept[token],
+                               .strength = strengths[token],
+                               .corrects = shape_.delta_rule,
+                               .results = &leg.results[value]};
+      if (draft >= 0 && column == 0) {
+        DraftLog(shape_, state).write(draft, update);
+      }
+      kernels.advance_state(update);
     }
   }
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/cpu/convolution.h"
+#include "model/facts.h"
 
 namespace moerun::cpu {
 
@@ -52,9 +53,18 @@ class RecurrentBlock final : public PackedOperation {
     [[nodiscard]] std::int64_t state_size() const {
       return std::int64_t{key_size} * round_up(value_size, kStateColumns);
     }
+
+    // Of a DraftLog's entry, and of all that a slot has for a head: its matrix, and then its log.
+    [[nodiscard]] int entry_size() const {
+      return round_up(key_size + round_up(value_size, kStateColumns) + 2, kStateColumns);
+    }
+    [[nodiscard]] std::int64_t head_floats() const {
+      return state_size() + kMaxRewind * entry_size() + kStateColumns;
+    }
   };
 
   struct Leg;
+  class DraftLog;
 
   template <class Source>
   RecurrentBlock(Norm norm, const Shape& shape, const Source& source, const Capacity& capacity,
@@ -66,6 +76,10 @@ class RecurrentBlock final : public PackedOperation {
 
   [[nodiscard]] StepRows convolution_rows(const float* projected) const {
     return {projected + shape_.width(), shape_.stride()};
+  }
+
+  [[nodiscard]] float* state_of(const Sequence& sequence, int head) const {
+    return states_.at(sequence.slot) + head * shape_.head_floats();
   }
 
   // Takes a sequence's tokens through some heads that share their keys, counted as by head_at.

@@ -2,7 +2,7 @@
 file(GLOB blocks CONFIGURE_DEPENDS blocks/*.cpp)
 moerun_library(moerun_gpu
   SOURCES
-    ${blocks} attention_plan.cpp expert_caches.cpp head.cpp pass.cpp plan.cpp product_plan.cpp stage_model.cpp step_lists.cpp
+    ${blocks} attention_plan.cpp draft_head.cpp expert_caches.cpp head.cpp pass.cpp plan.cpp product_plan.cpp stage_model.cpp step_lists.cpp
     unsupported.cpp weight_placer.cpp kernels/formats/packed_matrix.cpp
   LINKS moerun_backend_core)
 if(NOT MOERUN_HAS_CUDA AND NOT MOERUN_HIP AND NOT MOERUN_EMULATED_GPU)
@@ -11,7 +11,7 @@ if(NOT MOERUN_HAS_CUDA AND NOT MOERUN_HIP AND NOT MOERUN_EMULATED_GPU)
   return()
 endif()
 target_sources(moerun_gpu PRIVATE
-  find_card.cpp gpu_backend.cpp host_memory.cpp part_copier.cpp runtime.cpp stage.cpp step_mail.cpp
+  draft_queue.cpp find_card.cpp gpu_backend.cpp host_memory.cpp part_copier.cpp runtime.cpp stage.cpp step_mail.cpp
   uploader.cpp)
 
 # A kernel's file name says which tiers it is for: the portable one, the two with tensor cores, or all.

@@ -16,7 +16,7 @@ bool feeds_last_sampled(Step step) {
       step, [](const StepSequence& sequence) { return sequence.tokens.front() == kLastSampled; });
 }
 
-class GpuBackend final : public Backend {
+class GpuBackend final : public Backend, public Proposer {
  public:
   GpuBackend(const Device& device, const ModelDescription& model, const Capacity& capacity,
              const KernelPolicy& policy)
@@ -74,6 +74,11 @@ class GpuBackend final : public Backend {
     const int number = static_cast<int>(collected_++ % kMaxQueuedSteps);
     stages_.back().await(number);
     return mail_[number]->read();
+  }
+
+  std::vector<std::vector<TokenId>> propose(std::span<const Proposal> proposals,
+                                            std::vector<float>* logits) override {
+    return stages_.back().propose(proposals, rules_, logits);
   }
 
   void copy_slot(int from, int to) override {

@@ -120,6 +120,13 @@ void Pass::end_branch(const Product& product) {
          stream_shape());
 }
 
+Pass Pass::begin_side_pass(const StageTables& tables, const DeviceNorm& norm) const {
+  PassSetting setting = setting_;
+  setting.workspace.rewind(shared_scratch_bytes_);
+  setting.is_factor_pending = false;
+  return {setting, tables, norm};
+}
+
 // With few tokens, every load of a row is in flight at once. With many, smaller blocks pack better.
 LaunchShape Pass::stream_shape() const {
   constexpr int kFewTokens = 128;

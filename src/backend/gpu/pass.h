@@ -118,6 +118,10 @@ class Pass {
   // Adds the branch's last product, and applies the next norm.
   void end_branch(const Product& product);
 
+  // Between two branches: a pass of the same step for other blocks, in this one's free scratch.
+  [[nodiscard]] Pass begin_side_pass(const StageTables& tables, const DeviceNorm& norm) const;
+  void end_side_pass(const Pass& side) { setting_.workspace = side.setting_.workspace; }
+
   // The shape of the kernels that give each token a block.
   [[nodiscard]] LaunchShape stream_shape() const;
 

@@ -25,6 +25,9 @@ Stage::Stage(const Device& device, const ModelDescription& model, const Capacity
       caught_up_(make_event()) {
   load(device, model, capacity, index, quota);
   lister_.emplace(model_->tables().attention_kinds, card_.multiprocessors, capacity);
+  if (model_->draft_head()) {
+    drafts_.emplace(*model_, card_, capacity);
+  }
   slots_.emplace(model_->slot_parts(), capacity.slots, queue_, quota);
   pages_.emplace(model_->page_parts(), capacity.pages, queue_, quota);
   for (int slot = 0; model_->head() && slot < capacity.slots; ++slot) {
@@ -138,6 +141,18 @@ void Stage::sample_masked(int ticket) {
   queue_.select();
   model_->head()->sample(outcome_->pass, outcome_->sampling);
   check(cudaEventRecord(tickets_[ticket].ended.get(), queue_.stream()), "queueing a step");
+}
+
+std::vector<std::vector<TokenId>> Stage::propose(std::span<const Proposal> proposals,
+                                                 std::span<const SamplingRule> rules,
+                                                 std::vector<float>* logits) {
+  queue_.select();
+  for (const Proposal& proposal : proposals) {
+    upload_pages({proposal.slot, proposal.position, {}, proposal.pages}, tickets_.front());
+  }
+  const PassSetting setting{
+      {&queue_, &side_queue_}, {card_, policy_.tier}, policy_, {}, workspace_};
+  return drafts_.value().propose(setting, proposals, rules, logits);
 }
 
 void Stage::follow(Stage& other) {

@@ -5,6 +5,7 @@
 #include <tuple>
 #include <vector>
 
+#include "backend/gpu/draft_queue.h"
 #include "backend/gpu/part_copier.h"
 #include "backend/gpu/stage_model.h"
 
@@ -32,6 +33,11 @@ class Stage {
 
   // For the last stage, once the masks of its last step are written.
   void sample_masked(int ticket);
+
+  // For the last stage, as Proposer's. `rules` is [slots].
+  std::vector<std::vector<TokenId>> propose(std::span<const Proposal> proposals,
+                                            std::span<const SamplingRule> rules,
+                                            std::vector<float>* logits);
 
   // What it queues next waits for all that the other has queued.
   void follow(Stage& other);
@@ -84,6 +90,7 @@ class Stage {
   std::uint8_t* stream_ = nullptr;  // Where the workspace starts.
   std::optional<StageModel> model_;
   std::optional<StepLister> lister_;
+  std::optional<DraftQueue> drafts_;
   std::optional<PartCopier> slots_;
   std::optional<PartCopier> pages_;
   int pool_pages_;

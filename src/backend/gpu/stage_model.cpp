@@ -15,6 +15,8 @@ const Norm& norm_before(const ModelDescription& model, int block) {
                                           : model.final_norm;
 }
 
+}  // namespace
+
 StartStage place_start(Placer& placer, Arena& cache) {
   std::vector<float> frequencies;
   std::vector<float> amplitudes;
@@ -31,8 +33,6 @@ StartStage place_start(Placer& placer, Arena& cache) {
   return start;
 }
 
-}  // namespace
-
 StageModel::StageModel(const ModelDescription& model, const Capacity& capacity, int stage,
                        Arena& weights, Arena& cache, WeightSink* sink,
                        const std::array<void*, 3>& events)
@@ -48,9 +48,12 @@ StageModel::StageModel(const ModelDescription& model, const Capacity& capacity, 
   if (stage + 1 == capacity.stage_count()) {
     head_.emplace(model, capacity, placer, cache);
   }
-  if (stage == 0) {
+  const auto place_embedding = [&] {
     const bool is_placed = head_ && model.embedding == model.head.weight;
-    embedding_ = is_placed ? head_->weights() : placer.matrix({model.embedding, {}});
+    return is_placed ? head_->weights() : placer.matrix({model.embedding, {}});
+  };
+  if (stage == 0) {
+    embedding_ = place_embedding();
   }
   tables_.hidden_size = model.hidden_size;
   tables_.page_stride = ceil_div(capacity.context, kPageTokens);
@@ -61,6 +64,12 @@ StageModel::StageModel(const ModelDescription& model, const Capacity& capacity, 
   tables_.attention_kinds = std::move(placer.attention_kinds);
   slot_parts_ = std::move(placer.slot_parts);
   page_parts_ = std::move(placer.page_parts);
+  if (head_ && model.draft_head) {
+    Placer own(capacity, weights, cache, sink, {}, expert_caches_);
+    draft_head_.emplace(model, embedding_ ? *embedding_ : place_embedding(), tables_, own, cache);
+    slot_parts_.insert(slot_parts_.end(), own.slot_parts.begin(), own.slot_parts.end());
+    page_parts_.insert(page_parts_.end(), own.page_parts.begin(), own.page_parts.end());
+  }
 }
 
 void StageModel::place_blocks(const ModelDescription& model, BlockRange range, Placer& placer) {
@@ -100,6 +109,9 @@ Pass StageModel::run(const PassSetting& setting, const TokenId* last_sampled) co
     pass.end_branch(branch.operation->run(pass));
     branch.operation->finish(pass);
   }
+  if (draft_head_) {
+    draft_head_->fill_cache(pass, last_sampled);
+  }
   return pass;
 }
 
@@ -115,7 +127,15 @@ std::int64_t StageModel::scratch_bytes(const Card& card, int tokens,
                                        const Capacity& capacity) const {
   const KernelPolicy policy = make_policy(DeviceKind::cuda, card.best_tier, {});
   const StepLister lister(tables_.attention_kinds, card.multiprocessors, capacity);
-  return rehearse({{}, {card, policy.tier}, policy, lister.largest(tokens)}).scratch_bytes();
+  PassSetting setting{{}, {card, policy.tier}, policy, lister.largest(tokens)};
+  const std::int64_t bytes = rehearse(setting).scratch_bytes();
+  if (!draft_head_ || !head_) {
+    return bytes;
+  }
+  const Capacity few = capacity_for_drafts(capacity);
+  setting.step = StepLister(draft_head_->tables().attention_kinds, card.multiprocessors, few)
+                     .largest(std::min(tokens, few.step_tokens));
+  return std::max(bytes, draft_head_->draft(setting, *head_, {}, [](int, int, const float*) {}));
 }
 
 std::vector<IdleMemory> StageModel::idle_memory(const Card& card, const Capacity& capacity,

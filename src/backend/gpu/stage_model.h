@@ -5,13 +5,15 @@
 #include <vector>
 
 #include "backend/device.h"
-#include "backend/gpu/blocks/operation.h"
-#include "backend/gpu/head.h"
+#include "backend/gpu/draft_head.h"
 
 namespace moerun::gpu {
 
+// Once the placer has placed all the blocks that will share it.
+StartStage place_start(Placer& placer, Arena& cache);
+
 // One card's range of blocks, with their weights and caches. The first stage also has the
-// embedding, and the last the head.
+// embedding, and the last the head and any draft head.
 class StageModel {
  public:
   // Gives everything its place in the arenas, which are all zeros, and fills the weights in if
@@ -23,6 +25,7 @@ class StageModel {
 
   [[nodiscard]] const StageTables& tables() const { return tables_; }
   [[nodiscard]] const std::optional<Head>& head() const { return head_; }
+  [[nodiscard]] const std::optional<DeviceDraftHead>& draft_head() const { return draft_head_; }
   [[nodiscard]] const ExpertCaches& expert_caches() const { return expert_caches_; }
   [[nodiscard]] const std::vector<CacheParts>& slot_parts() const { return slot_parts_; }
   [[nodiscard]] const std::vector<CacheParts>& page_parts() const { return page_parts_; }
@@ -56,6 +59,7 @@ class StageModel {
   ExpertCaches expert_caches_;
   std::vector<DeviceBranch> branches_;
   std::optional<Head> head_;
+  std::optional<DeviceDraftHead> draft_head_;
   std::vector<CacheParts> slot_parts_;
   std::vector<CacheParts> page_parts_;
 };

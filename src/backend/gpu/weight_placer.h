@@ -86,6 +86,15 @@ class WeightPlacer {
     return arena_.take<T>(count);
   }
 
+  template <class T>
+  const T* copy_of(std::span<const T> values) {
+    T* const place = zeros<T>(std::ssize(values));
+    if (sink_ != nullptr) {
+      sink_->copy(place, values.data(), values.size_bytes());
+    }
+    return place;
+  }
+
   DeviceNorm norm(const Norm& norm);
   DeviceNorm norm(const std::optional<Norm>& given) { return given ? norm(*given) : DeviceNorm{}; }
 

@@ -19,7 +19,8 @@ int first_visible(const Attention& block, int position) {
   if (block.segment > 0) {
     return position - position % block.segment;
   }
-  return block.window > 0 ? std::max(0, position + 1 - block.window) : 0;
+  return block.window > 0 ? std::max(0, position + 1 - block.window)
+                          : std::min(block.first_seen, position);
 }
 
 float query_factor(const Attention& block, int position) {

@@ -1,5 +1,5 @@
-// The recurrent mixers, token by token. A state holds the convolution's last inputs, and then each
-// head's matrix.
+// The recurrent mixers, token by token. A state holds the convolution's last inputs, and then the
+// heads' matrices at each of the last positions.
 #include <algorithm>
 #include <cmath>
 
@@ -28,6 +28,17 @@ float step_of(const Decay& decay, int head, float a) {
 
 void to_unit_length(std::span<float> x) {
   scale(x, 1 / std::sqrt(dot(x, x) + 1e-6F));
+}
+
+// A head's matrix at a position, which starts as a copy of that before it.
+std::span<float> next_matrix(std::span<float> state, int position, int head, int heads,
+                             std::size_t size) {
+  const History history(state.last(heads * size * (1 + kMaxRewind)), heads * size, 1);
+  const std::span<float> matrix = part(history.at(position), head, size);
+  if (position > 0) {
+    std::ranges::copy(part(history.at(position - 1), head, size), matrix.begin());
+  }
+  return matrix;
 }
 
 }  // namespace
@@ -64,14 +75,15 @@ Vectors run(const Mamba2& block, const Pass& pass, const Vectors& x) {
     const int head = static_cast<int>(task);
     const int group = head / (block.heads / block.groups);
     for (std::size_t token = 0; token < x.size(); ++token) {
-      const auto matrices = states[token].last(static_cast<std::size_t>(inner) * block.state_size);
+      const auto matrix = next_matrix(states[token], pass.rows[token].position, head, block.heads,
+                                      static_cast<std::size_t>(block.head_size) * block.state_size);
       const auto b_and_c = std::span(xbc[token]).subspan(inner);
       const auto b = part(b_and_c, group, block.state_size);
       const auto c = part(b_and_c, block.groups + group, block.state_size);
       const float step = step_of(block.decay, head, inputs[token][inner + channels + head]);
       const float kept = std::exp(-block.decay.rate[head] * step);
       for (int i = head * block.head_size; i < (head + 1) * block.head_size; ++i) {
-        const auto row = part(matrices, i, block.state_size);
+        const auto row = part(matrix, i % block.head_size, block.state_size);
         scale(row, kept);
         add_scaled(row, step * xbc[token][i], b);
         y[token][i] = dot(row, c) + block.skip[head] * xbc[token][i];
@@ -107,7 +119,8 @@ Vectors run(const DeltaRule& block, const Pass& pass, const Vectors& x) {
     const int key_head =
         block.cycles_keys ? head % block.key_heads : head / (block.heads / block.key_heads);
     for (std::size_t token = 0; token < x.size(); ++token) {
-      const auto matrices = states[token].last(static_cast<std::size_t>(inner) * block.key_size);
+      const auto matrix = next_matrix(states[token], pass.rows[token].position, head, block.heads,
+                                      static_cast<std::size_t>(block.value_size) * block.key_size);
       const auto q = part(qkv[token], key_head, block.key_size);
       const auto k = part(qkv[token], block.key_heads + key_head, block.key_size);
       const auto v = std::span(qkv[token]).last(inner);
@@ -115,7 +128,7 @@ Vectors run(const DeltaRule& block, const Pass& pass, const Vectors& x) {
       const float kept = std::exp(-block.decay.rate[head] * step);
       const float beta = sigmoid(b[token][head]);
       for (int i = head * block.value_size; i < (head + 1) * block.value_size; ++i) {
-        const auto row = part(matrices, i, block.key_size);
+        const auto row = part(matrix, i % block.value_size, block.key_size);
         scale(row, kept);
         add_scaled(row, beta * (v[i] - dot(row, k)), k);
         y[token][i] = query_scale * dot(row, q);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 
 #include "backend/reference/operation.h"
 
@@ -39,13 +40,27 @@ Vectors spread_over_streams(ThreadPool& pool, const StreamMix& mix, const Vector
   return spread;
 }
 
+// Of each operation. Then, with a draft head, of what its hidden_norm reads and of its blocks.
+std::vector<CacheNeed> cache_needs(const ModelDescription& model) {
+  std::vector<CacheNeed> needs;
+  std::ranges::transform(model.operations(), std::back_inserter(needs),
+                         [](const Operation* operation) { return cache_need(*operation); });
+  if (model.draft_head) {
+    needs.push_back({.position_values = model.hidden_size});
+    for (const Block& block : model.draft_head->blocks) {
+      needs.push_back(cache_need(block.branches.front().operation));
+    }
+  }
+  return needs;
+}
+
 class ReferenceBackend final : public HostBackend {
  public:
   ReferenceBackend(const Device& device, const ModelDescription& model, const Capacity& capacity,
                    const KernelPolicy& policy)
       : HostBackend(model.vocab_size, capacity, policy), model_(model), pool_(device.threads) {
-    for (const Operation* operation : model.operations()) {
-      caches_.emplace_back(cache_need(*operation), capacity);
+    for (const CacheNeed& need : cache_needs(model)) {
+      caches_.emplace_back(need, capacity);
     }
   }
 
@@ -64,17 +79,11 @@ class ReferenceBackend final : public HostBackend {
  private:
   void forward(std::span<const HostRow> rows, std::span<const int> outputs,
                std::span<float> logits) override {
-    Vectors x = embed(rows);
-    auto cache = caches_.begin();
-    for (const Block& block : model_.blocks) {
-      Vectors sum(x.size(), std::vector<float>(x.front().size()));
-      for (const Branch& branch : block.branches) {
-        add_rows(sum, 1, run_branch(branch, rows, *cache++, x));
-      }
-      add_rows(x, block.scale, block.after ? normalized(*block.after, sum) : sum);
-      for (std::vector<float>& token : x) {
-        scale(token, block.stream_scale);
-      }
+    const Vectors x =
+        normalized(model_.final_norm, run_blocks(model_.blocks, rows, 0, embed(rows)));
+    if (model_.draft_head) {
+      keep_hidden(rows, x);
+      run_draft_head(*model_.draft_head, rows);
     }
     if (outputs.empty()) {
       return;
@@ -83,12 +92,60 @@ class ReferenceBackend final : public HostBackend {
     for (const int row : outputs) {
       wanted.push_back(x[row]);
     }
-    wanted = normalized(model_.final_norm, wanted);
     if (model_.final_mix) {
       wanted = mix_streams(pool_, *model_.final_mix, model_.hidden_size, wanted);
     }
+    write_logits(wanted, logits);
+  }
+
+  void forward_draft_head(std::span<const HostRow> rows, std::span<float> logits) override {
+    const Vectors x = run_draft_head(model_.draft_head.value(), rows);
+    keep_hidden(rows, x);
+    write_logits(x, logits);
+  }
+
+  Vectors run_blocks(std::span<const Block> blocks, std::span<const HostRow> rows,
+                     std::size_t cache, Vectors x) {
+    for (const Block& block : blocks) {
+      Vectors sum(x.size(), std::vector<float>(x.front().size()));
+      for (const Branch& branch : block.branches) {
+        add_rows(sum, 1, run_branch(branch, rows, cache++, x));
+      }
+      add_rows(x, block.scale, block.after ? normalized(*block.after, sum) : sum);
+      for (std::vector<float>& token : x) {
+        scale(token, block.stream_scale);
+      }
+    }
+    return x;
+  }
+
+  void keep_hidden(std::span<const HostRow> rows, const Vectors& x) const {
+    for (std::size_t row = 0; row < rows.size(); ++row) {
+      std::ranges::copy(x[row], caches_[operations_].at(rows[row], rows[row].position).begin());
+    }
+  }
+
+  Vectors run_draft_head(const DraftHead& head, std::span<const HostRow> rows) {
+    Vectors joined = normalized(head.embedding_norm, embed(rows));
+    for (std::size_t row = 0; row < rows.size(); ++row) {
+      const int position = rows[row].position;
+      if (head.blanks_first_token && position == 1) {
+        std::ranges::fill(joined[row], 0.0F);
+      }
+      std::vector<float> hidden(model_.hidden_size);
+      if (position > 0) {
+        std::ranges::copy(caches_[operations_].at(rows[row], position - 1), hidden.begin());
+      }
+      normalize(head.hidden_norm, hidden);
+      joined[row].insert(joined[row].end(), hidden.begin(), hidden.end());
+    }
+    const Vectors x = project(pool_, head.join, joined);
+    return normalized(head.norm, run_blocks(head.blocks, rows, operations_ + 1, x));
+  }
+
+  void write_logits(const Vectors& x, std::span<float> logits) {
     auto out = logits.begin();
-    for (const auto& row : project(pool_, model_.head, wanted)) {
+    for (const auto& row : project(pool_, model_.head, x)) {
       out = std::ranges::transform(row, out, [&](float y) { return logit_of(y); }).out;
     }
   }
@@ -112,10 +169,12 @@ class ReferenceBackend final : public HostBackend {
     return x;
   }
 
-  Vectors run_branch(const Branch& branch, std::span<const HostRow> rows, const Cache& cache,
+  Vectors run_branch(const Branch& branch, std::span<const HostRow> rows, std::size_t cache,
                      const Vectors& x) {
-    const Pass pass{pool_, rows, cache, x, [this](std::span<const int> experts) {
-                      record_routing(MoePath::gather, experts);
+    const Pass pass{pool_, rows, caches_[cache], x, [&](std::span<const int> experts) {
+                      if (cache < operations_) {
+                        record_routing(MoePath::gather, experts);
+                      }
                     }};
     const Vectors normed = normalized(branch.norm, x);
     const Vectors input =
@@ -130,7 +189,8 @@ class ReferenceBackend final : public HostBackend {
 
   ModelDescription model_;
   ThreadPool pool_;
-  std::vector<Cache> caches_;  // One for each operation.
+  std::size_t operations_ = model_.operations().size();
+  std::vector<Cache> caches_;  // As cache_needs lists them.
 };
 
 }  // namespace
@@ -142,11 +202,12 @@ MemoryNeed memory_need(const ModelDescription& model, const Capacity& capacity) 
   MemoryNeed need;
   int widest = model.streams * model.hidden_size;
   for (const Operation* operation : model.operations()) {
-    const OperationFacts facts = facts_of(*operation);
-    need.cache += Cache::floats(facts.cache, capacity) * kFloatBytes;
-    for (const NamedWeights& named : facts.weights) {
+    for (const NamedWeights& named : facts_of(*operation).weights) {
       widest = std::max(widest, named.linear->weight->rows());
     }
+  }
+  for (const CacheNeed& cache : cache_needs(model)) {
+    need.cache += Cache::floats(cache, capacity) * kFloatBytes;
   }
   need.scratch = (kLiveVectors * widest + model.vocab_size) * capacity.step_tokens * kFloatBytes;
   return need;

@@ -44,6 +44,11 @@ constexpr std::array kLayerNames = {
     Name{"post_feedforward_layernorm_2", "post_ffw_norm_2"},
     Name{"layer_scalar", "layer_output_scale"},
 
+    Name{"eh_proj", "nextn.eh_proj"},
+    Name{"enorm", "nextn.enorm"},
+    Name{"hnorm", "nextn.hnorm"},
+    Name{"shared_head.norm", "nextn.shared_head_norm"},
+
     Name{"attn_hyper_connection.hc_norm", "hc_attn_norm"},
     Name{"attn_hyper_connection.input_mix_weight_up", "hc_attn_up"},
     Name{"attn_hyper_connection.input_mix_weight_down", "hc_attn_down"},
@@ -136,6 +141,16 @@ constexpr std::array kProjectionNames = {
     Name{"fc2", "ffn_down"},
 };
 
+// After "mtp.". A file has the draft head in one block, with the names that GLM gives it.
+constexpr std::array kDraftHeadNames = {
+    Name{"fc", "eh_proj"},
+    Name{"pre_fc_norm_embedding", "enorm"},
+    Name{"pre_fc_norm_hidden", "hnorm"},
+    Name{"norm", "shared_head.norm"},
+    Name{"layers.1.norm", "post_attention_layernorm"},
+    Name{"layers.1.final_layernorm", "shared_head.norm"},
+};
+
 constexpr std::array kIntegerNames = {
     Name{"layer_multipliers", "ple.layer_multipliers"},
     Name{"ngram_heads_offsets", "ple.head_offsets"},
@@ -183,6 +198,18 @@ std::vector<Place> places_of(std::string_view module, bool is_stack) {
   }
   const char* const single = rest.find("shared") == rest.npos ? "" : "_shexp";
   return look_up(kProjectionNames, last, block, is_stack ? "_exps" : single);
+}
+
+std::string with_draft_head_in(int block, std::string_view module) {
+  constexpr std::string_view kHead = "mtp.";
+  constexpr std::string_view kLayer = "layers.0.";
+  if (!module.starts_with(kHead)) {
+    return std::string(module);
+  }
+  const std::string_view rest = module.substr(kHead.size());
+  const std::vector<Place> renamed = look_up(kDraftHeadNames, rest);
+  return fmt::format("layers.{}.{}", block,
+                     renamed.empty() ? rest.substr(kLayer.size()) : renamed[0].name);
 }
 
 std::string key_of_integers(std::string_view tensor) {

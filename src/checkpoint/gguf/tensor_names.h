@@ -18,6 +18,9 @@ struct Place {
 // The places to try for a module or a bare tensor, the usual one first. None for an unknown name.
 std::vector<Place> places_of(std::string_view module, bool is_stack);
 
+// The name that a module has if the draft head is a layer of that number.
+std::string with_draft_head_in(int block, std::string_view module);
+
 // The key, after the architecture's name, that stands for a tensor of integers.
 std::string key_of_integers(std::string_view tensor);
 

@@ -102,7 +102,8 @@ std::vector<std::int64_t> Weights::integers(const IntegerRequest& request) {
 
 Weights::Found Weights::find(std::string_view module, bool is_stack,
                              std::initializer_list<const char*> endings) const {
-  const std::vector<Place> places = places_of(module, is_stack);
+  const std::vector<Place> places =
+      places_of(with_draft_head_in(translation_.layers, module), is_stack);
   for (const Place& place : places) {
     for (const char* ending : endings) {
       if (const auto found = file_.tensors.find(place.name + ending);
@@ -142,7 +143,8 @@ std::vector<float> Weights::take_values(const Tensor& tensor, std::int64_t count
   return values_of(tensor);
 }
 
-// Vision and audio, the drafting head, what the config has taken, and scales of activations.
+// Vision and audio, the draft head, which may be read in part, what the config has taken, and
+// scales of activations.
 bool Weights::is_for_another_part(std::string_view name) const {
   constexpr std::array kStarts = {"v.", "mm.", "a.", "mtp.", "rope_freqs.", "rope_factors_"};
   constexpr std::array kEndings = {".input_scale", ".k_scale", ".v_scale"};
@@ -161,11 +163,14 @@ bool Weights::is_for_another_part(std::string_view name) const {
 void Weights::check_all_used() const {
   for (const auto& [name, tensor] : file_.tensors) {
     const auto used = used_values_.find(&tensor);
-    if (used == used_values_.end() && !is_for_another_part(name)) {
+    if (is_for_another_part(name)) {
+      continue;
+    }
+    if (used == used_values_.end()) {
       fail("{}: tensor {} has no place in the model that the metadata describes", tensor.file,
            name);
     }
-    if (used != used_values_.end() && used->second != value_count(tensor.shape)) {
+    if (used->second != value_count(tensor.shape)) {
       reject_shape(tensor, fmt::format("{} values", used->second));
     }
   }

@@ -29,8 +29,21 @@ ModelDescription describe_glm4_moe(const ModelSource& source) {
                     model.layer() < dense_layers ? Operation(model.dense_mlp(dense))
                                                  : model.routed_experts(router, experts, shared));
   }
-  model.skip_drafting_layers(
-      config.get<int>(config.spelling("num_nextn_predict_layers", "num_mtp_layers"), 1));
+  const std::string_view count_key = config.spelling("num_nextn_predict_layers", "num_mtp_layers");
+  const std::string scope = fmt::format("model.layers.{}.", model.layer());
+  DraftHeadOptions head;
+  head.is_configured = config.get<int>(count_key, 0) > 0;
+  head.layers = "model.layers.";
+  head.first_layer = model.layer();
+  head.join = scope + "eh_proj";
+  head.embedding_norm = scope + "enorm";
+  head.hidden_norm = scope + "hnorm";
+  head.norm = scope + "shared_head.norm";
+  head.blanks_first_token = true;
+  model.add_draft_head(head, [&] {
+    model.add_layer(model.attention(attention), model.routed_experts(router, experts, shared));
+  });
+  model.skip_drafting_layers(config.get<int>(count_key, 1));
   return std::move(model).finish();
 }
 

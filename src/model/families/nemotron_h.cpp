@@ -9,24 +9,23 @@ namespace {
 constexpr Activation kReluSquared{.curve = Curve::relu_squared};
 
 // Older configs have a letter for each layer.
-std::vector<std::string> read_layer_types(const Config& config) {
-  constexpr std::string_view kPattern = "hybrid_override_pattern";
-  const std::string_view list = config.spelling("layers_block_type", "layer_types");
+std::vector<std::string> read_layer_types(const Config& config, std::string_view list,
+                                          std::string_view pattern) {
   std::vector<std::string> types;
-  if (config.has(list) || !config.has(kPattern)) {
+  if (config.has(list) || !config.has(pattern)) {
     types = config.get<std::vector<std::string>>(list);
   } else {
     constexpr std::array kNames{"mamba", "attention", "moe", "mlp"};
-    for (const char letter : config.get<std::string>(kPattern)) {
+    for (const char letter : config.get<std::string>(pattern)) {
       const std::size_t kind = std::string_view("M*E-").find(letter);
       if (kind >= kNames.size()) {
-        config.reject(kPattern, "its letters must be M, *, E and -");
+        config.reject(pattern, "its letters must be M, *, E and -");
       }
       types.emplace_back(kNames.at(kind));
     }
   }
   if (types.empty()) {
-    config.reject(config.has(list) ? list : kPattern, "there must be a layer");
+    config.reject(config.has(list) ? list : pattern, "there must be a layer");
   }
   return types;
 }
@@ -82,13 +81,31 @@ Operation nemotron_operation(const Config& config, ModelBuilder& model) {
   return model.attention({.module = "mixer", .rotary = false});
 }
 
+DraftHeadOptions draft_head_options(const Config& config) {
+  constexpr std::string_view kList = "mtp_layers_block_type";
+  constexpr std::string_view kPattern = "mtp_hybrid_override_pattern";
+  DraftHeadOptions head;
+  head.is_configured = config.get<int>("num_nextn_predict_layers", 0) > 0;
+  head.layers = "mtp.layers.";
+  head.layer_types = {"attention", "moe"};
+  if (head.is_configured && (config.has(kList) || config.has(kPattern))) {
+    head.layer_types = read_layer_types(config, kList, kPattern);
+  }
+  head.join = "mtp.layers.0.eh_proj";
+  head.embedding_norm = "mtp.layers.0.enorm";
+  head.hidden_norm = "mtp.layers.0.hnorm";
+  head.norm = fmt::format("mtp.layers.{}.final_layernorm", head.layer_types.size() - 1);
+  return head;
+}
+
 }  // namespace
 
 ModelDescription describe_nemotron_h(const ModelSource& source) {
   const Config& config = source.config;
   config.allow_only<std::string>("mlp_hidden_act", "relu2");
   config.allow_only("attention_bias", false);
-  const std::vector<std::string> types = read_layer_types(config);
+  const std::vector<std::string> types = read_layer_types(
+      config, config.spelling("layers_block_type", "layer_types"), "hybrid_override_pattern");
   ModelBuilder model(source, {.body = "backbone.",
                               .embedding = "embeddings",
                               .silu_key = "mamba_hidden_act",
@@ -96,10 +113,16 @@ ModelDescription describe_nemotron_h(const ModelSource& source) {
                               .layer_types = types,
                               .norms = {.last = "norm_f", .epsilon_key = "layer_norm_epsilon"}});
   model.refuse_window();
-  while (model.needs_layer()) {
+  const auto add_layer = [&] {
     Block block;
     block.branches.push_back(model.branch("norm", nemotron_operation(config, model)));
     model.add_layer({block});
+  };
+  while (model.needs_layer()) {
+    add_layer();
+  }
+  if (source.draft_head != DraftHeadSearch::none) {
+    model.add_draft_head(draft_head_options(config), add_layer);
   }
   source.weights.skip("mtp");
   return std::move(model).finish();

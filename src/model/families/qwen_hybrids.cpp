@@ -43,6 +43,20 @@ ModelDescription describe_hybrid(const ModelSource& source, const TrunkOptions& 
         recurrent ? Operation(model.delta_rule(options.delta_rule)) : model.attention(attention),
         qwen_feed_forward(config, model, options.experts), std::move(ngrams));
   }
+  if (trunk.streams == 1) {
+    DraftHeadOptions head;
+    head.is_configured = config.get<int>("mtp_num_hidden_layers", 0) > 0;
+    head.layers = "mtp.layers.";
+    head.join = "mtp.fc";
+    head.embedding_norm = "mtp.pre_fc_norm_embedding";
+    head.hidden_norm = "mtp.pre_fc_norm_hidden";
+    head.norm = "mtp.norm";
+    model.add_draft_head(head, [&] {
+      config.allow_only("mtp_use_dedicated_embeddings", false);
+      model.add_layer(model.attention(attention),
+                      qwen_feed_forward(config, model, options.experts));
+    });
+  }
   skip_qwen_extras(source.weights);
   return std::move(model).finish();
 }

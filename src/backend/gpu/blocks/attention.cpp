@@ -54,13 +54,7 @@ class DeviceAttention final : public DeviceOperation {
   }
 
   Product run(Pass& pass) const override {
-    AttentionBlock block = block_;
-    block.page_tables = pass.tables().pages;
-    block.table_stride = pass.tables().page_stride;
-    block.turns = first_pair_ < 0 ? nullptr : pass.start().turns + first_pair_;
-    block.turn_stride = pass.start().pairs;
-    block.projected = pass.project(inputs_);
-    block.queries = pass.scratch_rows<Bf16>(output_.columns());
+    AttentionBlock block = projected(pass);
     block.mixed = pass.scratch_rows<Bf16>(output_.columns());
     const AttentionPlanner planner(pass.tables().attention_kinds[kind_],
                                    pass.card().multiprocessors);
@@ -81,7 +75,20 @@ class DeviceAttention final : public DeviceOperation {
     return pass.product_by(output_, block.mixed);
   }
 
+  void fill_cache(Pass& pass) const override { prepare(pass, projected(pass)); }
+
  private:
+  AttentionBlock projected(Pass& pass) const {
+    AttentionBlock block = block_;
+    block.page_tables = pass.tables().pages;
+    block.table_stride = pass.tables().page_stride;
+    block.turns = first_pair_ < 0 ? nullptr : pass.start().turns + first_pair_;
+    block.turn_stride = pass.start().pairs;
+    block.projected = pass.project(inputs_);
+    block.queries = pass.scratch_rows<Bf16>(output_.columns());
+    return block;
+  }
+
   static void prepare(Pass& pass, const AttentionBlock& block) {
     const int parts =
         ceil_div(block.heads + 2 * block.kv_heads, PrepareHeads::kWarps * PrepareHeads::kWarpHeads);

@@ -82,6 +82,9 @@ class DeviceOperation {
   // Returns its last product, which the pass launches together with the next norm.
   virtual Product run(Pass& pass) const = 0;
 
+  // In place of `run`, for a pass whose result nothing reads. Only a draft head's block is asked.
+  virtual void fill_cache(Pass& /*pass*/) const {}
+
   // Comes after that product.
   virtual void finish(Pass& /*pass*/) const {}
 };
