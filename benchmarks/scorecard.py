@@ -1,24 +1,30 @@
 #!/usr/bin/env python3
-"""Holds `moerun bench --json` lines against llama.cpp's rates and our targets in targets.csv.
+"""Times the rows of targets.csv with `moerun bench`, and holds the results against their targets.
 
-    scorecard.py results.jsonl [--test decode|prefill]
-    scorecard.py --commands > all.sh        the bench commands that cover every row
+    scorecard.py results.jsonl --run    times them on this machine's GPU, and adds to the file
+    scorecard.py results.jsonl          only judges
 
-The last line for a row counts, of those from the default arm in the target's format, on an H100 or
-H200 that no other process was using. Exits 1 if a row is missing or short of its target.
+A row's last result counts, of those from an H100 or H200 that no other process was using. Exits 1
+if a row is missing or short of its target. The sm80 tier has a share of each target.
 """
 
 import argparse
 import csv
 import json
+import os
+import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 Row = dict[str, str]
 
-KEY = ("model", "test", "tokens", "depth", "streams")
+HERE = Path(__file__).resolve().parent
 CARDS = ("H100", "H200")
+SM80_SHARES = {"gguf": 0.75, "offload": 0.7}
+SM80_SHARES_BY_TEST = {"decode": 0.75, "prefill": 0.6}
 
 
 @dataclass(frozen=True)
@@ -27,90 +33,118 @@ class Score:
 
     row: Row
     card: str
+    tier: str
     rate: float
-    bytes_per_token: int
-
-    @property
-    def peer(self) -> float:
-        return float(self.row[f"llama_cpp_{self.card}"])
 
     @property
     def target(self) -> float:
-        return float(self.row[f"target_{self.card}"])
+        share = SM80_SHARES.get(self.row["topic"], SM80_SHARES_BY_TEST[test_of(self.row)])
+        return float(self.row[f"target_{self.card}"]) * (share if self.tier == "sm80" else 1)
+
+
+def name_of(row: Row) -> str:
+    return f"{row['model']} {row['weights']} {row['flags']}"
+
+
+def test_of(row: Row) -> str:
+    return "decode" if "-p 0 " in row["flags"] else "prefill"
 
 
 def read_targets() -> list[Row]:
-    with Path(__file__).with_name("targets.csv").open() as file:
+    with (HERE / "targets.csv").open() as file:
         return list(csv.DictReader(file))
 
 
 def read_scores(results: Path, rows: list[Row], tier: str = "sm90") -> list[Score | None]:
     """One for each row; None where no line counts."""
-    places = {tuple(row[key] for key in KEY): place for place, row in enumerate(rows)}
+    places = {name_of(row): place for place, row in enumerate(rows)}
     scores: list[Score | None] = [None] * len(rows)
     for number, text in enumerate(results.read_text(encoding="utf-8-sig").splitlines(), 1):
-        if not text.startswith("{"):
+        if not text.strip():
             continue
         try:
             line = json.loads(text)
-            place = places.get(tuple(str(line[key]) for key in KEY))
+            place = places.get(line["row"])
             card = next((card for card in CARDS if card in line["device"]), None)
-            wanted = ("default", tier, "mxfp4" if line["model"].startswith("gpt-oss") else "q4")
-            counts = (line["arm"], line["tier"], line["format"]) == wanted
-            if place is not None and card and counts and not line.get("gpu_shared"):
-                rate = line["tokens_per_s"]
-                scores[place] = Score(rows[place], card, rate, line["bytes_per_token"])
-        except (KeyError, ValueError) as error:
-            raise ValueError(f"{results}:{number} is not from bench --json: {error!r}") from error
+            if place is not None and card and line["tier"] == tier and not line["gpu_shared"]:
+                scores[place] = Score(rows[place], card, tier, line["tokens_per_s"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{results}:{number} is not from --run: {error!r}") from error
     return scores
 
 
-def command(row: Row, binary: str, configs: str) -> str:
-    work = f"-p {row['tokens']} -n 0" if row["test"] == "prefill" else f"-p 0 -n {row['tokens']}"
-    return (
-        f"{binary} bench --synthetic {configs}/{row['model']}.json --device cuda {work}"
-        f" --depth {row['depth']} --streams {row['streams']} --json"
-    )
+def model_flags(model: str, weights: str, folder: str) -> list[str | Path]:
+    """Writes a GGUF file, of about 20 GB, if the weights name a recipe."""
+    config = HERE.parent / "configs" / f"{model}.json"
+    if weights == "synthetic":
+        return ["--synthetic", config]
+    file = Path(folder, f"{model}.gguf")
+    writer = HERE / "synthetic_gguf.py"
+    subprocess.run([sys.executable, writer, config, file, "--recipe", weights], check=True)
+    return [file]
 
 
-def judge(score: Score | None) -> tuple[bool, str]:
-    if score is None:
-        return False, "not measured"
-    return score.rate >= score.target, (
-        f"{score.card} {score.rate:7.0f} tok/s  {score.rate / score.peer:4.2f} x llama.cpp"
-        f"  {score.rate / score.target:4.0%} of target"
+def time_row(bench: list[str | Path], row: Row, tier: str, results: Path) -> None:
+    device = [] if "--device" in row["flags"] else ["--device", "cuda"]
+    done = subprocess.run(
+        [*bench, *device, *row["flags"].split(), "--json"],
+        env=os.environ | {"MOERUN_KERNEL_TIER": tier},
+        capture_output=True,
+        text=True,
     )
+    if done.returncode != 0:
+        print(f"{name_of(row)}: {done.stderr.strip()}", file=sys.stderr)
+        return
+    with results.open("a") as file:
+        print(json.dumps({"row": name_of(row)} | json.loads(done.stdout)), file=file)
+
+
+def time_rows(binary: str, rows: list[Row], tiers: list[str], results: Path) -> None:
+    def source(row: Row) -> tuple[str, str]:
+        return row["model"], row["weights"]
+
+    for (model, weights), of_source in groupby(sorted(rows, key=source), source):
+        with tempfile.TemporaryDirectory() as folder:
+            bench = [binary, "bench", *model_flags(model, weights, folder)]
+            for row in of_source:
+                for tier in tiers:
+                    time_row(bench, row, tier, results)
+
+
+def judge(row: Row, tier: str, score: Score | None) -> bool:
+    is_met = score is not None and score.rate >= score.target
+    detail = "not measured"
+    if score:
+        detail = f"{score.rate:.0f} tok/s on an {score.card}, {score.rate / score.target:.0%}"
+    print(f"{'ok   ' if is_met else 'SHORT'} {tier} {name_of(row)}: {detail}")
+    return is_met
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("results", nargs="?", type=Path)
-    parser.add_argument("--test", choices=("decode", "prefill"))
-    parser.add_argument("--tier", default="sm90", help="the tier whose lines count")
-    parser.add_argument("--commands", action="store_true")
+    rows = read_targets()
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--run", action="store_true")
+    parser.add_argument("--topic", nargs="+", choices=sorted({row["topic"] for row in rows}))
+    parser.add_argument("--tier", nargs="+", choices=("sm90", "sm80"), default=["sm90"])
     parser.add_argument("--binary", default="build/moerun")
-    parser.add_argument("--configs", default="configs")
     args = parser.parse_args()
-    rows = [row for row in read_targets() if args.test in (None, row["test"])]
-    if args.commands:
-        print(*(command(row, args.binary, args.configs) for row in rows), sep="\n")
-        return 0
-    if not args.results:
-        parser.error("give a results file, or --commands")
+    rows = [row for row in rows if not args.topic or row["topic"] in args.topic]
     try:
-        scores = read_scores(args.results, rows, args.tier)
-    except (OSError, ValueError) as error:
+        if args.run:
+            args.results.touch()
+            time_rows(args.binary, rows, args.tier, args.results)
+        met = [
+            judge(row, tier, score)
+            for tier in args.tier
+            for row, score in zip(rows, read_scores(args.results, rows, tier), strict=True)
+        ]
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
         sys.exit(f"scorecard.py: {error}")
-    met = 0
-    for row, score in zip(rows, scores, strict=True):
-        passed, detail = judge(score)
-        met += passed
-        name = "{model:22} {test:7} {tokens:>4} depth {depth:>5} x{streams:2}".format_map(row)
-        print(f"{'ok   ' if passed else 'SHORT'} {name} {detail}")
-    print(f"{met} of {len(rows)} targets met")
-    return 0 if met == len(rows) else 1
+    print(f"{sum(met)} of {len(met)} targets met")
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

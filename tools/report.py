@@ -1,7 +1,11 @@
 #!/usr/bin/env python3
-"""Rewrites the table of docs/performance.md, and the chart beside it, from `bench --json` lines."""
+"""Rewrites the tables of docs/performance.md and its chart, from the scorecard's results.
+
+A page has each topic's table between <!-- table TOPIC --> and <!-- /table -->.
+"""
 
 import argparse
+import re
 import sys
 from html import escape
 from pathlib import Path
@@ -11,91 +15,93 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "benchmarks"))
 from scorecard import Row, Score, read_scores, read_targets
 
 ROOT = Path(__file__).resolve().parents[1]
-OPENING, CLOSING = "<!-- table -->", "<!-- /table -->"
+TABLE = re.compile(r"(<!-- table (\w+) -->).*?(<!-- /table -->)", re.DOTALL)
+PEERS = {"llama.cpp": "llama_cpp", "vLLM": "vllm"}
 
-# Bytes a second that a kernel which does nothing but read reaches.
-BANDWIDTH = {"H100": 3150e9, "H200": 4520e9}
-
-# The chart's panels, by the test that each shows.
-PANELS = {"decode": "Decode, one stream", "prefill 4,096": "Prefill, 4,096 tokens"}
+# The chart's panels, by the flags of the rows that each shows.
+PANELS = {"-p 0 -n 128": "Decode, one stream", "-p 4096 -n 0": "Prefill, 4,096 tokens"}
 
 # In pixels.
-MARGIN, NAME_WIDTH, BAR_ROOM, LABEL_ROOM = 16, 164, 220, 110
-TOP, BAR, ROW = 76, 13, 38
-OURS, PEER, INK, FAINT = "#1f6feb", "#afb8c1", "#1f2328", "#59636e"
+MARGIN, NAME_WIDTH, BAR_ROOM, LABEL_ROOM, KEY_WIDTH = 16, 164, 220, 110, 90
+TOP, BAR, ROW = 76, 13, 52
+INK, FAINT = "#1f2328", "#59636e"
+COLOURS = {"moerun": "#1f6feb", "llama.cpp": "#afb8c1", "vLLM": "#d4a72c"}
 
 
-def label_of(row: Row) -> str:
-    if row["test"] == "prefill":
-        return f"prefill {int(row['tokens']):,}"
-    if row["streams"] != "1":
-        return f"decode, {row['streams']} streams"
-    return "decode" if row["depth"] == "0" else f"decode at depth {int(row['depth']):,}"
+def peer_rate(row: Row, peer: str, card: str) -> tuple[float, str] | None:
+    """The rate and its text, which names the card if the peer ran only on another."""
+    for own in (card, "H100"):
+        if rate := row.get(f"{PEERS[peer]}_{own}"):
+            return float(rate), f"{float(rate):,.0f}" + ("" if own == card else f" ({own})")
+    return None
 
 
-def table_line(row: Row, score: Score | None) -> str:
-    figures = ["", "not measured", "", "", ""]
-    if score:
-        share = score.rate * score.bytes_per_token / BANDWIDTH[score.card]
-        figures = [
-            score.card,
-            f"{score.rate:,.0f}",
-            f"{score.rate / score.peer:.2f}",
-            f"{score.target:,.0f}" + ("" if score.rate >= score.target else " (missed)"),
-            f"{share:.0%}" if row["test"] == "decode" else "",
-        ]
-    return f"| {' | '.join([row['model'], label_of(row), *figures])} |"
+def cells_of(row: Row, score: Score | None, in_sm80: Score | None) -> dict[str, str]:
+    def rate_of(own: Score | None) -> str:
+        return f"{own.rate:,.0f}" + ("" if own.rate >= own.target else " (short)") if own else ""
+
+    weights = "" if row["weights"] == "synthetic" else f", {row['weights']}"
+    cells = {"Model": row["model"] + weights, "Flags": f"`{row['flags']}`"}
+    if not score:
+        return cells | {"tok/s": "not measured"}
+    cells |= {"Card": score.card, "tok/s": rate_of(score), "Target": f"{score.target:,.0f}"}
+    cells["In `sm80`"] = rate_of(in_sm80)
+    for peer in PEERS:
+        cells[peer] = (peer_rate(row, peer, score.card) or (0, ""))[1]
+    return cells
 
 
-def table(rows: list[Row], scores: list[Score | None]) -> str:
-    header = [
-        "| Model | Test | Card | tok/s | Times llama.cpp | Target | Share of bandwidth |",
-        "|---|---|---|--:|--:|--:|--:|",
-    ]
-    return "\n".join([*header, *map(table_line, rows, scores)])
+def table(lines: list[dict[str, str]]) -> str:
+    words = ["Model", "Flags", "Card"]
+    columns = [*words, "tok/s", *PEERS, "Target", "In `sm80`"]
+    columns = [name for name in columns if any(line.get(name) for line in lines)]
+    rows = [columns, ["---" if name in words else "--:" for name in columns]]
+    rows += [[line.get(name, "") for name in columns] for line in lines]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def text(x: float, y: float, words: str, colour: str = INK, style: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" fill="{colour}" {style}>{escape(words)}</text>'
 
 
-def bar(x: float, y: float, length: float, colour: str) -> str:
-    return f'<rect x="{x:.0f}" y="{y:.0f}" width="{length:.1f}" height="{BAR}" fill="{colour}"/>'
+def bar(x: float, y: float, length: float, name: str, label: str) -> list[str]:
+    size = f'width="{length:.1f}" height="{BAR}"'
+    return [
+        f'<rect x="{x:.0f}" y="{y:.0f}" {size} fill="{COLOURS[name]}"/>',
+        text(x + length + 5, y + BAR - 2, label, FAINT if name in PEERS else INK),
+    ]
+
+
+def bars_of(score: Score) -> dict[str, tuple[float, str]]:
+    peers = {peer: peer_rate(score.row, peer, score.card) for peer in PEERS}
+    measured = {peer: rate for peer, rate in peers.items() if rate}
+    return {"moerun": (score.rate, f"{score.rate:,.0f}")} | measured
 
 
 def panel(left: int, title: str, scores: list[Score], models: list[str]) -> list[str]:
     cards = " and ".join(sorted({score.card for score in scores}))
     parts = [text(left, TOP - 14, f"{title} ({cards})", style='font-weight="bold"')]
-    scale = BAR_ROOM / max(max(score.rate, score.peer) for score in scores)
+    scale = BAR_ROOM / max(rate for score in scores for rate, _ in bars_of(score).values())
     for score in scores:
         y = TOP + ROW * models.index(score.row["model"])
-        ours = f"{score.rate:,.0f} ({score.rate / score.peer:.1f}×)"
-        parts += [
-            bar(left, y, score.rate * scale, OURS),
-            text(left + score.rate * scale + 5, y + BAR - 2, ours),
-            bar(left, y + BAR + 1, score.peer * scale, PEER),
-            text(left + score.peer * scale + 5, y + 2 * BAR - 1, f"{score.peer:,.0f}", FAINT),
-        ]
+        for place, (name, (rate, label)) in enumerate(bars_of(score).items()):
+            parts += bar(left, y + place * (BAR + 1), rate * scale, name, label)
     return parts
 
 
 def chart(scores: list[Score]) -> str:
-    shown = [score for score in scores if label_of(score.row) in PANELS]
+    shown = [s for s in scores if s.row["topic"] == "models" and s.row["flags"] in PANELS]
     if not shown:
         raise ValueError(f"the chart needs a result of {' or '.join(PANELS)}, and none counts")
     models = list(dict.fromkeys(score.row["model"] for score in shown))
     left = MARGIN + NAME_WIDTH
-    parts = [
-        bar(left, MARGIN, BAR, OURS),
-        text(left + BAR + 5, MARGIN + BAR - 2, "moerun"),
-        bar(left + 80, MARGIN, BAR, PEER),
-        text(left + 80 + BAR + 5, MARGIN + BAR - 2, "llama.cpp"),
-        text(MARGIN, MARGIN + BAR - 2, "Tokens a second", style='font-weight="bold"'),
-    ]
+    parts = [text(MARGIN, MARGIN + BAR - 2, "Tokens a second", style='font-weight="bold"')]
+    for place, name in enumerate(COLOURS):
+        parts += bar(left + place * KEY_WIDTH, MARGIN, BAR, name, name)
     for place, model in enumerate(models):
         parts.append(text(left - 10, TOP + ROW * place + BAR + 4, model, style='text-anchor="end"'))
-    for test, title in PANELS.items():
-        if of_test := [score for score in shown if label_of(score.row) == test]:
+    for flags, title in PANELS.items():
+        if of_test := [score for score in shown if score.row["flags"] == flags]:
             parts += panel(left, title, of_test, models)
             left += BAR_ROOM + LABEL_ROOM
     height = TOP + ROW * len(models) + MARGIN // 2
@@ -108,15 +114,23 @@ def chart(scores: list[Score]) -> str:
 
 
 def write_report(results: Path, page: Path) -> None:
-    before, _, rest = page.read_text(encoding="utf-8").partition(OPENING)
-    _, closing, after = rest.partition(CLOSING)
-    if not closing:
-        raise ValueError(f"{page} needs {OPENING} and then {CLOSING}")
+    before = page.read_text(encoding="utf-8")
+    if not TABLE.search(before):
+        raise ValueError(f"{page} needs <!-- table TOPIC --> and then <!-- /table -->")
     rows = read_targets()
     scores = read_scores(results, rows)
+    lines = list(zip(rows, scores, read_scores(results, rows, "sm80"), strict=True))
+
+    def rewritten(match: re.Match[str]) -> str:
+        of_topic = [cells_of(*line) for line in lines if line[0]["topic"] == match[2]]
+        if not of_topic:
+            raise ValueError(f"{page} asks for the topic {match[2]}, which no target has")
+        return f"{match[1]}\n\n{table(of_topic)}\n\n{match[3]}"
+
+    after = TABLE.sub(rewritten, before)
     picture = chart([score for score in scores if score])
     page.with_suffix(".svg").write_text(picture, encoding="utf-8")
-    page.write_text(f"{before}{OPENING}\n\n{table(rows, scores)}\n\n{CLOSING}{after}", "utf-8")
+    page.write_text(after, encoding="utf-8")
 
 
 def main() -> None:

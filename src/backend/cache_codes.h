@@ -11,9 +11,20 @@ namespace moerun {
 
 constexpr float kLargestCacheCode = 127;
 
-// `largest` is the group's largest magnitude.
-MOERUN_HOST_DEVICE inline float cache_scale(float largest) {
-  return from_bf16(to_bf16(largest * (1 / kLargestCacheCode)));
+// A group tries the smallest scale that holds it and the next few bf16 numbers. It takes the first
+// with the least squared error, which is about a fifth less than that of any one of them.
+constexpr int kTriedScales = 8;
+
+// `largest` is the group's largest magnitude. If that is zero or not finite, so are all its scales.
+MOERUN_HOST_DEVICE inline float cache_scale(float largest, int attempt) {
+  const bool is_usual = largest > 0 && largest < HUGE_VALF;
+  return from_bf16(to_bf16(largest * (1 / kLargestCacheCode)) + (is_usual ? attempt : 0));
+}
+
+// Adding 1.5 * 2^23 rounds to an integer.
+MOERUN_HOST_DEVICE inline float cache_error(float value, float scale, float inverse_scale) {
+  constexpr float kRounder = 0x1.8p23F;
+  return value - ((value * inverse_scale + kRounder) - kRounder) * scale;
 }
 
 MOERUN_HOST_DEVICE inline float cache_code(float value, float scale) {

@@ -1,6 +1,8 @@
 // The rule of the q8 cache, on the host.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <span>
 
@@ -20,7 +22,20 @@ inline float group_scale(std::span<const float> group) {
   for (const float value : group) {
     largest = std::isnan(value) ? value : std::max(largest, std::abs(value));
   }
-  return cache_scale(largest);
+  std::array<float, kTriedScales> scales{};
+  std::array<float, kTriedScales> inverses{};
+  std::array<float, kTriedScales> errors{};
+  for (int attempt = 0; attempt < kTriedScales; ++attempt) {
+    scales[attempt] = cache_scale(largest, attempt);
+    inverses[attempt] = 1 / scales[attempt];
+  }
+  for (const float value : group) {
+    for (int attempt = 0; attempt < kTriedScales; ++attempt) {
+      const float error = cache_error(value, scales[attempt], inverses[attempt]);
+      errors[attempt] += error * error;
+    }
+  }
+  return scales[std::ranges::min_element(errors) - errors.begin()];
 }
 
 // A few elements of a key are far larger than the rest, and would set the scale of their group.

@@ -180,19 +180,6 @@ std::unique_ptr<Backend> Conformance::load(const ModelDescription& model, const 
   return make_backend(device, model, capacity, policy());
 }
 
-bool Conformance::skips(const ModelDescription& model) const {
-  try {
-    (void)memory_need(device_, model, capacity_for(1));
-    return false;
-  } catch (const Error& error) {
-    if (!std::string_view(error.what()).starts_with("the GPU does not run")) {
-      throw;
-    }
-    [&] { GTEST_SKIP() << error.what(); }();
-    return true;
-  }
-}
-
 // Independent errors add as variances, and rounding to a step s has the variance s^2 / 12.
 double Conformance::error_limit(const std::vector<Product>& products, double roundings) const {
   // The step of bf16 is 2^-7 of a power of two, which on average is 0.74 of the value.

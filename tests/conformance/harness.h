@@ -105,9 +105,6 @@ class Conformance : public ::testing::TestWithParam<Target> {
   [[nodiscard]] std::unique_ptr<Backend> load(const ModelDescription& model,
                                               const Capacity& capacity, int threads = 0) const;
 
-  // Marks the test as skipped, with the reason, if the target does not run the model yet.
-  [[nodiscard]] bool skips(const ModelDescription& model) const;
-
   // Twice the relative error that the target's rounding is expected to cause, in these products,
   // the selecting head, and this many further roundings to 16 bits.
   [[nodiscard]] double error_limit(const std::vector<Product>& products,

@@ -137,18 +137,12 @@ std::map<int, Sequence> run_schedule(Backend& backend, const ModelDescription& m
 
 void check_schedule(const Conformance& target, const Subject& subject, const Schedule& schedule,
                     Unseen unseen) {
-  if (target.skips(subject.model)) {
-    return;
-  }
   Capacity capacity = capacity_for(schedule);
   capacity.cache_type = subject.cache_type;
   check_on(*target.load(subject.model, capacity), subject, schedule, unseen);
 }
 
 void check_after_nans(const Conformance& target, Subject subject, const Schedule& schedule) {
-  if (target.skips(subject.model)) {
-    return;
-  }
   ModelDescription& model = subject.model;
   std::vector<float> embedding = random_values(model.vocab_size * model.hidden_size, 1, 1);
   embedding.back() = std::numeric_limits<float>::quiet_NaN();
@@ -181,9 +175,6 @@ std::vector<float> logits_of(Backend& backend, const ModelDescription& model,
 
 void check_repeats(const Conformance& target, const ModelDescription& model,
                    const Schedule& schedule) {
-  if (target.skips(model)) {
-    return;
-  }
   const auto logits_on = [&](Backend& backend) { return logits_of(backend, model, schedule); };
   const Capacity capacity = capacity_for(schedule);
   const auto backend = target.load(model, capacity, 1);
@@ -194,9 +185,6 @@ void check_repeats(const Conformance& target, const ModelDescription& model,
 
 void check_rewinds(const Conformance& target, const Subject& subject) {
   const ModelDescription& model = subject.model;
-  if (target.skips(model)) {
-    return;
-  }
   constexpr int kTokens = 80;
   const std::vector<TokenId> tokens = random_tokens(kTokens, kScheduleVocab, 1);
   const Capacity capacity = capacity_for(kTokens + kMaxRewind);
@@ -218,9 +206,6 @@ void check_rewinds(const Conformance& target, const Subject& subject) {
 }
 
 void check_snapshots(const Conformance& target, const ModelDescription& model) {
-  if (target.skips(model)) {
-    return;
-  }
   constexpr int kStep = 51;
   constexpr int kFork = 2 * kStep;
   constexpr int kDetourEnd = 7 * kStep;  // Far enough to overwrite a whole ring.

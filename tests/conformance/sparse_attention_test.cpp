@@ -124,9 +124,6 @@ TEST_P(Conformance, SparseAttentionOverALongSequence) {
 // within its error, which is under a tenth of their usual distance.
 TEST_P(Conformance, SparseAttentionChoosesByItsScores) {
   const Subject subject = subject_of(*this, {.budget = 3, .is_coarse = false});
-  if (skips(subject.model)) {
-    return;
-  }
   const std::size_t width = subject.model.vocab_size;
   const auto backend = load(subject.model, capacity_for(alone()));
   const Sequence got = run_schedule(*backend, subject.model, alone()).at(0);

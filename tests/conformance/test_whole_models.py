@@ -77,10 +77,6 @@ def trace(moerun, config, folder, device, run):
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
 def test_logits_match_the_reference(moerun, runs_at_once, config, tmp_path, capsys):
-    plan = [moerun, "inspect", *model_flags(config), "--device", "cuda"]
-    refusal = subprocess.run(plan, capture_output=True, text=True).stderr
-    if "the GPU does not run" in refusal:
-        pytest.skip(refusal.strip())
     tokens = reference_tokens(config)
     with ThreadPoolExecutor(runs_at_once) as pool:
         results = pool.map(lambda run: trace(moerun, config, tmp_path, "cuda", run), RUNS)

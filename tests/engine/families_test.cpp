@@ -73,13 +73,7 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
     limit_ =
         is_exact() ? 0 : limits.section(device_name == "cpu" ? "cpu" : "gpu").positive("worst");
     const KernelPolicy policy = make_policy(device_.kind, device_.best_tier, {});
-    try {
-      roomy_ = make_backend(device_, model_, kRoomy, policy);
-    } catch (const Error& error) {
-      ASSERT_TRUE(std::string_view(error.what()).starts_with("the GPU does not run"))
-          << error.what();
-      GTEST_SKIP() << error.what();
-    }
+    roomy_ = make_backend(device_, model_, kRoomy, policy);
     tight_ = make_backend(device_, model_, with_room_on_host(), policy);
     Request request = request_for(ids(62), 1);
     request.prompt_logprobs = true;

@@ -30,8 +30,6 @@ def check(moerun, cases, device, setting=""):
     )
     problems = [line for line in result.stdout.splitlines() if not line.startswith("ok")]
     assert result.returncode == 0, "\n".join([*problems, result.stderr])
-    if skipped := sorted({line.split()[1] for line in problems if line.startswith("skip")}):
-        pytest.skip(f"the rest passed, but the GPU does not run {', '.join(skipped)} yet")
 
 
 def test_reference(moerun, cases):

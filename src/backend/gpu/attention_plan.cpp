@@ -27,17 +27,24 @@ AttentionPlanner::AttentionPlanner(const AttentionKind& kind, int multiprocessor
     : kind_(kind),
       multiprocessors_(multiprocessors),
       decode_{kind.kv_heads * ceil_div(kind.group, kHeadsOfBlock), kDecodeStartPositions},
-      band_{kind.kv_heads, kBandStartPositions} {}
+      band_{kind.kv_heads * kind.column_parts, kBandStartPositions} {}
 
 AttentionPlan AttentionPlanner::plan(std::span<const Piece> sequences) const {
   std::vector<Piece> lone_rows;
   std::vector<Piece> bands;
+  std::vector<Piece> sparse_rows;
   int tokens = 0;
   for (const Piece& whole : sequences) {
-    for (int before = 0; before < whole.rows; before += band_rows()) {
-      (whole.rows == 1 ? lone_rows : bands)
-          .push_back({whole.first_row + before, std::min(band_rows(), whole.rows - before),
-                      whole.first_position + before, whole.slot});
+    const auto part = [&](int before, int rows) {
+      return Piece{whole.first_row + before, rows, whole.first_position + before, whole.slot};
+    };
+    const int dense_rows = std::clamp(kind_.sparse_from - whole.first_position, 0, whole.rows);
+    for (int before = 0; before < dense_rows; before += band_rows()) {
+      (whole.rows == 1 && kind_.column_parts == 1 ? lone_rows : bands)
+          .push_back(part(before, std::min(band_rows(), dense_rows - before)));
+    }
+    for (int before = dense_rows; before < whole.rows; ++before) {
+      sparse_rows.push_back(part(before, 1));
     }
     tokens += whole.rows;
   }
@@ -45,6 +52,7 @@ AttentionPlan AttentionPlanner::plan(std::span<const Piece> sequences) const {
   int partials = 0;
   plan.lone_rows = deal(lone_rows, decode_, partials, plan.split_rows);
   plan.bands = deal(bands, band_, partials, plan.split_rows);
+  plan.sparse_rows = deal(sparse_rows, decode_, partials, plan.split_rows);
   std::size_t padded = plan.split_rows.empty() ? 0 : 1;
   while (padded < plan.split_rows.size()) {
     padded *= 4;
@@ -56,20 +64,21 @@ AttentionPlan AttentionPlanner::plan(std::span<const Piece> sequences) const {
 PieceCounts AttentionPlanner::most_pieces(int tokens, int sequences) const {
   // Padding adds less than one wave more.
   return {sequences + pieces_in(kMostWaves + 1, decode_) + 1,
-          tokens / band_rows() + sequences + pieces_in(kMostWaves + 1, band_) + 1, tokens};
+          tokens / band_rows() + sequences + pieces_in(kMostWaves + 1, band_) + 1,
+          is_sparse() ? tokens + pieces_in(kMostWaves + 1, decode_) + 1 : 0, tokens};
 }
 
 int AttentionPlanner::most_partials(int tokens) const {
-  const int of_bands =
-      tokens > 1 ? pieces_in(kMostWaves, band_) * std::min(tokens, band_rows()) : 0;
-  return pieces_in(kMostWaves, decode_) + of_bands;
+  const bool has_bands = tokens > 1 || kind_.column_parts > 1;
+  const int of_bands = has_bands ? pieces_in(kMostWaves, band_) * std::min(tokens, band_rows()) : 0;
+  return (is_sparse() ? 2 : 1) * pieces_in(kMostWaves, decode_) + of_bands;
 }
 
 int AttentionPlanner::positions_seen(const Piece& piece) const {
   const int before = kind_.segment > 0  ? piece.first_position % kind_.segment
                      : kind_.window > 0 ? std::min(piece.first_position, kind_.window - 1)
                                         : piece.first_position;
-  return before + piece.rows - 1;
+  return std::min(before + piece.rows - 1, kind_.sparse_from);
 }
 
 int AttentionPlanner::pieces_in(int waves, const Kernel& kernel) const {

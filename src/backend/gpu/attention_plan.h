@@ -2,6 +2,7 @@
 #pragma once
 
 #include <compare>
+#include <limits>
 #include <span>
 #include <vector>
 
@@ -14,7 +15,10 @@ struct AttentionKind {
   int window = 0;
   int segment = 0;
   int kv_heads = 0;
-  int group = 0;  // Query heads for each KV head.
+  int group = 0;         // Query heads for each KV head.
+  int column_parts = 1;  // The blocks that share the columns of a band's results.
+  // From this position on a row sees only what an indexer chooses, which is fewer than that many.
+  int sparse_from = std::numeric_limits<int>::max();
 
   bool operator==(const AttentionKind&) const = default;
 };
@@ -22,6 +26,7 @@ struct AttentionKind {
 struct PieceCounts {
   int lone_rows = 0;
   int bands = 0;
+  int sparse_rows = 0;
   int split_rows = 0;
 
   auto operator<=>(const PieceCounts&) const = default;
@@ -30,8 +35,9 @@ struct PieceCounts {
 // The longest pieces come first. Lists with splits are padded to a few lengths, so that one graph
 // serves a sequence as it grows.
 struct AttentionPlan {
-  std::vector<Piece> lone_rows;  // Of the sequences that have one row in the step.
-  std::vector<Piece> bands;      // Of the others.
+  std::vector<Piece> lone_rows;    // Of the sequences that have one row in the step.
+  std::vector<Piece> bands;        // Of the others.
+  std::vector<Piece> sparse_rows;  // Of either.
   std::vector<SplitRow> split_rows;
 };
 
@@ -54,6 +60,9 @@ class AttentionPlanner {
   };
 
   [[nodiscard]] int band_rows() const { return kBandQueries / kind_.group; }
+  [[nodiscard]] bool is_sparse() const {
+    return kind_.sparse_from < std::numeric_limits<int>::max();
+  }
   [[nodiscard]] int positions_seen(const Piece& piece) const;
   [[nodiscard]] int pieces_in(int waves, const Kernel& kernel) const;
   [[nodiscard]] std::vector<Piece> split(std::vector<Piece> wholes, const Kernel& kernel,

@@ -56,9 +56,9 @@ DeviceDraftHead::DeviceDraftHead(const ModelDescription& model, const PackedMatr
   tables_.traffic = cache.take<ExpertTraffic>(1);
 }
 
-void DeviceDraftHead::fill_cache(Pass& model_pass, const TokenId* last_sampled) const {
+void DeviceDraftHead::fill_cache(Pass& model_pass) const {
   Pass pass = model_pass.begin_side_pass(tables_, embedding_norm_);
-  DraftInputs inputs = embed(pass, last_sampled);
+  DraftInputs inputs = embed(pass, pass.last_sampled());
   inputs.stream = model_pass.start().stream;
   pass.launch(KeepHidden{inputs, final_norm_, hidden_norm_}, pass.stream_shape());
   pass.end_branch(pass.product_by(join_, inputs.joined));

@@ -24,7 +24,7 @@ class DeviceDraftHead {
   [[nodiscard]] const StageTables& tables() const { return tables_; }
 
   // After the model's blocks, and before its sampler replaces `last_sampled`.
-  void fill_cache(Pass& model_pass, const TokenId* last_sampled) const;
+  void fill_cache(Pass& model_pass) const;
 
   // Draws a draft for each row of the setting, where kLastSampled is the slot's last draft. Returns
   // the most scratch that it took. `read_logits` gets the logits of all the rows.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/gpu/kernels/sampling/logit_cap.h"
+
 namespace moerun::gpu {
 namespace {
 
@@ -12,7 +14,9 @@ constexpr int kRowsOfTurn = 128;
 
 Head::Head(const ModelDescription& model, const Capacity& capacity, WeightPlacer& placer,
            Arena& cache)
-    : weights_(placer.matrix(model.head)), logit_scale_(model.logit_scale) {
+    : weights_(placer.matrix(model.head)),
+      logit_scale_(model.logit_scale),
+      logit_cap_(model.logit_cap) {
   const std::int64_t slots = capacity.slots;
   sampler_.stride = weights_.rows();
   sampler_.vocab_size = model.vocab_size;
@@ -84,6 +88,10 @@ void Head::write_logits(Pass& pass, const StepRow* rows, int count, float* logit
   head.out = logits;
   head.out_stride = sampler_.stride;
   pass.project(head);
+  if (logit_cap_ > 0) {
+    pass.launch(CapLogits{logits, sampler_.stride, logit_cap_},
+                {{ceil_div(sampler_.stride, 4 * CapLogits::kThreads), count}, CapLogits::kThreads});
+  }
 }
 
 void Head::find_logprobs(Pass& pass, const float* logits, const TokenId* chosen, int rows,

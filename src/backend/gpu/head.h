@@ -49,6 +49,7 @@ class Head {
 
   PackedMatrix weights_;
   float logit_scale_;
+  float logit_cap_;
   Sampler sampler_;
 };
 

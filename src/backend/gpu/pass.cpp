@@ -16,6 +16,11 @@ Pass::Pass(const PassSetting& setting, const StageTables& tables, const DeviceNo
   stream.values = scratch_rows<float>(stream.stride);
   stream.normed = scratch_rows<Bf16>(stream.stride);
   stream.squares = scratch_rows<float>(stream.stride / kStripRows);
+  if (tables.streams > 1) {
+    const int width = tables.streams * stream.width;
+    streams_ = {tables.streams, scratch_rows<float>(width), scratch_rows<Bf16>(width),
+                scratch_rows<float>(kMaxStreams)};
+  }
   stream_bytes_ = setting_.workspace.used();
   start_.rows = step().rows;
   start_.turns = scratch_rows<Turn>(start_.pairs);
@@ -35,11 +40,12 @@ Product Pass::product_by(const PackedMatrix& weights, const Bf16* input) const {
   return product;
 }
 
-float* Pass::project(const Projections& projections, ProductPath path, Order order) {
+float* Pass::project(const Projections& projections, ProductPath path, Order order,
+                     const Bf16* input) {
   auto* const all = scratch_rows<float>(projections.stride);
   float* out = all;
   for (const PackedMatrix& weights : projections.matrices) {
-    Product product = product_by(weights);
+    Product product = product_by(weights, input);
     product.path = path;
     product.order = out != all                        ? Order::follows
                     : projections.matrices.size() > 1 ? Order::leads
@@ -54,12 +60,16 @@ float* Pass::project(const Projections& projections, ProductPath path, Order ord
 
 void Pass::project(Product product) {
   const ResidualStream& stream = start_.stream;
+  product.reads_stream = true;
+  if (product.input != nullptr) {
+    multiply(product);
+    return;
+  }
   // A LayerNorm is more than a factor.
   if (is_tiled(card(), product) || norm_.bias != nullptr) {
     complete_norm();
   }
   product.input = stream.normed;
-  product.reads_stream = true;
   if (is_factor_pending()) {
     product.factor = {stream.squares, stream.stride / kStripRows, stream.width, norm_.epsilon};
   }
@@ -71,6 +81,26 @@ void Pass::complete_norm() {
     launch(AddAndNormalize{start_.stream, norm_, {}}, stream_shape());
     setting_.is_factor_pending = false;
   }
+}
+
+const Bf16* Pass::normed_by(const DeviceNorm& norm) {
+  ResidualStream stream = start_.stream;
+  stream.normed = scratch_rows<Bf16>(stream.stride);
+  launch(AddAndNormalize{stream, norm, {}}, stream_shape());
+  return stream.normed;
+}
+
+const Bf16* Pass::sum_routed(const Product& product) {
+  const int width = product.weights.rows();
+  const ResidualStream sum{scratch_rows<float>(width), scratch_rows<Bf16>(width),
+                           scratch_rows<float>(width / kStripRows), width, width};
+  if (product.mode == ProductMode::fused) {
+    launch(SumParts{{sum, {}, {}}}, row_shape(width));  // Zeros, for the product to add to.
+  }
+  if (const StoredParts parts = add_or_store(product, sum, 1); parts.count > 0) {
+    launch(SumParts{{sum, {}, parts}}, row_shape(width));
+  }
+  return sum.normed;
 }
 
 void Pass::add_early(const Product& product) {
@@ -89,6 +119,10 @@ void Pass::keep_staging(std::int64_t bytes) {
   shared_scratch_bytes_ = setting_.workspace.used();
 }
 
+void Pass::start_streams(const std::optional<PackedMix>& mix) {
+  spread(SpreadResult::Way::copied, {}, mix);
+}
+
 void Pass::begin_branch(const BranchFrame& frame) {
   frame_ = frame;
   setting_.workspace.rewind(shared_scratch_bytes_);
@@ -99,6 +133,15 @@ void Pass::begin_branch(const BranchFrame& frame) {
 
 void Pass::end_branch(const Product& product) {
   norm_ = frame_.next;
+  if (product.tokens == 0) {
+    spread(SpreadResult::Way::unused, {}, frame_.next_mix);
+    return;
+  }
+  if (streams_.count > 1) {
+    const StoredParts parts = add_or_store(product, start_.stream, frame_.scale);
+    spread(SpreadResult::Way::injected, parts, frame_.next_mix);
+    return;
+  }
   if (frame_.is_plain) {
     const StoredParts parts = add_or_store(product, start_.stream, frame_.scale);
     setting_.is_factor_pending = parts.count == 0;
@@ -128,12 +171,47 @@ Pass Pass::begin_side_pass(const StageTables& tables, const DeviceNorm& norm) co
 }
 
 // With few tokens, every load of a row is in flight at once. With many, smaller blocks pack better.
-LaunchShape Pass::stream_shape() const {
+LaunchShape Pass::row_shape(int width) const {
   constexpr int kFewTokens = 128;
-  const int fours = start_.stream.stride / 4;
+  const int fours = width / 4;
   const int threads =
       tokens() <= kFewTokens && fours <= kMaxStreamThreads ? fours : ceil_div(fours, kStreamFours);
   return {{tokens()}, round_up(threads, kWarpLanes)};
+}
+
+void Pass::spread(SpreadResult::Way way, const StoredParts& parts,
+                  const std::optional<PackedMix>& mix) {
+  LaunchShape shape = stream_shape();
+  shape.blocks.y = tokens() * streams_.count <= card().multiprocessors ? streams_.count : 1;
+  launch(SpreadResult{{start_.stream, norm_, parts, frame_.scale}, streams_, way}, shape);
+  if (mix) {
+    setting_.workspace.rewind(shared_scratch_bytes_);
+    mix_streams(*mix);
+  }
+}
+
+void Pass::mix_streams(const PackedMix& mix) {
+  const auto activated = [&](const PackedMatrix& weights, const Bf16* input, Curve curve) {
+    Product product = product_by(weights, input);
+    product.ending = Ending::activated;
+    product.activation = DeviceActivation({.curve = curve});
+    product.inner = scratch_rows<Bf16>(weights.rows());
+    product.out_stride = weights.rows();
+    return product;
+  };
+  Product down = activated(mix.down, streams_.normed, Curve::swish);
+  if (mix.inject) {
+    Product inject = product_by(*mix.inject, streams_.normed);
+    inject.out = streams_.injections;
+    inject.out_stride = kMaxStreams;
+    inject.order = Order::leads;
+    multiply(inject);
+    down.order = Order::follows;
+  }
+  multiply(down);
+  const Product up = activated(mix.up, down.inner, Curve::sigmoid);
+  multiply(up);
+  launch(MixStreams{start_.stream, streams_, up.inner}, stream_shape());
 }
 
 void Pass::note(const char* kernel, const LaunchShape& shape) {
@@ -166,7 +244,7 @@ StoredParts Pass::add_or_store(Product product, const ResidualStream& stream, fl
     product.ending = Ending::residual;
     product.scale = scale;
     product.stream = stream;
-    product.next_gain = norm_.gain;
+    product.next_gain = product.next_gain == nullptr ? norm_.gain : product.next_gain;
     multiply(product);
     return {};
   }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/gpu/arena.h"
+#include "backend/gpu/kernels/stream/streams.h"
 #include "backend/gpu/product_plan.h"
 #include "backend/gpu/step_lists.h"
 #include "backend/gpu/weight_placer.h"
@@ -18,6 +19,7 @@ constexpr KernelSet kBuiltKernels = KernelSet::MOERUN_GPU_KERNELS;
 // What the blocks of a stage share between steps.
 struct StageTables {
   int hidden_size = 0;
+  int streams = 1;
   int* pages = nullptr;  // [slots, page_stride]: each sequence's page table.
   int page_stride = 0;
   StartStage start;  // Without what belongs to a step.
@@ -37,6 +39,7 @@ struct BranchFrame {
   float scale = 1;
   float stream_scale = 1;
   DeviceNorm next;  // That the next branch, block or head reads the stream through.
+  std::optional<PackedMix> next_mix{};  // That it then mixes several streams with.
 };
 
 struct PassSetting {
@@ -45,7 +48,8 @@ struct PassSetting {
   KernelPolicy policy;
   StepLists step;
   Arena workspace{};
-  bool is_factor_pending = false;  // Of the stream, as the stage before left it.
+  bool is_factor_pending = false;         // Of the stream, as the stage before left it.
+  const TokenId* last_sampled = nullptr;  // [slots]
 };
 
 class Pass {
@@ -60,6 +64,9 @@ class Pass {
   [[nodiscard]] ProductPath dense_path() const { return dense_path_; }
   [[nodiscard]] const StageTables& tables() const { return tables_; }
   [[nodiscard]] const StartStage& start() const { return start_; }
+  [[nodiscard]] const Streams& streams() const { return streams_; }
+  [[nodiscard]] const TokenId* last_sampled() const { return setting_.last_sampled; }
+  [[nodiscard]] float scale() const { return frame_.scale; }  // Of the branch's result.
 
   // For blocks.
 
@@ -88,13 +95,21 @@ class Pass {
   // A dense product over the step's tokens, on the policy's path.
   [[nodiscard]] Product product_by(const PackedMatrix& weights, const Bf16* input = nullptr) const;
 
-  // Multiply the normed stream. The first returns [tokens, projections.stride].
-  float* project(const Projections& projections, ProductPath path, Order order = Order::alone);
+  // Multiply the normed stream, or an input with a row for each token. The first returns
+  // [tokens, projections.stride].
+  float* project(const Projections& projections, ProductPath path, Order order = Order::alone,
+                 const Bf16* input = nullptr);
   float* project(const Projections& projections) { return project(projections, dense_path_); }
   void project(Product product);
 
   // Applies the stream's pending factor, in a kernel of its own.
   void complete_norm();
+
+  // The stream through another norm than the branch's.
+  const Bf16* normed_by(const DeviceNorm& norm);
+
+  // The weighted sum of each token's rows of a routed product, whose next_gain is all ones.
+  const Bf16* sum_routed(const Product& product);
 
   // Adds a product to the branch's result, ahead of the one that ends it.
   void add_early(const Product& product);
@@ -113,6 +128,9 @@ class Pass {
 
   // For the stage.
 
+  // Starts several streams from the embedding.
+  void start_streams(const std::optional<PackedMix>& mix);
+
   void begin_branch(const BranchFrame& frame);
 
   // Adds the branch's last product, and applies the next norm.
@@ -123,7 +141,7 @@ class Pass {
   void end_side_pass(const Pass& side) { setting_.workspace = side.setting_.workspace; }
 
   // The shape of the kernels that give each token a block.
-  [[nodiscard]] LaunchShape stream_shape() const;
+  [[nodiscard]] LaunchShape stream_shape() const { return row_shape(start_.stream.stride); }
 
   [[nodiscard]] bool is_factor_pending() const { return setting_.is_factor_pending; }
   [[nodiscard]] MoePath moe_path() const { return moe_path_; }  // Of the last block of experts.
@@ -137,6 +155,9 @@ class Pass {
   [[nodiscard]] bool is_rehearsal() const { return setting_.queues[0] == nullptr; }
   void note(const char* kernel, const LaunchShape& shape);
   void multiply(const Product& product);
+  [[nodiscard]] LaunchShape row_shape(int width) const;
+  void spread(SpreadResult::Way way, const StoredParts& parts, const std::optional<PackedMix>& mix);
+  void mix_streams(const PackedMix& mix);
 
   // A stream of these values whose norm nothing reads.
   ResidualStream unread_stream(float* values);
@@ -148,6 +169,7 @@ class Pass {
   const StageTables& tables_;
   ProductPath dense_path_;
   StartStage start_;
+  Streams streams_;
   std::int64_t stream_bytes_ = 0;
   float* branch_sums_ = nullptr;
   std::uint8_t* staging_ = nullptr;

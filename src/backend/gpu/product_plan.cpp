@@ -42,7 +42,7 @@ int load_percent(const Features& card, int blocks) {
 // waits for its input wants each warp to have few tiles.
 int wanted_warps(const Features& card, const Product& product) {
   constexpr int kMostStripsOfLargeBlocks = 512;
-  constexpr int kWarpsThatFillAnSm = 6;
+  const int kWarpsThatFillAnSm = knob("FILL", 6);
   constexpr int kMost = VectorProduct::kMaxSlices;
   const int ranks = product.routing.token_rows;
   const int strips = product.weights.strips;
@@ -56,9 +56,14 @@ int wanted_warps(const Features& card, const Product& product) {
       strips * ranks > kWarpsThatFillAnSm * card.multiprocessors) {
     return 1;
   }
+  constexpr int kMostTilesOfSmallBlocks = 64;
+  if (!product.is_routed() && strips <= card.multiprocessors &&
+      product.weights.strip_tiles > kMostTilesOfSmallBlocks) {
+    return kMost;
+  }
   const bool is_small_store =
       product.ending == Ending::store && !product.is_routed() && strips <= kMostStripsOfLargeBlocks;
-  return is_small_store ? 8 : 4;
+  return is_small_store ? knob("WS", 8) : product.is_routed() ? knob("WR", 4) : knob("WD", 4);
 }
 
 ProductPlan plan_vector(const Features& card, const Product& product) {
@@ -70,8 +75,8 @@ ProductPlan plan_vector(const Features& card, const Product& product) {
   const bool adds = product.ending == Ending::residual;
   VectorProduct job{product};
   const bool feeds_mixer = product.ending == Ending::store && weights.strips > kRouterStrips;
-  job.starts_next_early =
-      product.order == Order::alone && !product.is_routed() && (feeds_mixer || adds);
+  job.starts_next_early = product.order == Order::alone && !product.is_routed() &&
+                          (feeds_mixer || (adds && knob("EARLY", 1)));
   job.uses_bulk_copies = card.has_bulk_copies;
   const auto shared_bytes = [&] { return job.ranks * job.slices * job.slice_bytes; };
   int warps = wanted_warps(card, product);
@@ -83,9 +88,12 @@ ProductPlan plan_vector(const Features& card, const Product& product) {
     --warps;
   } while (shared_bytes() > kMaxSharedBytes);
   job.slices_inverse = ceil_div(256, job.slices);
-  const LaunchShape shape{{adds ? 1 : product.routing.token_rows, product.tokens, weights.strips},
-                          job.ranks * job.slices * kWarpLanes,
-                          shared_bytes()};
+  const LaunchShape shape{
+      {adds ? 1 : product.routing.token_rows, product.tokens, weights.strips},
+      job.ranks * job.slices * kWarpLanes,
+      std::max(shared_bytes(), adds && product.tokens * weights.strips <= card.multiprocessors
+                                   ? knob(product.is_routed() ? "PADR" : "PADD", 0) << 10
+                                   : 0)};
   return card.has_tensor_cores ? ProductPlan{job, shape}
                                : ProductPlan{PlainVectorProduct{job}, shape};
 }

@@ -128,7 +128,8 @@ MoePath Stage::submit(Step step, int ticket, const StepOutputs& outputs, Stage* 
                             policy_,
                             lists,
                             workspace_,
-                            before != nullptr && before->outcome_->pass.is_factor_pending()};
+                            before != nullptr && before->outcome_->pass.is_factor_pending(),
+                            last_sampled_};
   // Prefill's kernels outlast their launches, and logits are read back as they are made.
   const bool repeats = lists.shape.long_sequences == 0 && lists.shape.logit_rows == 0 &&
                        lists.shape.scored_rows == 0;
@@ -208,7 +209,7 @@ void Stage::copy_page(int from, int to) {
 }
 
 Stage::Outcome Stage::run(const PassSetting& setting, const StepOutputs& outputs) {
-  Outcome outcome{model_->run(setting, last_sampled_)};
+  Outcome outcome{model_->run(setting)};
   if (!model_->head()) {
     return outcome;
   }

@@ -3,7 +3,6 @@
 #include <functional>
 #include <numeric>
 
-#include "backend/gpu/unsupported.h"
 #include "base/fail.h"
 
 namespace moerun::gpu {
@@ -13,6 +12,24 @@ namespace {
 const Norm& norm_before(const ModelDescription& model, int block) {
   return block < std::ssize(model.blocks) ? model.blocks[block].branches.front().norm
                                           : model.final_norm;
+}
+
+const std::optional<StreamMix>& mix_before(const ModelDescription& model, int block) {
+  return block < std::ssize(model.blocks) ? model.blocks[block].branches.front().mix
+                                          : model.final_mix;
+}
+
+void check_streams(const ModelDescription& model) {
+  if (model.hidden_size > kMaxStreamWidth) {
+    fail("the GPU runs a hidden_size of up to {}, but the model's is {}: use --device cpu",
+         kMaxStreamWidth, model.hidden_size);
+  }
+  if (model.streams > kMaxStreams || (model.streams > 1 && model.hidden_size % kTileColumns != 0)) {
+    fail(
+        "the GPU runs up to {} residual streams, each a multiple of {} wide, but the model has {} "
+        "of {}: use --device cpu",
+        kMaxStreams, kTileColumns, model.streams, model.hidden_size);
+  }
 }
 
 }  // namespace
@@ -37,11 +54,7 @@ StageModel::StageModel(const ModelDescription& model, const Capacity& capacity, 
                        Arena& weights, Arena& cache, WeightSink* sink,
                        const std::array<void*, 3>& events)
     : embedding_scale_(model.embedding_scale) {
-  refuse_unsupported(model);
-  if (model.hidden_size > kMaxStreamWidth) {
-    fail("the GPU runs a hidden_size of up to {}, but the model's is {}: use --device cpu",
-         kMaxStreamWidth, model.hidden_size);
-  }
+  check_streams(model);
   const StagePlan plan = capacity.stage(stage, static_cast<int>(model.blocks.size()));
   Placer placer(capacity, weights, cache, sink, plan, expert_caches_);
   place_blocks(model, plan.blocks, placer);
@@ -54,8 +67,10 @@ StageModel::StageModel(const ModelDescription& model, const Capacity& capacity, 
   };
   if (stage == 0) {
     embedding_ = place_embedding();
+    first_mix_ = placer.mix(mix_before(model, 0));
   }
   tables_.hidden_size = model.hidden_size;
+  tables_.streams = model.streams;
   tables_.page_stride = ceil_div(capacity.context, kPageTokens);
   tables_.pages = cache.take<int>(std::int64_t{capacity.slots} * tables_.page_stride);
   tables_.start = place_start(placer, cache);
@@ -76,33 +91,39 @@ void StageModel::place_blocks(const ModelDescription& model, BlockRange range, P
   first_norm_ = placer.norm(norm_before(model, range.first));
   for (int index = range.first; index < range.end; ++index) {
     const Block& block = model.blocks[index];
-    tables_.has_branch_sums |= !block.is_plain();
+    const bool is_plain = block.is_plain() || model.streams > 1;
+    tables_.has_branch_sums |= !is_plain;
     for (auto branch = block.branches.begin(); branch != block.branches.end(); ++branch) {
       const bool is_last = branch + 1 == block.branches.end();
       branches_.push_back(
           {std::visit([&](const auto& source) { return place(source, placer); }, branch->operation),
-           {.is_plain = block.is_plain(),
+           {.is_plain = is_plain,
             .is_first = branch == block.branches.begin(),
             .is_last = is_last,
             .after_branch = placer.norm(branch->after),
             .after_block = is_last ? placer.norm(block.after) : DeviceNorm{},
             .scale = block.scale,
             .stream_scale = block.stream_scale,
-            .next = placer.norm(is_last ? norm_before(model, index + 1) : branch[1].norm)}});
+            .next = placer.norm(is_last ? norm_before(model, index + 1) : branch[1].norm),
+            .next_mix = placer.mix(mix_before(model, index + 1))}});
     }
   }
 }
 
-Pass StageModel::run(const PassSetting& setting, const TokenId* last_sampled) const {
+Pass StageModel::run(const PassSetting& setting) const {
   Pass pass(setting, tables_, first_norm_);
   if (embedding_) {
-    pass.launch(Embedding{pass.start(), *embedding_, embedding_scale_, last_sampled, first_norm_},
-                pass.stream_shape());
+    pass.launch(
+        Embedding{pass.start(), *embedding_, embedding_scale_, pass.last_sampled(), first_norm_},
+        pass.stream_shape());
   } else {
     pass.launch(pass.start(), pass.stream_shape());
   }
   if (!expert_caches_.empty()) {
     expert_caches_.begin_step(pass);
+  }
+  if (embedding_ && tables_.streams > 1) {
+    pass.start_streams(first_mix_);
   }
   for (const DeviceBranch& branch : branches_) {
     pass.begin_branch(branch.frame);
@@ -110,13 +131,13 @@ Pass StageModel::run(const PassSetting& setting, const TokenId* last_sampled) co
     branch.operation->finish(pass);
   }
   if (draft_head_) {
-    draft_head_->fill_cache(pass, last_sampled);
+    draft_head_->fill_cache(pass);
   }
   return pass;
 }
 
 Pass StageModel::rehearse(const PassSetting& setting) const {
-  Pass pass = run(setting, nullptr);
+  Pass pass = run(setting);
   if (head_) {
     head_->sample(pass, head_->compute_logits(pass, {}, [](int, int, const float*) {}));
   }

@@ -30,8 +30,8 @@ class StageModel {
   [[nodiscard]] const std::vector<CacheParts>& slot_parts() const { return slot_parts_; }
   [[nodiscard]] const std::vector<CacheParts>& page_parts() const { return page_parts_; }
 
-  // Launches the blocks, and returns the pass for the head. `last_sampled` is [slots].
-  [[nodiscard]] Pass run(const PassSetting& setting, const TokenId* last_sampled) const;
+  // Launches the blocks, and returns the pass for the head.
+  [[nodiscard]] Pass run(const PassSetting& setting) const;
 
   // A whole pass, the head included, of a setting with no queue.
   [[nodiscard]] Pass rehearse(const PassSetting& setting) const;
@@ -54,6 +54,7 @@ class StageModel {
 
   StageTables tables_;
   DeviceNorm first_norm_;
+  std::optional<PackedMix> first_mix_;
   std::optional<PackedMatrix> embedding_;
   float embedding_scale_;
   ExpertCaches expert_caches_;

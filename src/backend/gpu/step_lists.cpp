@@ -98,7 +98,7 @@ std::int64_t StepLister::most_bytes() const {
       list_bytes<Draw>(most.sampled_rows) + list_bytes<TokenId>(most.scored_rows) +
       list_bytes<int>(1);
   for (const PieceCounts& counts : most.pieces) {
-    bytes += list_bytes<Piece>(counts.lone_rows + counts.bands) +
+    bytes += list_bytes<Piece>(counts.lone_rows + counts.bands + counts.sparse_rows) +
              list_bytes<SplitRow>(counts.split_rows);
   }
   return bytes;
@@ -157,6 +157,7 @@ StepLists StepLister::write(Step step, int pages_written, std::uint8_t* host,
     PieceCounts& counts = shape.pieces.emplace_back();
     lists.pieces.push_back({append(plan.lone_rows, &counts.lone_rows),
                             append(plan.bands, &counts.bands),
+                            append(plan.sparse_rows, &counts.sparse_rows),
                             append(plan.split_rows, &counts.split_rows)});
   }
   lists.sampled_rows = append(outputs.sampled_rows, &shape.sampled_rows);

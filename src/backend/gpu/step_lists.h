@@ -33,6 +33,7 @@ struct StepShape {
 struct PieceLists {
   const Piece* lone_rows = nullptr;
   const Piece* bands = nullptr;
+  const Piece* sparse_rows = nullptr;
   const SplitRow* split_rows = nullptr;
 };
 
@@ -51,6 +52,17 @@ struct StepLists {
   const TokenId* scored_tokens = nullptr;  // The one after each of those.
   const StepRow* logit_rows = nullptr;
   std::int64_t bytes = 0;  // Of them all.
+
+  // Calls `use` with each list of runs and its length, so that every row is in one run.
+  template <class Use>
+  void for_each_run_list(const Use& use) const {
+    if (shape.short_runs > 0) {
+      use(short_runs, shape.short_runs);
+    }
+    if (shape.legs > 0) {
+      use(legs, shape.legs);
+    }
+  }
 };
 
 inline int most_sampled_rows(const Capacity& capacity) {

@@ -23,6 +23,9 @@ class Uploader final : public WeightSink {
   ExpertHome make_home(int experts, std::int64_t expert_bytes) override {
     return homes_->add(experts, expert_bytes);
   }
+  std::shared_ptr<std::uint8_t> pinned(std::int64_t bytes) override {
+    return allocate_pinned(bytes);
+  }
   std::span<std::uint8_t> workbench() override { return workbench_; }
 
  private:

@@ -9,7 +9,8 @@ namespace moerun::gpu {
 namespace {
 
 bool interleaves(const GatedMlp& mlp) {
-  return mlp.gate.weight->format() == mlp.up.weight->format();
+  return mlp.has_gate() && mlp.gate.weight->format() == mlp.up.weight->format() &&
+         DeviceActivation::is_gate_times_sigmoid(mlp.activation.curve);
 }
 
 }  // namespace
@@ -20,7 +21,9 @@ int shared_parts(const GatedMlp& routed, const GatedMlp& shared) {
                                               tile_format((routed.*part).weight->format());
   };
   const bool cuts = routed.width() % kTileColumns == 0 && shared.width() % routed.width() == 0;
-  const bool is_alike = joins(&GatedMlp::gate) && joins(&GatedMlp::up) && joins(&GatedMlp::down) &&
+  const bool gates_join =
+      routed.has_gate() == shared.has_gate() && (!routed.has_gate() || joins(&GatedMlp::gate));
+  const bool is_alike = gates_join && joins(&GatedMlp::up) && joins(&GatedMlp::down) &&
                         routed.activation == shared.activation &&
                         interleaves(routed) == interleaves(shared);
   return cuts && is_alike ? shared.width() / routed.width() : 0;
@@ -67,6 +70,17 @@ Projections WeightPlacer::projections(const std::vector<const Linear*>& linears)
   return placed;
 }
 
+std::optional<PackedMix> WeightPlacer::mix(const std::optional<StreamMix>& mix) {
+  if (!mix) {
+    return std::nullopt;
+  }
+  PackedMix placed{matrix(mix->down, kTileColumns), matrix(mix->up), std::nullopt};
+  if (mix->inject.weight) {
+    placed.inject = matrix(mix->inject);
+  }
+  return placed;
+}
+
 PackedMlp WeightPlacer::mlp(const GatedMlp& mlp, const GatedMlp* shared) {
   const int parts = shared == nullptr ? 0 : shared_parts(mlp, *shared);
   std::vector<Outline> outlines;
@@ -78,7 +92,7 @@ PackedMlp WeightPlacer::mlp(const GatedMlp& mlp, const GatedMlp* shared) {
       upload(sections_of(*shared)[index], own.place, mlp.up.weight->experts() * own.matrix.strips);
     }
   }
-  return mlp_from(outlines, mlp.activation);
+  return mlp_from(outlines, mlp);
 }
 
 HostedMlp WeightPlacer::hosted_mlp(const GatedMlp& mlp, const GatedMlp* shared, int berths) {
@@ -98,7 +112,7 @@ HostedMlp WeightPlacer::hosted_mlp(const GatedMlp& mlp, const GatedMlp* shared, 
   if (!std::in_range<int>(bytes)) {
     fail("an expert of {} is too large to keep on the host", mlp.up.weight->name());
   }
-  hosted.mlp = mlp_from(outlines, mlp.activation);
+  hosted.mlp = mlp_from(outlines, mlp);
   hosted.expert_bytes = static_cast<int>(bytes);
   hosted.berths = zeros<std::uint8_t>(berths * bytes);
   auto* const shared_memory = zeros<std::uint8_t>(parts * bytes);
@@ -141,12 +155,18 @@ std::vector<WeightPlacer::Section> WeightPlacer::sections_of(const GatedMlp& mlp
   if (interleaves(mlp)) {
     return {{&mlp.gate, &mlp.up, kTileColumns}, down};
   }
-  return {{&mlp.gate, nullptr, kTileColumns}, {&mlp.up, nullptr, kTileColumns}, down};
+  const Section up{&mlp.up, nullptr, kTileColumns};
+  if (!mlp.has_gate()) {
+    return {up, down};
+  }
+  return {{&mlp.gate, nullptr, kTileColumns}, up, down};
 }
 
-PackedMlp WeightPlacer::mlp_from(std::span<const Outline> outlines, const Activation& activation) {
+PackedMlp WeightPlacer::mlp_from(std::span<const Outline> outlines, const GatedMlp& source) {
   return {outlines.size() > 2 ? std::optional(outlines.front().matrix) : std::nullopt,
-          outlines[outlines.size() - 2].matrix, outlines.back().matrix, activation};
+          outlines[outlines.size() - 2].matrix, outlines.back().matrix,
+          interleaves(source) ? Ending::gated : Ending::activated,
+          DeviceActivation(source.activation)};
 }
 
 WeightPlacer::Outline WeightPlacer::outline(std::span<const Section> sections, int extra_experts) {

@@ -1,12 +1,13 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "backend/gpu/arena.h"
 #include "backend/gpu/kernels/memory/transfers.h"
-#include "backend/gpu/kernels/stream/residual.h"
+#include "backend/gpu/kernels/products/product.h"
 #include "model/description.h"
 
 namespace moerun::gpu {
@@ -20,10 +21,17 @@ struct ExpertHome {
 };
 
 struct PackedMlp {
-  std::optional<PackedMatrix> gate;  // Only if its format differs from up's.
-  PackedMatrix up;                   // Otherwise, with the rows of gate and up in turn.
+  std::optional<PackedMatrix> gate;  // Only if it cannot alternate with up.
+  PackedMatrix up;                   // With Ending::gated, the rows of gate and up in turn.
   PackedMatrix down;
-  Activation activation;
+  Ending ending = Ending::gated;  // Of the product by up.
+  DeviceActivation activation;
+};
+
+struct PackedMix {
+  PackedMatrix down;
+  PackedMatrix up;
+  std::optional<PackedMatrix> inject;
 };
 
 // A stack whose routed experts live on the host. Each expert's matrices lie together.
@@ -56,6 +64,8 @@ class WeightSink {
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
 
   virtual ExpertHome make_home(int experts, std::int64_t expert_bytes) = 0;
+
+  virtual std::shared_ptr<std::uint8_t> pinned(std::int64_t bytes) = 0;
 
   // Device memory that is idle while weights load, with room for an expert that has a home.
   virtual std::span<std::uint8_t> workbench() = 0;
@@ -103,6 +113,13 @@ class WeightPlacer {
 
   Projections projections(const std::vector<const Linear*>& linears);
 
+  std::optional<PackedMix> mix(const std::optional<StreamMix>& mix);
+
+  // Host memory that kernels can address; null if there is no sink.
+  std::shared_ptr<std::uint8_t> pinned(std::int64_t bytes) {
+    return sink_ == nullptr ? nullptr : sink_->pinned(bytes);
+  }
+
   // With `shared`, its shared_parts follow the routed experts.
   PackedMlp mlp(const GatedMlp& mlp, const GatedMlp* shared = nullptr);
 
@@ -131,7 +148,7 @@ class WeightPlacer {
 
   // Gate if it is apart, up, and down.
   static std::vector<Section> sections_of(const GatedMlp& mlp);
-  static PackedMlp mlp_from(std::span<const Outline> outlines, const Activation& activation);
+  static PackedMlp mlp_from(std::span<const Outline> outlines, const GatedMlp& source);
 
   // The sections, which share a format and their columns, one below another, and room for further
   // experts with no bias.

@@ -1,48 +1,84 @@
 #include "backend/gpu/kernels/attention/attention.h"
 
 #include <algorithm>
+#include <bit>
 
-#include "backend/gpu/blocks/operation.h"
+#include "backend/gpu/blocks/indexer.h"
 #include "base/fail.h"
 
 namespace moerun::gpu {
 namespace {
 
+void check_limits(const Attention& source) {
+  constexpr int kNarrowestHead = 64;
+  const int widest = source.indexer ? kWidestWholeHead : kWidestHead;
+  if (source.head_size < kNarrowestHead || source.head_size > widest ||
+      !std::has_single_bit(static_cast<unsigned>(source.head_size))) {
+    fail(
+        "the GPU runs attention heads of 64, 128 or 256, or of 512 if it is not sparse, but "
+        "head_dim is {}: use --device cpu",
+        source.head_size);
+  }
+  if (source.heads / source.kv_heads > kBandQueries) {
+    fail(
+        "the GPU runs up to {} query heads for each KV head, but the model has {}: use --device "
+        "cpu",
+        kBandQueries, source.heads / source.kv_heads);
+  }
+}
+
+std::vector<const Linear*> inputs_of(const Attention& source) {
+  std::vector<const Linear*> inputs = {&source.query, &source.key};
+  if (source.value.weight) {
+    inputs.push_back(&source.value);
+  }
+  if (source.gate) {
+    inputs.push_back(&*source.gate);
+  }
+  if (source.indexer) {
+    inputs.insert(inputs.end(), {&source.indexer->query, &source.indexer->key});
+  }
+  return inputs;
+}
+
+AttentionKind kind_of(const Attention& source) {
+  AttentionKind kind{source.window, source.segment, source.kv_heads, source.heads / source.kv_heads,
+                     source.head_size / columns_of_block(source.head_size)};
+  if (source.indexer) {
+    kind.sparse_from = (source.indexer->budget + 1) * source.indexer->group_size - 1;
+  }
+  return kind;
+}
+
 class DeviceAttention final : public DeviceOperation {
  public:
-  DeviceAttention(const Attention& source, Placer& placer) {
-    if (source.head_size != 64 && source.head_size != 128 && source.head_size != 256) {
-      fail("the GPU runs attention heads of 64, 128 or 256, but head_dim is {}: use --device cpu",
-           source.head_size);
-    }
-    if (source.heads / source.kv_heads > kBandQueries) {
-      fail(
-          "the GPU runs up to {} query heads for each KV head, but the model has {}: use --device "
-          "cpu",
-          kBandQueries, source.heads / source.kv_heads);
-    }
+  DeviceAttention(const Attention& source, Placer& placer)
+      : norms_span_heads_(source.norms_span_heads()) {
+    check_limits(source);
     block_.heads = source.heads;
     block_.kv_heads = source.kv_heads;
     block_.head_size = source.head_size;
     block_.scale = source.scale;
     block_.window = source.window;
     block_.segment = source.segment;
+    block_.first_seen = source.first_seen;
     block_.temperature = source.temperature;
     block_.temperature_period = source.temperature_period;
     block_.is_gated = source.gate.has_value();
     block_.sinks = placer.floats(source.sinks);
     block_.query_norm = placer.norm(source.query_norm);
     block_.key_norm = placer.norm(source.key_norm);
-    std::vector<const Linear*> inputs = {&source.query, &source.key, &source.value};
-    if (source.gate) {
-      inputs.push_back(&*source.gate);
+    block_.value_norm = placer.norm(source.value_norm);
+    inputs_ = placer.projections(inputs_of(source));
+    block_.projected_stride = inputs_.stride;
+    block_.first_value = source.heads + (source.value.weight ? source.kv_heads : 0);
+    block_.first_gate = block_.first_value + source.kv_heads;
+    if (source.indexer) {
+      indexer_.emplace(*source.indexer, inputs_, placer);
     }
-    inputs_ = placer.projections(inputs);
     output_ = placer.matrix(source.output, kTileColumns);
     first_pair_ = source.rope ? placer.ropes.first_pair_of(source.rope) : -1;
-
-    kind_ =
-        placer.attention_index({source.window, source.segment, source.kv_heads, block_.group()});
+    kind_ = placer.attention_index(kind_of(source));
 
     block_.cache_type = placer.capacity.cache_type;
     const std::int64_t page_bytes = std::int64_t{source.kv_heads} * 2 * kPageTokens *
@@ -63,13 +99,21 @@ class DeviceAttention final : public DeviceOperation {
 
     const PieceCounts counts = pass.step().shape.pieces[kind_];
     const PieceLists lists = pass.step().pieces[kind_];
+    const ChosenGroups chosen =
+        indexer_ ? indexer_->run(pass, block.projected, counts.sparse_rows > 0) : ChosenGroups{};
+    const AttentionPieces sparse_rows{block, lists.sparse_rows, chosen};
     if (pass.card().has_tensor_cores) {
       decode(pass, {block, lists.lone_rows}, counts.lone_rows);
+      if (counts.bands + counts.sparse_rows > 0) {
+        prepare(pass, block);
+      }
       attend_bands(pass, {block, lists.bands}, counts.bands);
+      attend_sparsely(pass, sparse_rows, counts.sparse_rows);
     } else {
       prepare(pass, block);
       attend_plainly(pass, {block, lists.lone_rows}, counts.lone_rows, 1);
       attend_plainly(pass, {block, lists.bands}, counts.bands, kBandQueries / block.group());
+      attend_plainly(pass, sparse_rows, counts.sparse_rows, 1);
     }
     merge(pass, {block, lists.split_rows}, counts.split_rows);
     return pass.product_by(output_, block.mixed);
@@ -84,7 +128,13 @@ class DeviceAttention final : public DeviceOperation {
     block.table_stride = pass.tables().page_stride;
     block.turns = first_pair_ < 0 ? nullptr : pass.start().turns + first_pair_;
     block.turn_stride = pass.start().pairs;
-    block.projected = pass.project(inputs_);
+    float* const values = pass.project(inputs_);
+    block.projected = values;
+    if (norms_span_heads_) {
+      pass.launch(NormAcrossHeads{block, values}, {{pass.tokens(), 2}, NormAcrossHeads::kThreads});
+      block.query_norm = {};
+      block.key_norm = {};
+    }
     block.queries = pass.scratch_rows<Bf16>(output_.columns());
     return block;
   }
@@ -101,24 +151,31 @@ class DeviceAttention final : public DeviceOperation {
       return;
     }
     // Memory is nearly idle while a few tokens are projected, and L2 can spare a part.
-    constexpr int kPartsOfL2 = 8;
+    const int kPartsOfL2 = knob("L2P", 8);
     const int bytes_ahead = pass.card().l2_bytes / kPartsOfL2 / pass.card().multiprocessors;
     const int blocks = job.kv_heads * job.blocks_of_group();
     const int page_bytes = 2 * kPageTokens * cached_head_bytes(job.head_size, job.cache_type);
     const bool is_one_wave = blocks * pieces <= pass.card().multiprocessors;
     pass.launch(DecodeAttention{job, is_one_wave ? bytes_ahead / page_bytes : 0},
-                {{blocks, pieces}, kHeadsOfBlock * kWarpLanes});
+                {{blocks, pieces}, kHeadsOfBlock * kWarpLanes, knob("ASH", 0)});
   }
 
   static void attend_bands(Pass& pass, const AttentionPieces& job, int pieces) {
     if (pieces == 0) {
       return;
     }
-    prepare(pass, job);
-    if (pass.card().has_wgmma && job.cache_type == CacheType::bf16) {
+    const int parts = job.head_size / columns_of_block(job.head_size);
+    if (pass.card().has_wgmma && job.cache_type == CacheType::bf16 && parts == 1) {
       pass.launch(WgmmaAttention{job}, {{job.kv_heads, pieces}, WgmmaAttention::kThreads});
     } else {
-      pass.launch(BandAttention{job}, {{job.kv_heads, pieces}, BandAttention::kThreads});
+      pass.launch(BandAttention{job}, {{job.kv_heads, pieces, parts}, BandAttention::kThreads});
+    }
+  }
+
+  static void attend_sparsely(Pass& pass, const AttentionPieces& job, int pieces) {
+    if (pieces > 0) {
+      pass.launch(SparseAttention{job},
+                  {{job.kv_heads * job.blocks_of_group(), pieces}, kHeadsOfBlock * kWarpLanes});
     }
   }
 
@@ -140,7 +197,9 @@ class DeviceAttention final : public DeviceOperation {
   }
 
   AttentionBlock block_;  // Without the memory of a step.
+  bool norms_span_heads_;
   Projections inputs_;
+  std::optional<DeviceIndexer> indexer_;
   PackedMatrix output_;
   int kind_ = 0;        // Its index in the stage's attention_kinds.
   int first_pair_ = 0;  // Of its RoPE table, or negative for none.

@@ -9,16 +9,14 @@ namespace {
 Product widen(Pass& pass, const PackedMlp& mlp, Product form) {
   const std::int64_t values = std::int64_t{form.routing.token_rows} * mlp.down.columns();
   Product up = form;
-  up.ending = Ending::gated;
+  up.out_stride = mlp.down.columns();
   if (mlp.gate) {
-    up.ending = Ending::store;
     up.weights = *mlp.gate;
     up.out = pass.scratch_rows<float>(values);
-    up.out_stride = mlp.down.columns();
     pass.project(up);
-    up.ending = Ending::activated;
     up.order = Order::alone;
   }
+  up.ending = mlp.ending;
   up.weights = mlp.up;
   up.inner = pass.scratch_rows<Bf16>(values);
   up.activation = mlp.activation;
@@ -38,6 +36,41 @@ class DeviceMlp final : public DeviceOperation {
   PackedMlp mlp_;
 };
 
+// The two products that latent experts run between.
+class DeviceLatent {
+ public:
+  DeviceLatent(const Latent& source, Placer& placer)
+      : in_(placer.matrix(source.in, kTileColumns)),
+        out_(placer.matrix(source.out, kTileColumns)),
+        ones_(placer.floats(std::vector<float>(in_.rows(), 1))) {
+    if (in_.rows() > kMaxStreamWidth) {
+      fail("the GPU runs a moe_latent_size of up to {}, but the model's is {}: use --device cpu",
+           kMaxStreamWidth, source.in.weight->rows());
+    }
+  }
+
+  // Returns the experts' input.
+  const Bf16* enter(Pass& pass) const {
+    Product in = pass.product_by(in_);
+    in.ending = Ending::rounded;
+    in.inner = pass.scratch_rows<Bf16>(in_.rows());
+    in.out_stride = in_.rows();
+    pass.project(in);
+    return in.inner;
+  }
+
+  // Runs the experts' last product, and returns the one after it.
+  Product leave(Pass& pass, Product down) const {
+    down.next_gain = ones_;
+    return pass.product_by(out_, pass.sum_routed(down));
+  }
+
+ private:
+  PackedMatrix in_;
+  PackedMatrix out_;
+  const float* ones_;
+};
+
 // A shared expert is a part of the routed stack where it can be, and otherwise a second stack.
 class DeviceExperts final : public DeviceOperation {
  public:
@@ -51,7 +84,12 @@ class DeviceExperts final : public DeviceOperation {
     const bool has_gate = source.shared && source.shared->gate;
     router_ = has_gate ? placer.projections({&source.router, &*source.shared->gate})
                        : placer.projections({&source.router});
-    const int parts = source.shared ? shared_parts(source.experts, source.shared->mlp) : 0;
+    router_norm_ = placer.norm(source.router_norm);
+    if (source.latent) {
+      latent_.emplace(*source.latent, placer);
+    }
+    const int parts =
+        source.shared && !latent_ ? shared_parts(source.experts, source.shared->mlp) : 0;
     const bool joins = parts > 0 && source.top_k + parts <= kMaxTokenRows;
 
     Routing routing;
@@ -61,6 +99,7 @@ class DeviceExperts final : public DeviceOperation {
     routing.token_rows = source.top_k + (joins ? parts : 0);
     routing.rule = source.rule;
     routing.selection_bias = placer.floats(source.selection_bias);
+    routing.expert_scales = placer.floats(source.expert_scales);
     routing.jitter = source.jitter;
     routing.weight_scale = source.weight_scale;
     routing.sum_epsilon = source.sum_epsilon;
@@ -88,8 +127,10 @@ class DeviceExperts final : public DeviceOperation {
     // A router is so small that reading it again for each token is quicker than gathering them.
     constexpr int kMostVectorScores = 6144;
     const bool is_small = pass.tokens() * router_.stride <= kMostVectorScores;
-    const float* scores =
-        pass.project(router_, is_small ? ProductPath::vector : pass.dense_path(), Order::leads);
+    const Bf16* latent_input = latent_ ? latent_->enter(pass) : nullptr;
+    const Bf16* router_input = router_norm_.gain ? pass.normed_by(router_norm_) : nullptr;
+    const float* scores = pass.project(router_, is_small ? ProductPath::vector : pass.dense_path(),
+                                       Order::leads, router_input);
     pass.scratch<float>(kMaxExperts);  // As Routing::scores asks.
     // Fused, the shared expert's gate and up overlap the router, and its down the others' gate and
     // up.
@@ -103,7 +144,11 @@ class DeviceExperts final : public DeviceOperation {
     if (caches_ != nullptr) {
       caches_->fetch(pass, cache_layer_, form);
     }
-    const Product down = widen(pass, routed_.mlp, form);
+    form.input = latent_input;
+    Product down = widen(pass, routed_.mlp, form);
+    if (latent_) {
+      down = latent_->leave(pass, down);
+    }
     if (shared_down) {
       pass.add_early(*shared_down);
     }
@@ -150,6 +195,8 @@ class DeviceExperts final : public DeviceOperation {
 
   int width_;           // Of a routed expert.
   Projections router_;  // And the shared expert's gate.
+  DeviceNorm router_norm_;
+  std::optional<DeviceLatent> latent_;
   Stack routed_;
   std::optional<Stack> shared_;
   const ExpertCaches* caches_ = nullptr;  // If the routed experts live on the host.

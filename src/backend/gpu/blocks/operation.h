@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/gpu/expert_caches.h"
+#include "backend/gpu/kernels/common/row_history.h"
 #include "backend/rope_tables.h"
 
 namespace moerun::gpu {
@@ -26,6 +27,13 @@ class Placer : public WeightPlacer {
   template <class T>
   T* for_each_slot(std::int64_t count) {
     return take_parts<T>(count, capacity.slots, slot_parts);
+  }
+
+  // Likewise, for a kernel that looks so many positions back, in steps that may take drafts back.
+  template <class T>
+  RowHistory<T> history(int span, int width) {
+    const int rows = round_up(span + kMaxDrafts, 4);  // Slots are copied 16 bytes at a time.
+    return {for_each_slot<T>(std::int64_t{rows} * width), rows, width};
   }
 
   // Likewise for each page of the pool.
@@ -79,7 +87,8 @@ class DeviceOperation {
   DeviceOperation(const DeviceOperation&) = delete;
   DeviceOperation& operator=(const DeviceOperation&) = delete;
 
-  // Returns its last product, which the pass launches together with the next norm.
+  // Returns its last product, which the pass launches together with the next norm. One that
+  // adds to several streams itself returns a product of no tokens.
   virtual Product run(Pass& pass) const = 0;
 
   // In place of `run`, for a pass whose result nothing reads. Only a draft head's block is asked.

@@ -11,9 +11,10 @@ namespace {
 
 DeviceConvolution place_convolution(const Convolution& source, Placer& placer) {
   const int channels = source.channels();
-  if (source.width > kTaps || channels % kWarpLanes != 0) {
+  if (source.width > kTaps || source.dilation > 1 || channels % kWarpLanes != 0) {
     fail(
-        "the GPU runs convolutions of up to {} taps on a multiple of 32 channels, but the model "
+        "the GPU runs convolutions of up to {} adjacent taps on a multiple of 32 channels, but the "
+        "model "
         "has {} on {}: use --device cpu",
         kTaps, source.width, channels);
   }
@@ -52,18 +53,14 @@ class DeviceShortConvolution final : public DeviceOperation {
         output_(place_output(source.output, placer)) {}
 
   Product run(Pass& pass) const override {
-    const StepLists& step = pass.step();
     GatedConvolution job{convolution_};
     job.projected = pass.project(inputs_);
     job.stride = inputs_.stride;
     job.mixed = pass.scratch_rows<Bf16>(job.channels);
-    for (const auto& [runs, count] : {std::pair(step.short_runs, step.shape.short_runs),
-                                      std::pair(step.legs, step.shape.legs)}) {
-      if (count > 0) {
-        job.runs = runs;
-        pass.launch(job, convolution_shape(job, count));
-      }
-    }
+    pass.step().for_each_run_list([&](const RowRun* runs, int count) {
+      job.runs = runs;
+      pass.launch(job, convolution_shape(job, count));
+    });
     return pass.product_by(output_, job.mixed);
   }
 
@@ -83,12 +80,14 @@ class DeviceRecurrence final : public DeviceOperation {
     core_.key_channel = core_.width();
     core_.query_channel = core_.width() + source.groups * kStateSize;
     core_.skip = placer.floats(source.skip);
+    norm_groups_ = source.norm.groups;
   }
 
   DeviceRecurrence(const DeltaRule& source, Placer& placer)
       : DeviceRecurrence(source, placer, {&source.qkv, &source.z, &source.a, &source.b},
                          source.value_size, source.key_size) {
     core_.is_delta = true;
+    core_.has_sigmoid_gate = source.gate_curve == Curve::sigmoid;
     core_.key_heads = source.key_heads;
     core_.cycles_keys = source.cycles_keys;
     core_.gate_column = inputs_.columns[1];
@@ -108,7 +107,8 @@ class DeviceRecurrence final : public DeviceOperation {
     auto* const squares = pass.scratch_rows<float>(core.width() / kRowsOfSquare);
 
     Product output = pass.product_by(output_, core.mixed);
-    const bool takes_factor = !is_tiled(pass.card(), output) && output_.bias == nullptr;
+    const bool takes_factor =
+        norm_groups_ == 1 && !is_tiled(pass.card(), output) && output_.bias == nullptr;
     const bool step_finishes = step.shape.long_sequences == 0 && (core.is_delta || takes_factor);
     if (step.shape.short_runs > 0) {
       run_step(pass, {core, step.short_runs, step.shape.has_lone_rows, step_finishes, squares},
@@ -118,7 +118,10 @@ class DeviceRecurrence final : public DeviceOperation {
       run_scan(pass, core);
     }
     if (!step_finishes) {
-      pass.launch(GateAndNorm{core}, {{pass.tokens()}, GateAndNorm::kThreads});
+      const int threads = core.is_delta ? GateAndNorm::kThreads : core.width() / norm_groups_ / 4;
+      pass.launch(GateAndNorm{core},
+                  {{pass.tokens(), norm_groups_},
+                   std::min(round_up(threads, kWarpLanes), GateAndNorm::kThreads)});
     } else if (!core.is_delta) {
       output.factor = {squares, core.width() / kRowsOfSquare, core.width(), core.norm.epsilon};
     }
@@ -189,6 +192,7 @@ class DeviceRecurrence final : public DeviceOperation {
   }
 
   Recurrence core_;  // Without the memory of a step.
+  int norm_groups_ = 1;
   Projections inputs_;
   PackedMatrix output_;
 };

@@ -13,7 +13,7 @@ __device__ inline int first_visible(const AttentionBlock& block, int position) {
   if (block.segment > 0) {
     return position - position % block.segment;
   }
-  return block.window > 0 ? max(0, position + 1 - block.window) : 0;
+  return block.window > 0 ? max(0, position + 1 - block.window) : min(block.first_seen, position);
 }
 
 struct PositionRange {
@@ -31,6 +31,33 @@ __device__ inline PositionRange range_of(const AttentionBlock& block, const Piec
   return {start_of(piece.split), min(start_of(piece.split + 1), end)};
 }
 
+// A piece's part of what a sparse row sees, which is numbered from 0.
+template <int kStride>
+__device__ inline PositionRange sparse_range_of(const ChosenGroups& chosen, const Piece& piece) {
+  const int end = chosen.positions_seen_at(piece.first_position);
+  const int strides = ceil_div(end, kStride);
+  const auto start_of = [&](int split) { return strides * split / piece.splits * kStride; };
+  return {start_of(piece.split), min(start_of(piece.split + 1), end)};
+}
+
+// Where a position's key is.
+struct CachedPlace {
+  const std::uint8_t* keys;  // Of its page and KV head.
+  int place;
+  bool is_seen;
+};
+
+// `starts` are those of the row.
+template <class Layout>
+__device__ inline CachedPlace chosen_place(const AttentionPieces& job, const int* starts,
+                                           int kv_head, int index, int end) {
+  const int seen = min(index, end - 1);
+  const unsigned at =
+      starts[seen >> job.chosen.group_bits] + (seen & (job.chosen.group_size() - 1));
+  return {Layout::keys_of_page(job, at / kPageTokens, kv_head), static_cast<int>(at % kPageTokens),
+          index == seen};
+}
+
 // A sink's score takes a share of the softmax and adds no value.
 __device__ inline float sink_of(const AttentionBlock& block, int head) {
   return block.sinks == nullptr ? -INFINITY : block.sinks[head] * kLog2E;
@@ -42,14 +69,13 @@ __device__ inline float score_scale(const AttentionBlock& block, int position) {
   return block.scale * kLog2E * (1 + block.temperature * __logf(1 + periods));
 }
 
-// `index` counts query heads, key heads, value heads and then gates.
 __device__ inline const float* projected_head(const AttentionBlock& block, int row, int index) {
-  return block.projected +
-         (static_cast<std::int64_t>(row) * block.projected_heads() + index) * block.head_size;
+  return block.projected + static_cast<std::int64_t>(row) * block.projected_stride +
+         index * block.head_size;
 }
 
 __device__ inline const float* gates_of(const AttentionBlock& block, int row, int head) {
-  return projected_head(block, row, block.heads + 2 * block.kv_heads + head);
+  return projected_head(block, row, block.first_gate + head);
 }
 
 // In `queries` and `mixed`.

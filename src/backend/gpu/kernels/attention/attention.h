@@ -12,16 +12,18 @@ namespace moerun::gpu {
 struct AttentionBlock {
   int heads = 0;
   int kv_heads = 0;
-  int head_size = 0;  // 64, 128 or 256.
+  int head_size = 0;  // 64, 128, 256 or 512.
   float scale = 0;
   int window = 0;
   int segment = 0;
+  int first_seen = 0;  // No later token sees the positions before it.
   float temperature = 0;
   int temperature_period = 1;
   bool is_gated = false;
   const float* sinks = nullptr;
   DeviceNorm query_norm;  // The gains are null if there are no norms.
   DeviceNorm key_norm;
+  DeviceNorm value_norm;
   LayerCache layout;
   CacheType cache_type = CacheType::bf16;
   std::uint8_t* cache = nullptr;  // [pages, kv_heads, {keys, values}], each as in pages.cuh.
@@ -30,14 +32,14 @@ struct AttentionBlock {
   int table_stride = 0;
   const Turn* turns = nullptr;  // [rows, turn_stride], from this block's table on; or null.
   int turn_stride = 0;
-  const float* projected = nullptr;  // [rows, projected_heads(), head_size]: q, k, v and any gate.
-  Bf16* queries = nullptr;           // [rows, heads, head_size]: after the norm and RoPE.
-  Bf16* mixed = nullptr;             // [rows, heads, head_size]: the result.
-  float* partials = nullptr;         // [partials, heads, partial_floats()]
+  const float* projected = nullptr;  // [rows, projected_stride]: queries, keys and the rest.
+  int projected_stride = 0;
+  int first_value = 0;  // Among those heads. The keys may serve as the values too.
+  int first_gate = 0;
+  Bf16* queries = nullptr;    // [rows, heads, head_size]: after the norm and RoPE.
+  Bf16* mixed = nullptr;      // [rows, heads, head_size]: the result.
+  float* partials = nullptr;  // [partials, heads, partial_floats()]
 
-  [[nodiscard]] MOERUN_HOST_DEVICE int projected_heads() const {
-    return (is_gated ? 2 : 1) * heads + 2 * kv_heads;
-  }
   [[nodiscard]] MOERUN_HOST_DEVICE int group() const { return heads / kv_heads; }
   [[nodiscard]] MOERUN_HOST_DEVICE int blocks_of_group() const {
     return ceil_div(group(), kHeadsOfBlock);
@@ -55,8 +57,36 @@ struct PrepareHeads : AttentionBlock {
   const StepRow* rows = nullptr;
 };
 
+// Norms that span all query heads, and all key heads, in place. Blocks are [rows, those two].
+struct NormAcrossHeads : AttentionBlock {
+  static constexpr const char* kName = "norm across heads";
+  static constexpr KernelSet kKernels = KernelSet::portable;
+  static constexpr int kThreads = 512;
+
+  float* values = nullptr;  // As `projected`.
+};
+
+constexpr int kMaxChosenGroups = 2048;
+
+// What an indexer lets each row see: so many whole groups of positions, and the unfinished one.
+struct ChosenGroups {
+  // [rows, budget + 1]: where each starts, as its page * kPageTokens + its place there.
+  int* starts = nullptr;
+  int budget = 0;
+  int group_bits = 0;  // A group has 2 to this power positions.
+
+  [[nodiscard]] MOERUN_HOST_DEVICE int group_size() const { return 1 << group_bits; }
+  [[nodiscard]] MOERUN_HOST_DEVICE int* starts_of(int row) const {
+    return starts + row * (budget + 1);
+  }
+  [[nodiscard]] MOERUN_HOST_DEVICE int positions_seen_at(int position) const {
+    return (budget << group_bits) + ((position + 1) & (group_size() - 1));
+  }
+};
+
 struct AttentionPieces : AttentionBlock {
   const Piece* pieces = nullptr;
+  ChosenGroups chosen{};  // Only for the pieces of sparse rows.
 };
 
 // For pieces of one row, which it prepares itself. Blocks are [groups of query heads, pieces].
@@ -67,7 +97,13 @@ struct DecodeAttention : AttentionPieces {
   int pages_ahead = 0;  // That a block brings into L2 before its inputs are ready.
 };
 
-// For prepared bands. Blocks are [KV heads, pieces].
+// For prepared sparse rows, with the same blocks.
+struct SparseAttention : AttentionPieces {
+  static constexpr const char* kName = "sparse attention";
+  static constexpr KernelSet kKernels = KernelSet::tensor;
+};
+
+// For prepared bands. Blocks are [KV heads, pieces, parts of the values' columns].
 struct BandAttention : AttentionPieces {
   static constexpr const char* kName = "band attention";
   static constexpr KernelSet kKernels = KernelSet::tensor;
@@ -103,6 +139,8 @@ struct MergeSplits : AttentionBlock {
 
 void launch_kernel(Queue& queue, const PrepareHeads& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const DecodeAttention& job, const LaunchShape& shape);
+void launch_kernel(Queue& queue, const NormAcrossHeads& job, const LaunchShape& shape);
+void launch_kernel(Queue& queue, const SparseAttention& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const BandAttention& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const WgmmaAttention& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const PlainAttention& job, const LaunchShape& shape);

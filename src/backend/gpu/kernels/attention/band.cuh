@@ -30,6 +30,10 @@ struct BandQuery {
 template <int kHeadSize, int kPositions>
 class RunningSoftmax {
  public:
+  static constexpr int kColumns = columns_of_block(kHeadSize);
+
+  __device__ static int first_column() { return kColumns < kHeadSize ? blockIdx.z * kColumns : 0; }
+
   __device__ RunningSoftmax(const AttentionBlock& block, const Piece& piece, int first_query)
       : first_query_(first_query),
         all_see_{first_visible(block, piece.first_position + piece.rows - 1),
@@ -63,7 +67,7 @@ class RunningSoftmax {
   __device__ void rescale() {
     if (is_raised_) {
 #pragma unroll
-      for (int i = 0; i < kHeadSize / 2; ++i) {
+      for (int i = 0; i < kColumns / 2; ++i) {
         weighted[i] *= factors_[i / 2 % 2];
       }
     }
@@ -93,7 +97,7 @@ class RunningSoftmax {
   static constexpr int kScores = kPositions / 2;
   float scores[kScores];
   std::uint32_t weights[kPositions / 16][4];
-  float weighted[kHeadSize / 2] = {};
+  float weighted[kColumns / 2] = {};
 
  private:
   // A top need not be the largest score, so long as no weight overflows. Letting it lag by this
@@ -136,9 +140,9 @@ class RunningSoftmax {
   }
 
   __device__ void store_partial(StoredPartial<kHeadSize>& out, int r, float sum) const {
-    auto* pairs = reinterpret_cast<float2*>(out.weighted) + lane_index() % 4;
+    auto* pairs = reinterpret_cast<float2*>(out.weighted + first_column()) + lane_index() % 4;
 #pragma unroll
-    for (int i = 0; i < kHeadSize / 2; i += 4) {
+    for (int i = 0; i < kColumns / 2; i += 4) {
       pairs[i] = {weighted[i + 2 * r], weighted[i + 2 * r + 1]};
     }
     if (lane_index() % 4 == 0) {
@@ -151,10 +155,11 @@ class RunningSoftmax {
                                float sum) const {
     const float factor = __fdividef(1, sum + fast_exp2(sink_of(block, head) - tops_[r]));
     const int quarter = lane_index() % 4;
-    auto* pairs = reinterpret_cast<std::uint32_t*>(block.mixed + head_offset(block, row, head));
+    auto* pairs = reinterpret_cast<std::uint32_t*>(block.mixed + head_offset(block, row, head) +
+                                                   first_column());
     const auto store_each = [&](const auto& factors_of) {
 #pragma unroll
-      for (int i = 0; i < kHeadSize / 2; i += 4) {
+      for (int i = 0; i < kColumns / 2; i += 4) {
         const float2 factors = factors_of(i);
         pairs[i + quarter] =
             pack_bf16(weighted[i + 2 * r] * factors.x, weighted[i + 2 * r + 1] * factors.y);
@@ -165,10 +170,11 @@ class RunningSoftmax {
       return;
     }
     // All loads come first: the compiler would not move one past a store.
-    float2 gates[kHeadSize / 8];
+    float2 gates[kColumns / 8];
 #pragma unroll
-    for (int i = 0; i < kHeadSize / 8; ++i) {
-      gates[i] = reinterpret_cast<const float2*>(gates_of(block, row, head))[4 * i + quarter];
+    for (int i = 0; i < kColumns / 8; ++i) {
+      gates[i] = reinterpret_cast<const float2*>(gates_of(block, row, head) +
+                                                 first_column())[4 * i + quarter];
     }
     store_each([&](int i) {
       return float2{factor * sigmoid(gates[i / 4].x), factor * sigmoid(gates[i / 4].y)};

@@ -142,19 +142,6 @@ struct Head {
     }
   }
 
-  // Rounds it as the cache does, if that is q8.
-  template <class Layout>
-  __device__ void round_for() {
-#pragma unroll
-    for (int first = 0; Layout::kIsQuantized && first < kValues; first += kPairs) {
-      const float scale = group_scale(first);
-#pragma unroll
-      for (int i = first; i < first + kPairs; ++i) {
-        values[i] = cache_code(values[i], scale) * scale;
-      }
-    }
-  }
-
   // `page` is the start of its KV head's keys or values there.
   template <class Layout>
   __device__ void store_in(std::uint8_t* page, int place) const {
@@ -200,7 +187,25 @@ struct Head {
     for (int i = 0; i < kPairs; ++i) {
       largest = fmaxf(largest, fabsf(values[first + i]));
     }
-    return cache_scale(max_lanes<1, kCacheGroup / kPairs>(largest));
+    largest = max_lanes<1, kCacheGroup / kPairs>(largest);
+    float best = 0;
+    float least = 0;
+#pragma unroll
+    for (int attempt = 0; attempt < kTriedScales; ++attempt) {
+      const float scale = cache_scale(largest, attempt);
+      float squares = 0;
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        const float error = cache_error(values[first + i], scale, fast_reciprocal(scale));
+        squares += error * error;
+      }
+      squares = sum_lanes<1, kCacheGroup / kPairs>(squares);
+      if (attempt == 0 || squares < least) {
+        best = scale;
+        least = squares;
+      }
+    }
+    return best;
   }
 };
 

@@ -80,7 +80,7 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void merge_splits_kernel(
 }  // namespace
 
 void launch_kernel(Queue& queue, const MergeSplits& job, const LaunchShape& shape) {
-  with_layout<CacheType::bf16>(job, [&]<class Layout>(Layout) {
+  with_layout<kWidestHead, CacheType::bf16>(job, [&]<class Layout>(Layout) {
     constexpr int kHeadSize = Layout::kHeadSize;
     queue.launch(job.columns == MergeSplits::kFewColumns
                      ? merge_splits_kernel<kHeadSize, MergeSplits::kFewColumns>

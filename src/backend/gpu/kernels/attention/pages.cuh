@@ -3,7 +3,7 @@
 // Both types are sheets of [kPageTokens, 64 elements], read in vectors of eight elements. A bf16
 // sheet is swizzled as the tensor cores want it in shared memory, so a plain copy brings it there.
 // q8 has a byte for each element, its code + 128, and after the sheets come the scales, times 128,
-// as [kPageTokens, groups].
+// as [kPageTokens, groups]. A head that is wider than kWidestWholeHead lies as several of those.
 #pragma once
 
 #include "backend/gpu/kernels/attention/attention.h"
@@ -23,9 +23,15 @@ struct PageLayout {
   static constexpr bool kIsQuantized = kType == CacheType::q8;
   static constexpr int kSheets = kHeadSize / kSheetColumns;
   static constexpr int kBytes = kPageTokens * cached_head_bytes(kHeadSize, kType);
+  using Part = PageLayout<std::min(kSize, kWidestWholeHead), kType>;
+  static constexpr int kParts = ceil_div(kSize, kWidestWholeHead);
 
   // `place` is a position within the page.
   __device__ static int vector_offset(int place, int vector) {
+    if constexpr (kParts > 1) {
+      constexpr int kVectors = Part::kHeadSize / 8;
+      return vector / kVectors * Part::kBytes + Part::vector_offset(place, vector % kVectors);
+    }
     const int row = vector / kSheetVectors * kPageTokens + place;
     const int in_row = vector % kSheetVectors;
     return kIsQuantized ? row * kSheetColumns + in_row * 8
@@ -33,15 +39,23 @@ struct PageLayout {
   }
 
   __device__ static int scale_offset(int place, int group) {
+    if constexpr (kParts > 1) {
+      constexpr int kGroups = Part::kHeadSize / kCacheGroup;
+      return group / kGroups * Part::kBytes + Part::scale_offset(place, group % kGroups);
+    }
     return kPageTokens * kHeadSize + (place * (kHeadSize / kCacheGroup) + group) * sizeof(Bf16);
+  }
+
+  __device__ static std::uint8_t* keys_of_page(const AttentionBlock& block, std::int64_t page,
+                                               int kv_head) {
+    return block.cache + (page * block.kv_heads + kv_head) * 2 * kBytes;
   }
 
   // Of the page that has this position.
   __device__ static std::uint8_t* keys(const AttentionBlock& block, int slot, int kv_head,
                                        int position) {
     const int* table = block.page_tables + slot * block.table_stride;
-    const std::int64_t page = block.layout.page(table, slot, position / kPageTokens);
-    return block.cache + (page * block.kv_heads + kv_head) * 2 * kBytes;
+    return keys_of_page(block, block.layout.page(table, slot, position / kPageTokens), kv_head);
   }
 };
 
@@ -65,23 +79,21 @@ __device__ inline uint4 widen_codes_to_pairs(uint2 codes, std::uint32_t scale_pa
 #endif
 
 // Calls `use` with the block's PageLayout. This is the list of instantiations.
-template <CacheType kType, class Use>
+template <int kWidest, CacheType kType, class Use>
 void with_layout(const AttentionBlock& block, const Use& use) {
-  if (block.head_size == 64) {
-    use(PageLayout<64, kType>{});
-  } else if (block.head_size == 128) {
-    use(PageLayout<128, kType>{});
-  } else {
-    use(PageLayout<256, kType>{});
+  if (block.head_size == kWidest) {
+    use(PageLayout<kWidest, kType>{});
+  } else if constexpr (kWidest > kSheetColumns) {
+    with_layout<kWidest / 2, kType>(block, use);
   }
 }
 
-template <class Use>
+template <int kWidest, class Use>
 void with_layout(const AttentionBlock& block, const Use& use) {
   if (block.cache_type == CacheType::q8) {
-    with_layout<CacheType::q8>(block, use);
+    with_layout<kWidest, CacheType::q8>(block, use);
   } else {
-    with_layout<CacheType::bf16>(block, use);
+    with_layout<kWidest, CacheType::bf16>(block, use);
   }
 }
 

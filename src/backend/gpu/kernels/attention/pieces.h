@@ -9,6 +9,16 @@ constexpr int kHeadsOfBlock = 8;
 // The queries of a band: some tokens, each with all the query heads of one KV head.
 constexpr int kBandQueries = 128;
 
+constexpr int kWidestHead = 512;
+
+// A warp's registers hold the queries and the results of a head up to this wide. A wider head has
+// only the kernel of bands, in several blocks that each compute all its scores and some columns.
+constexpr int kWidestWholeHead = 256;
+
+constexpr int columns_of_block(int head_size) {
+  return head_size > kWidestWholeHead ? 128 : head_size;
+}
+
 // Consecutive rows of one sequence, and one of `splits` equal parts of the positions that they see.
 struct alignas(16) Piece {
   int first_row = 0;

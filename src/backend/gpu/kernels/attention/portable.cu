@@ -26,20 +26,18 @@ class Team {
     }
   }
 
-  // `keys` are those of the page that starts at `first`. Only positions from `begin` to `last`
-  // count.
-  __device__ void attend(const std::uint8_t* keys, int first, int begin, int last) {
-    int places[kTeamPositions];
+  // Takes a page's worth of positions. `locate` gives each one's CachedPlace. For one that is not
+  // seen it gives another's, since its own may hold leavings that are not finite.
+  template <class Locate>
+  __device__ void attend(const Locate& locate) {
+    CachedPlace places[kTeamPositions];
     float scores[kTeamPositions];
     float top = top_;
 #pragma unroll
     for (int i = 0; i < kTeamPositions; ++i) {
-      const int position = first + i * kTeams + threadIdx.x / kTeamLanes;
-      // Other positions may hold another sequence's leavings, which may not be finite.
-      const int seen = min(max(position, begin), last);
-      places[i] = seen - first;
-      const float score = dot(keys, places[i]) * scale_;
-      scores[i] = position == seen ? score : -INFINITY;
+      places[i] = locate(i * kTeams + threadIdx.x / kTeamLanes);
+      const float score = dot(places[i].keys, places[i].place) * scale_;
+      scores[i] = places[i].is_seen ? score : -INFINITY;
       top = fmaxf(top, scores[i]);
     }
     const float factor = fast_exp2(top_ - top);
@@ -51,7 +49,7 @@ class Team {
     }
 #pragma unroll
     for (int i = 0; i < kTeamPositions; ++i) {
-      add(fast_exp2(scores[i] - top), keys + Layout::kBytes, places[i]);
+      add(fast_exp2(scores[i] - top), places[i].keys + Layout::kBytes, places[i].place);
     }
   }
 
@@ -136,12 +134,23 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
   const int position = piece.first_position + place;
   const int offset = head_offset(job, row, head);
   Team<Layout> team(job.queries + offset, score_scale(job, position));
+  const int kv_head = head / job.group();
+  const bool is_sparse = job.chosen.starts != nullptr;
   const int begin = first_visible(job, position);
-  const PositionRange range = range_of<kPageTokens>(job, piece, position + 1);
+  const PositionRange range = is_sparse ? sparse_range_of<kPageTokens>(job.chosen, piece)
+                                        : range_of<kPageTokens>(job, piece, position + 1);
 #pragma unroll 1
   for (int first = max(range.begin, begin - begin % kPageTokens); first < range.end;
        first += kPageTokens) {
-    team.attend(Layout::keys(job, piece.slot, head / job.group(), first), first, begin, position);
+    const std::uint8_t* keys = Layout::keys(job, piece.slot, kv_head, first);
+    team.attend([&](int ahead) {
+      if (is_sparse) {
+        return chosen_place<Layout>(job, job.chosen.starts_of(row), kv_head, first + ahead,
+                                    range.end);
+      }
+      const int seen = min(max(first + ahead, begin), position);
+      return CachedPlace{keys, seen - first, first + ahead == seen};
+    });
   }
   team.store(of_teams[threadIdx.x / kTeamLanes]);
   __syncthreads();
@@ -168,8 +177,8 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
 }  // namespace
 
 void launch_kernel(Queue& queue, const PlainAttention& job, const LaunchShape& shape) {
-  with_layout(job,
-              [&]<class Layout>(Layout) { queue.launch(attention_kernel<Layout>, shape, job); });
+  with_layout<kWidestHead>(
+      job, [&]<class Layout>(Layout) { queue.launch(attention_kernel<Layout>, shape, job); });
 }
 
 }  // namespace moerun::gpu

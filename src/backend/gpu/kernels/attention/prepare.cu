@@ -1,4 +1,4 @@
-// What comes before attention, for all rows but those that the decode kernel takes.
+// What comes before attention. The decode kernel prepares the heads of its own rows.
 #include "backend/gpu/kernels/attention/head.cuh"
 
 namespace moerun::gpu {
@@ -24,18 +24,20 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void prepare_heads_kernel(
   Vector batch[kWarpHeads];
 #pragma unroll
   for (int i = 0; i < kWarpHeads; ++i) {
-    batch[i] = Vector::of_row(job, row, min(first + i, heads - 1));
+    const int index = min(first + i, heads - 1);
+    const int value = index - job.heads - job.kv_heads;
+    batch[i] = Vector::of_row(job, row, value < 0 ? index : job.first_value + value);
   }
 #pragma unroll
   for (int i = 0; i < kWarpHeads && first + i < heads; ++i) {
     const int index = first + i;
     const bool is_query = index < job.heads;
     const bool is_value = index >= job.heads + job.kv_heads;
-    const DeviceNorm& norm = is_query ? job.query_norm : job.key_norm;
+    const DeviceNorm& norm = is_query ? job.query_norm : is_value ? job.value_norm : job.key_norm;
+    if (norm.gain != nullptr) {
+      batch[i].normalize(Vector::gain_of(norm), norm.epsilon);
+    }
     if (!is_value) {
-      if (norm.gain != nullptr) {
-        batch[i].normalize(Vector::gain_of(norm), norm.epsilon);
-      }
       batch[i].rotate(rotation);
       batch[i].template spread_for<Layout>();
     }
@@ -49,10 +51,35 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void prepare_heads_kernel(
   }
 }
 
+__global__ __launch_bounds__(NormAcrossHeads::kThreads) void norm_across_heads_kernel(
+    const __grid_constant__ NormAcrossHeads job) {
+  constexpr int kStep = 4 * NormAcrossHeads::kThreads;
+  const bool is_key = blockIdx.y == 1;
+  const DeviceNorm& norm = is_key ? job.key_norm : job.query_norm;
+  const int width = (is_key ? job.kv_heads : job.heads) * job.head_size;
+  float* const values = job.values + static_cast<std::int64_t>(blockIdx.x) * job.projected_stride +
+                        (is_key ? job.heads * job.head_size : 0);
+  wait_then_start_next();
+  float squares = 0;
+#pragma unroll 4
+  for (int at = 4 * threadIdx.x; at < width; at += kStep) {
+    const float4 x = load_four(values + at);
+    squares += sum_four(x * x);
+  }
+  const float factor = rsqrtf(sum_block(squares) / width + norm.epsilon);
+  for (int at = 4 * threadIdx.x; at < width; at += kStep) {
+    store_four(values + at, load_four(values + at) * load_four(norm.gain + at) * factor);
+  }
+}
+
 }  // namespace
 
+void launch_kernel(Queue& queue, const NormAcrossHeads& job, const LaunchShape& shape) {
+  queue.launch(norm_across_heads_kernel, shape, job);
+}
+
 void launch_kernel(Queue& queue, const PrepareHeads& job, const LaunchShape& shape) {
-  with_layout(
+  with_layout<kWidestHead>(
       job, [&]<class Layout>(Layout) { queue.launch(prepare_heads_kernel<Layout>, shape, job); });
 }
 

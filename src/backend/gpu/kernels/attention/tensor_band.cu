@@ -7,19 +7,25 @@ namespace {
 
 constexpr int kThreads = BandAttention::kThreads;
 
-// Brings parts into shared memory as bf16. Part 2p is the keys of the p-th page, and 2p + 1 its
-// values.
+// Brings parts into shared memory as bf16: for each page its keys, which are several parts in a
+// wide head, and then the values that have the block's columns.
 template <class Layout>
 class PageRing {
-  using Widened = PageLayout<Layout::kHeadSize, CacheType::bf16>;
-  static constexpr int kBuffers = Layout::kHeadSize == 256 ? 3 : 4;  // They stay within 99 KB.
-  static constexpr int kWidenedBytes = Layout::kIsQuantized ? Widened::kBytes : 0;
+  using Part = typename Layout::Part;
+  using Widened = PageLayout<Part::kHeadSize, CacheType::bf16>;
+  static constexpr int kBuffers = Part::kHeadSize == 256 ? 3 : 4;  // They stay within 99 KB.
+  static constexpr int kWidenedBytes = Part::kIsQuantized ? Widened::kBytes : 0;
+  static constexpr int kPageParts = Layout::kParts + 1;
 
  public:
-  static constexpr int kSharedBytes = kWidenedBytes + kBuffers * Layout::kBytes;
+  static constexpr int kSharedBytes = kWidenedBytes + kBuffers * Part::kBytes;
 
-  __device__ PageRing(const AttentionBlock& block, int slot, PositionRange range)
-      : block_(block), slot_(slot), range_(range), next_keys_(keys_of(0)) {}
+  __device__ PageRing(const AttentionBlock& block, int slot, PositionRange range, int first_column)
+      : block_(block),
+        slot_(slot),
+        range_(range),
+        value_part_(first_column / Part::kHeadSize),
+        next_keys_(keys_of(0)) {}
 
   __device__ void start() {
     for (int part = 0; part < kBuffers - 1; ++part) {
@@ -45,23 +51,25 @@ class PageRing {
   __device__ static std::uint8_t* memory() { return dynamic_shared<std::uint8_t, 1024>(); }
 
   __device__ static std::uint8_t* buffer(unsigned part) {
-    return memory() + kWidenedBytes + part % kBuffers * Layout::kBytes;
+    return memory() + kWidenedBytes + part % kBuffers * Part::kBytes;
   }
 
   // Later positions of the part's page hold another sequence's leavings, which may not be finite.
   __device__ int positions_of(int part) const {
-    return range_.end - range_.begin - part / 2 * kPageTokens;
+    return range_.end - range_.begin - part / kPageParts * kPageTokens;
   }
 
   __device__ const std::uint8_t* keys_of(int part) const {
-    const int first = min(range_.begin + part / 2 * kPageTokens, range_.end - 1);
+    const int first = min(range_.begin + part / kPageParts * kPageTokens, range_.end - 1);
     return Layout::keys(block_, slot_, blockIdx.x, first);
   }
 
   __device__ void copy(int part) {
-    constexpr int kVectors = Layout::kBytes / 16;
+    constexpr int kVectors = Part::kBytes / 16;
     const int positions = positions_of(part);
-    const std::uint8_t* from = next_keys_ + part % 2 * Layout::kBytes;
+    const bool is_values = part % kPageParts == Layout::kParts;
+    const std::uint8_t* from =
+        next_keys_ + (part % kPageParts + (is_values ? value_part_ : 0)) * Part::kBytes;
     const std::uint32_t to = shared_address(buffer(part));
 #pragma unroll
     for (int first = 0; first < kVectors; first += kThreads) {
@@ -72,7 +80,7 @@ class PageRing {
       }
     }
     commit_copies();
-    if (part % 2 == 1) {
+    if (is_values) {
       next_keys_ = keys_of(part + 1);
     }
   }
@@ -85,7 +93,7 @@ class PageRing {
       const int place = i / kSheetVectors % kPageTokens;
       const int vector = i / (kSheetVectors * kPageTokens) * kSheetVectors + i % kSheetVectors;
       const std::uint32_t scale = *reinterpret_cast<const Bf16*>(
-          codes + Layout::scale_offset(place, vector / (kCacheGroup / 8)));
+          codes + Part::scale_offset(place, vector / (kCacheGroup / 8)));
       *reinterpret_cast<uint4*>(memory() + Widened::vector_offset(place, vector)) =
           widen_codes_to_pairs(reinterpret_cast<const uint2*>(codes)[i],
                                place < positions_of(part) ? scale * 0x10001 : 0);
@@ -95,6 +103,7 @@ class PageRing {
   const AttentionBlock& block_;
   int slot_;
   PositionRange range_;
+  int value_part_;
   const std::uint8_t* next_keys_;  // Of the next part to be copied, looked up ahead.
 };
 
@@ -102,6 +111,7 @@ class PageRing {
 template <int kHeadSize>
 class Queries : public RunningSoftmax<kHeadSize, kPageTokens> {
   static constexpr int kSteps = kHeadSize / 16;
+  static constexpr int kPartSize = std::min(kHeadSize, kWidestWholeHead);
 
  public:
   __device__ Queries(const AttentionBlock& block, const Piece& piece, int first_query)
@@ -117,29 +127,32 @@ class Queries : public RunningSoftmax<kHeadSize, kPageTokens> {
     }
   }
 
-  __device__ void score(std::uint32_t keys) {
+  // Takes the parts of the keys in order.
+  __device__ void score(std::uint32_t keys, int part) {
 #pragma unroll
     for (float& score : this->scores) {
-      score = 0;
+      score = part == 0 ? 0 : score;
     }
+    const auto* queries = queries_ + part * kPartSize / 16;
 #pragma unroll
-    for (int step = 0; step < kSteps; step += 2) {
+    for (int step = 0; step < kPartSize / 16; step += 2) {
 #pragma unroll
       for (int first = 0; first < kPageTokens; first += 8) {
         std::uint32_t b[4];
         load_matrices(b, keys + sheets_offset<kPageTokens>(first + lane_index() % 8,
                                                            2 * step + lane_index() / 8));
-        mma(this->scores + first / 2, queries_[step], b[0], b[1]);
-        mma(this->scores + first / 2, queries_[step + 1], b[2], b[3]);
+        mma(this->scores + first / 2, queries[step], b[0], b[1]);
+        mma(this->scores + first / 2, queries[step + 1], b[2], b[3]);
       }
     }
   }
 
   __device__ void add_values(std::uint32_t values) {
+    values += sheets_offset<kPageTokens>(0, this->first_column() % kPartSize / 8);
 #pragma unroll
     for (int step = 0; step < kPageTokens / 16; ++step) {
 #pragma unroll
-      for (int vector = 0; vector < kHeadSize / 8; vector += 2) {
+      for (int vector = 0; vector < this->kColumns / 8; vector += 2) {
         std::uint32_t b[4];
         load_matrices_transposed(b,
                                  values + sheets_offset<kPageTokens>(16 * step + lane_index() % 16,
@@ -164,21 +177,30 @@ __global__ __launch_bounds__(kThreads, Layout::kHeadSize == 64 ? 2 : 1) void ban
   const PositionRange range = range_of<kPageTokens>(job, piece, piece.first_position + piece.rows);
   const int first_query = warp_index() * kWarpQueries;
   const bool has_queries = first_query < piece.rows * job.group();
-  PageRing<Layout> ring(job, piece.slot, range);
+  PageRing<Layout> ring(job, piece.slot, range, Queries<Layout::kHeadSize>::first_column());
   wait_then_start_next();
 
   ring.start();
   Queries<Layout::kHeadSize> queries(job, piece, first_query);
 #pragma unroll 1
-  for (int first = range.begin, part = 0; first < range.end; first += kPageTokens, part += 2) {
-    const std::uint32_t keys = ring.await(part);
+  for (int first = range.begin, part = 0; first < range.end;
+       first += kPageTokens, part += Layout::kParts + 1) {
+    constexpr int kLast = Layout::kParts - 1;
+#pragma unroll
+    for (int i = 0; i < kLast; ++i) {
+      const std::uint32_t keys = ring.await(part + i);
+      if (has_queries) {
+        queries.score(keys, i);
+      }
+    }
+    const std::uint32_t keys = ring.await(part + kLast);
     if (has_queries) {
-      queries.score(keys);
+      queries.score(keys, kLast);
       queries.soften(job, first);
       queries.rescale();
       queries.round_weights();
     }
-    const std::uint32_t values = ring.await(part + 1);
+    const std::uint32_t values = ring.await(part + Layout::kParts);
     if (has_queries) {
       queries.add_values(values);
     }
@@ -189,7 +211,7 @@ __global__ __launch_bounds__(kThreads, Layout::kHeadSize == 64 ? 2 : 1) void ban
 }  // namespace
 
 void launch_kernel(Queue& queue, const BandAttention& job, const LaunchShape& shape) {
-  with_layout(job, [&]<class Layout>(Layout) {
+  with_layout<kWidestHead>(job, [&]<class Layout>(Layout) {
     queue.launch(band_attention_kernel<Layout>,
                  {shape.blocks, shape.threads, PageRing<Layout>::kSharedBytes}, job);
   });

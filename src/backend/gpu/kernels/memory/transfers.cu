@@ -136,7 +136,8 @@ void launch_kernel(Queue& queue, const AwaitSignal& job, const LaunchShape& /*sh
 }
 
 void launch_kernel(Queue& queue, const HostCall& job, const LaunchShape& /*shape*/) {
-  check(cudaLaunchHostFunc(queue.stream(), job.function, job.argument), "staging experts");
+  check(cudaLaunchHostFunc(queue.stream(), job.function, job.argument),
+        "queueing work for the host");
 }
 
 }  // namespace moerun::gpu

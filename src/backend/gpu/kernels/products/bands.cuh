@@ -164,15 +164,16 @@ class StripEnding {
              in_row<std::uint32_t>(inner, rows_.results[own], job_.weights.rows() / 2), pair);
   }
 
-  __device__ void activate_by_gates(int first, const float* sums) const {
+  __device__ void store_activated(int first, const float* sums) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float2 ups = biased(first, sums, i);
-      if (place(first, i) < count_) {
-        const float2 gates = *in_result<float2>(job_.out, first, i);
-        *in_result<std::uint32_t>(job_.inner, first, i) = pack_bf16(
-            activate(job_.activation, gates.x, ups.x), activate(job_.activation, gates.y, ups.y));
-      }
+      const bool is_inside = place(first, i) < count_;
+      const float2 gates =
+          is_inside && job_.out != nullptr ? *in_result<float2>(job_.out, first, i) : float2{};
+      store_if(
+          is_inside, in_result<std::uint32_t>(job_.inner, first, i),
+          pack_bf16(activate_apart(job_, gates.x, ups.x), activate_apart(job_, gates.y, ups.y)));
     }
   }
 
@@ -193,7 +194,7 @@ class StripEnding {
     } else if (job_.ending == Ending::rounded) {
       for_each_octet([&](int first, const float* octet) { store_rounded(first, octet); });
     } else if (job_.ending == Ending::activated) {
-      for_each_octet([&](int first, const float* octet) { activate_by_gates(first, octet); });
+      for_each_octet([&](int first, const float* octet) { store_activated(first, octet); });
     } else {
       for_each_octet([&](int first, const float* octet) { gate(first, octet); });
     }
@@ -219,7 +220,9 @@ class StripEnding {
     } else if (job_.ending == Ending::gated) {
       gate(first, sums);
     } else if (job_.ending == Ending::activated) {
-      activate_by_gates(first, sums);
+      store_activated(first, sums);
+    } else if (job_.ending == Ending::rounded) {
+      store_rounded(first, sums);
     } else {
       add_to_stream(first, sums, part);
     }

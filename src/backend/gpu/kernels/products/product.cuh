@@ -7,10 +7,35 @@
 namespace moerun::gpu {
 
 // Comparisons, unlike fminf, let a NaN through to the logits, where it is reported.
-__device__ inline float activate(const Activation& activation, float gate, float up) {
-  gate = gate > activation.limit ? activation.limit : gate;
-  up = fabsf(up) > activation.limit ? copysignf(activation.limit, up) : up;
-  return gate * sigmoid(activation.sharpness * gate) * (up + activation.up_offset);
+__device__ inline float limited_gate(const DeviceActivation& activation, float gate) {
+  return gate > activation.limit ? activation.limit : gate;
+}
+
+__device__ inline float factor_of_up(const DeviceActivation& activation, float up) {
+  return (fabsf(up) > activation.limit ? copysignf(activation.limit, up) : up) +
+         activation.up_offset;
+}
+
+__device__ inline float sigmoid_of(const DeviceActivation& activation, float gate) {
+  const float slope = fmaf(activation.cubic * gate, gate, activation.linear);
+  return fast_reciprocal(1 + fast_exp2(gate * slope));
+}
+
+// For Ending::gated.
+__device__ inline float activate(const DeviceActivation& activation, float gate, float up) {
+  gate = limited_gate(activation, gate);
+  return gate * sigmoid_of(activation, gate) * factor_of_up(activation, up);
+}
+
+// For Ending::activated.
+__device__ inline float activate_apart(const Product& job, float stored_gate, float up) {
+  const DeviceActivation& activation = job.activation;
+  const bool has_gate = job.out != nullptr;
+  const float gate = limited_gate(activation, has_gate ? stored_gate : up);
+  const float lead = activation.curve == Curve::sigmoid ? 1 : gate;
+  const float share =
+      activation.curve == Curve::relu_squared ? fmaxf(gate, 0) : sigmoid_of(activation, gate);
+  return lead * share * (has_gate ? factor_of_up(activation, up) : 1);
 }
 
 // A product that follows its sibling finds its input ready. It waits only as it ends, so that the

@@ -1,6 +1,8 @@
 // Products of packed weights with bf16 activations.
 #pragma once
 
+#include <numbers>
+
 #include "backend/gpu/kernels/common/launch.h"
 #include "backend/gpu/kernels/formats/packed_matrix.h"
 #include "backend/gpu/kernels/routing/routing.h"
@@ -22,9 +24,32 @@ enum class ProductMode : std::uint8_t {
 enum class Ending : std::uint8_t {
   store,      // out[row] = scale * sums, in f32.
   gated,      // inner[row] = activation(even sums, odd sums), in bf16.
-  rounded,    // inner[row] = sums, in bf16. Only the tiled products have it.
-  activated,  // inner[row] = activation(out[row], sums), after a product that stored the gates.
+  rounded,    // inner[row] = sums, in bf16.
+  activated,  // inner[row] = activation(out[row], sums), with no gate if `out` is null.
   residual,   // stream[token] += scale * the weighted sum over the token's experts.
+};
+
+// An Activation, whose sigmoid is 1 / (1 + 2^(g * (linear + cubic * g * g))).
+struct DeviceActivation {
+  DeviceActivation() = default;
+  explicit DeviceActivation(const Activation& source)
+      : linear(-std::numbers::log2e_v<float> *
+               (source.curve == Curve::gelu ? kGeluLinear : source.sharpness)),
+        cubic(source.curve == Curve::gelu ? -std::numbers::log2e_v<float> * kGeluCubic : 0),
+        limit(source.limit),
+        up_offset(source.up_offset),
+        curve(source.curve) {}
+
+  // Ending::gated is on the path of most models, so it has only the curves of this one form.
+  static constexpr bool is_gate_times_sigmoid(Curve curve) {
+    return curve == Curve::swish || curve == Curve::gelu;
+  }
+
+  float linear = 0;
+  float cubic = 0;
+  float limit = 0;
+  float up_offset = 0;
+  Curve curve = Curve::swish;
 };
 
 // Siblings are consecutive products of which none reads what another writes, so they can overlap.
@@ -58,7 +83,7 @@ struct Product {
   float* out = nullptr;
   int out_stride = 0;
   Bf16* inner = nullptr;  // [rows, the feed-forward's width]
-  Activation activation;
+  DeviceActivation activation;
 
   // The tiled product takes none of these.
   PendingFactor factor;  // Of the input.

@@ -199,11 +199,14 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes,
   }
   if (job.ending == Ending::store) {
     *static_cast<float*>(to) = value * job.scale;
-  } else if (job.ending == Ending::activated) {
-    const float gate = job.out[static_cast<Bf16*>(to) - job.inner];
-    *static_cast<Bf16*>(to) = round_to_bf16(activate(job.activation, gate, value));
-  } else if (own_row % 2 == 0) {
-    *static_cast<Bf16*>(to) = round_to_bf16(activate(job.activation, value, up));
+  } else if (job.ending == Ending::gated) {
+    if (own_row % 2 == 0) {
+      *static_cast<Bf16*>(to) = round_to_bf16(activate(job.activation, value, up));
+    }
+  } else {
+    const float gate = job.out == nullptr ? 0 : job.out[static_cast<Bf16*>(to) - job.inner];
+    *static_cast<Bf16*>(to) =
+        round_to_bf16(job.ending == Ending::rounded ? value : activate_apart(job, gate, value));
   }
   end_turn(job);
 }

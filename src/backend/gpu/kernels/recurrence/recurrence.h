@@ -69,6 +69,7 @@ struct Recurrence {
   const float* rate = nullptr;
   const float* skip = nullptr;  // For Mamba-2.
   DeviceNorm norm;
+  bool has_sigmoid_gate = false;       // And not a SiLU.
   float* states = nullptr;             // [slots, heads, head_rows, kStateSize]
   HeadInputs* head_history = nullptr;  // [slots, kHistoryRows, heads], for drafts.
 
@@ -150,7 +151,7 @@ struct PlainScan : LongRuns {
   static constexpr int kBlockRows = 32;
 };
 
-// From `raw` to `mixed`. A block takes a row.
+// From `raw` to `mixed`. Blocks are [rows, groups of Mamba-2's norm].
 struct GateAndNorm : Recurrence {
   static constexpr const char* kName = "gate and norm";
   static constexpr KernelSet kKernels = KernelSet::portable;

@@ -194,7 +194,7 @@ __global__ __launch_bounds__(
 #pragma unroll
   for (int own = 0; own < kOwnTokens; ++own) {
     const int i = own * kRowLanes + quarter;
-    gates[own] = results[own] * silu(gates[own]);
+    gates[own] = results[own] * ((job.has_sigmoid_gate ? 1 : gates[own]) * sigmoid(gates[own]));
     const float normed = job.is_delta ? results[own] : gates[own];
     squares[own] = sum_lanes<kRowLanes>(normed * normed);
     if (i < run.rows && is_clustered && warp_row < gridDim.z) {
@@ -251,7 +251,9 @@ __global__ __launch_bounds__(kNormThreads) void gate_and_norm_kernel(
     for (int head = warp_index(); head < job.heads; head += kNormThreads / kWarpLanes) {
       const int at = head * job.head_rows + row;
       const float4 y = load_four(raw + at);
-      const float4 gate = silu(load_four(gates + at)) * load_four(job.norm.gain + row);
+      const float4 z = load_four(gates + at);
+      const float4 gate =
+          (job.has_sigmoid_gate ? sigmoid(z) : silu(z)) * load_four(job.norm.gain + row);
       const float squares = sum_lanes(is_inside ? sum_four(y * y) : 0);
       if (is_inside) {
         store_rounded(mixed + at, y * gate * rsqrtf(squares / job.head_rows + job.norm.epsilon));
@@ -259,14 +261,17 @@ __global__ __launch_bounds__(kNormThreads) void gate_and_norm_kernel(
     }
     return;
   }
+  const int width = job.width() / gridDim.y;
+  const int first = blockIdx.y * width + 4 * threadIdx.x;
+  const int end = (blockIdx.y + 1) * width;
   float squares = 0;
 #pragma unroll 4
-  for (int at = 4 * threadIdx.x; at < job.width(); at += 4 * kNormThreads) {
+  for (int at = first; at < end; at += 4 * blockDim.x) {
     const float4 gated = load_four(raw + at) * silu(load_four(gates + at));
     squares += sum_four(gated * gated);
   }
-  const float factor = rsqrtf(sum_block(squares) / job.width() + job.norm.epsilon);
-  for (int at = 4 * threadIdx.x; at < job.width(); at += 4 * kNormThreads) {
+  const float factor = rsqrtf(sum_block(squares) / width + job.norm.epsilon);
+  for (int at = first; at < end; at += 4 * blockDim.x) {
     const float4 gated = load_four(raw + at) * silu(load_four(gates + at));
     store_rounded(mixed + at, gated * load_four(job.norm.gain + at) * factor);
   }

@@ -177,7 +177,9 @@ __device__ inline float routing_weight(const Routing& routing, int token, int ex
   const float* scores = scores_of(routing, token);
   const Choice choice{expert, lane_index() < routing.top_k ? scores[expert] : -INFINITY};
   const float shared = routing.shared_gate < 0 ? 1 : sigmoid(scores[routing.shared_gate]);
-  const float chosen = weight_by_rule(routing, scores, choice) * routing.weight_scale;
+  const bool has_scale = routing.expert_scales != nullptr && lane_index() < routing.top_k;
+  const float scale = routing.weight_scale * (has_scale ? routing.expert_scales[expert] : 1);
+  const float chosen = weight_by_rule(routing, scores, choice) * scale;
   return lane_index() < routing.top_k ? chosen : shared;
 }
 

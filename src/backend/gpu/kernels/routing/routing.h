@@ -20,6 +20,7 @@ struct Routing {
   int token_rows = 1;
   RouterRule rule = RouterRule::softmax_of_chosen;
   const float* selection_bias = nullptr;
+  const float* expert_scales = nullptr;
   float jitter = 0;
   float weight_scale = 1;
   float sum_epsilon = 0;

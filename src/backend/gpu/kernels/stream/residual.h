@@ -90,6 +90,11 @@ struct AddAndNormalize {
   float scale = 1;
 };
 
+// Both `values` and `normed` become the weighted sum of a token's parts, with no norm.
+struct SumParts : AddAndNormalize {
+  static constexpr const char* kName = "sum parts";
+};
+
 // Ends a branch of a block that is not plain. Its result is `results` plus the parts. Norms that
 // are absent have no gain.
 struct CloseBranch : AddAndNormalize {
@@ -107,6 +112,7 @@ struct CloseBranch : AddAndNormalize {
 void launch_kernel(Queue& queue, const StartStage& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const Embedding& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const AddAndNormalize& job, const LaunchShape& shape);
+void launch_kernel(Queue& queue, const SumParts& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const CloseBranch& job, const LaunchShape& shape);
 
 }  // namespace moerun::gpu

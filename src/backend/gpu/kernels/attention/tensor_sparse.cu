@@ -1,0 +1,89 @@
+// Attention for a prepared row over the groups of positions that its indexer chose.
+#include "backend/gpu/kernels/attention/cache_reader.cuh"
+
+namespace moerun::gpu {
+namespace {
+
+constexpr int kWarps = kHeadsOfBlock;  // Each also loads and finishes one query head.
+
+template <int kHeadSize>
+struct SharedMemory {
+  Bf16 queries[kHeadsOfBlock][kHeadSize + 32];  // Padded against bank conflicts.
+  StoredPartial<kHeadSize> partials[kWarps][kHeadsOfBlock];
+  int starts[kMaxChosenGroups + 1];
+};
+
+template <class Layout>
+__global__ __launch_bounds__(kWarps* kWarpLanes, 1) void sparse_attention_kernel(
+    const __grid_constant__ SparseAttention job) {
+  constexpr int kHeadSize = Layout::kHeadSize;
+  using Reader = CacheReader<Layout>;
+  constexpr int kRoundPositions = kWarps * Reader::kPositions;
+  auto& shared = *dynamic_shared<SharedMemory<kHeadSize>>();
+  const Piece piece = job.pieces[blockIdx.y];
+  if (piece.rows == 0) {
+    return;
+  }
+  const int warp = warp_index();
+  const int row = piece.first_row;
+  const int kv_head = blockIdx.x / job.blocks_of_group();
+  const int place_in_group = blockIdx.x % job.blocks_of_group() * kHeadsOfBlock + warp;
+  const int head = kv_head * job.group() + min(place_in_group, job.group() - 1);
+  const PositionRange range = sparse_range_of<Reader::kPositions>(job.chosen, piece);
+  const float scale = score_scale(job, piece.first_position);
+  wait_then_start_next();
+
+  // The row's queries and choices.
+  if (lane_index() < kHeadSize / 8) {
+    reinterpret_cast<uint4*>(shared.queries[warp])[lane_index()] =
+        reinterpret_cast<const uint4*>(job.queries + head_offset(job, row, head))[lane_index()];
+  }
+#pragma unroll 4
+  for (int i = threadIdx.x; i <= job.chosen.budget; i += kWarps * kWarpLanes) {
+    shared.starts[i] = job.chosen.starts_of(row)[i];
+  }
+  __syncthreads();
+
+  // The chosen positions, which the warps take in turns.
+  const auto from = [&](int first) {
+    return [&, first](int ahead) {
+      return chosen_place<Layout>(job, shared.starts, kv_head, first + ahead, max(range.end, 1));
+    };
+  };
+  Reader reader(0, range.end);
+  int first = range.begin + warp * Reader::kPositions;
+  reader.load_keys(from(first));
+  reader.load_values(from(first));
+#pragma unroll 1
+  for (; first < range.end; first += kRoundPositions) {
+    reader.score(shared.queries[lane_index() / 4], scale, first);
+    reader.load_keys(from(first + kRoundPositions));
+    reader.add_values();
+    reader.load_values(from(first + kRoundPositions));
+  }
+  reader.store(shared.partials[warp]);
+  __syncthreads();
+
+  // Each warp ends one query head.
+  const Partial<kHeadSize> result = Partial<kHeadSize>::merge(shared.partials, warp);
+  if (place_in_group >= job.group()) {
+    return;
+  }
+  if (piece.splits > 1) {
+    result.store(partial_of<kHeadSize>(job, piece, 0, head));
+    return;
+  }
+  const auto load_gates = [&] { return Head<kHeadSize>::load(gates_of(job, row, head)); };
+  end_head(job, result, sink_of(job, head), load_gates, job.mixed + head_offset(job, row, head));
+}
+
+}  // namespace
+
+void launch_kernel(Queue& queue, const SparseAttention& job, const LaunchShape& shape) {
+  with_layout<kWidestWholeHead>(job, [&]<class Layout>(Layout) {
+    queue.launch(sparse_attention_kernel<Layout>,
+                 {shape.blocks, shape.threads, sizeof(SharedMemory<Layout::kHeadSize>)}, job);
+  });
+}
+
+}  // namespace moerun::gpu
