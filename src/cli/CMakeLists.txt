@@ -7,9 +7,10 @@ foreach(name edit tinfo bsd md)
 endforeach()
 
 moerun_program(moerun
-  SOURCES bench.cpp chat.cpp compare.cpp compare_logits.cpp console.cpp fields.cpp generate.cpp inspect.cpp
-          line_reader.cpp main.cpp npy_writer.cpp quantize.cpp reply_view.cpp serve.cpp speaker.cpp
-          timing.cpp tokenize.cpp trace.cpp tune.cpp
+  SOURCES bench.cpp chat.cpp compare.cpp compare_logits.cpp console.cpp fields.cpp generate.cpp
+          inspect.cpp line_reader.cpp list.cpp llama_flags.cpp main.cpp meter.cpp npy_writer.cpp
+          pull.cpp quantize.cpp remove.cpp reply_view.cpp serve.cpp settings.cpp speaker.cpp
+          text_input.cpp timing.cpp tokenize.cpp trace.cpp transcript.cpp tune.cpp
   LINKS moerun_bench moerun_runner moerun_server CLI11::CLI11 ${line_editing})
 # With libbsd's arc4random in place of glibc 2.36's, the program also runs on Ubuntu 22.04.
 target_link_options(moerun PRIVATE LINKER:-u,arc4random)

@@ -11,13 +11,19 @@
 
 namespace moerun::cli {
 
+// The exit status is then 2.
+struct WrongUsage : Error {
+  using Error::Error;
+};
+
 struct ChatOptions : ConversationOptions {
   ModelOptions model;
   std::optional<std::string> chat_template;
 };
 
 struct GenerateOptions : ChatOptions {
-  std::string prompt;
+  std::optional<std::string> prompt;
+  std::vector<std::string> files;
   bool raw = false;
 };
 
@@ -28,6 +34,7 @@ constexpr int kParallelOnCpu = 16;
 struct ServeOptions : ChatOptions {
   std::string host = "127.0.0.1";
   int port = 8080;
+  std::optional<std::string> alias;
   std::optional<std::string> api_key;
   std::optional<std::string> api_key_file;
   std::vector<std::string> origins;
@@ -36,6 +43,19 @@ struct ServeOptions : ChatOptions {
   int request_memory_mib = 256;
   double drain_seconds = 30;
   std::string log = "text";  // Or json, or off.
+};
+
+struct PullOptions {
+  std::string model;
+  std::optional<Quantization> quantize;
+};
+
+struct ListOptions {
+  bool json = false;
+};
+
+struct RemoveOptions : PullOptions {
+  bool is_confirmed = false;
 };
 
 struct TokenizeOptions {
@@ -89,6 +109,9 @@ struct TuneOptions {
 int generate(const GenerateOptions& options);
 int chat(const ChatOptions& options);
 int serve(const ServeOptions& options);
+int pull(const PullOptions& options);
+int list(const ListOptions& options);
+int remove(const RemoveOptions& options);
 int tokenize(const TokenizeOptions& options);
 int inspect(const ModelOptions& options);
 int quantize(const QuantizeOptions& options);

@@ -17,6 +17,7 @@
 #include "checkpoint/quantization.h"
 #include "checkpoint/synthetic_weights.h"
 #include "cli/commands.h"
+#include "cli/values.h"
 #include "engine/capacity.h"
 #include "runner/generation_config.h"
 #include "server/access.h"
@@ -56,16 +57,6 @@ Reader nonempty_into(Target& target) {
     }
     target = value;
   };
-}
-
-template <class Number>
-Number number_within(std::string_view text, Number lowest, Number highest) {
-  const std::optional<Number> number = parse_number<Number>(text);
-  if (!number || !(*number >= lowest && *number <= highest)) {
-    fail("'{}' is not a {}number from {} to {}", text, std::is_integral_v<Number> ? "whole " : "",
-         lowest, highest);
-  }
-  return *number;
 }
 
 template <class Target>
@@ -178,12 +169,7 @@ inline void add_reply_flags(CLI::App& command, ChatOptions& options) {
   add_value(command, "-n,--max-tokens", "N", "The longest reply (default: until it stops)",
             count_into(options.max_tokens, 1));
   add_value(command, "--system", "TEXT", "A system message", text_into(options.system));
-  const auto read_think = [&](const std::string& value) {
-    if (value != "on" && value != "off") {
-      fail("'{}' is neither on nor off", value);
-    }
-    options.think = value == "on";
-  };
+  const auto read_think = [&](const std::string& value) { options.think = is_on(value); };
   add_value(command, "--think", "on|off", "Reason before answering, if the template can switch",
             read_think);
   add_value(command, "--chat-template", "FILE", kTemplateHelp, text_into(options.chat_template));

@@ -16,6 +16,7 @@
 #include "cli/console.h"
 #include "cli/fields.h"
 #include "cli/flags.h"
+#include "cli/llama_flags.h"
 #include "cli/timing.h"
 
 namespace moerun::cli {
@@ -45,6 +46,9 @@ class Program {
     add_generate();
     add_chat();
     add_serve();
+    add_pull();
+    add_list();
+    add_remove();
     add_tokenize();
     add_inspect();
     add_quantize();
@@ -56,7 +60,9 @@ class Program {
 
   int run(int argc, const char* const* argv) {
     try {
-      app_.parse(argc, argv);
+      std::vector<std::string> words = translated({argv + std::min(argc, 1), argv + argc});
+      std::ranges::reverse(words);  // As CLI11 takes them.
+      app_.parse(std::move(words));
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? 0 : kWrongUsage;
     }
@@ -68,6 +74,32 @@ class Program {
   }
 
  private:
+  // The line without llama.cpp's flags.
+  [[nodiscard]] std::vector<std::string> translated(std::vector<std::string> words) const {
+    if (words.empty()) {
+      return words;
+    }
+    if (words[0] == "-m" || words[0] == "--model" || words[0] == "-hf") {
+      throw WrongUsage("name a command first: generate, chat or serve");
+    }
+    const std::vector<const CLI::App*> commands =
+        app_.get_subcommands([&](const CLI::App* one) { return one->check_name(words[0]); });
+    if (commands.empty()) {
+      return words;
+    }
+    const auto find_own = [&](const std::string& word) {
+      const CLI::Option* const own =
+          word.starts_with('-') ? commands[0]->get_option_no_throw(word) : nullptr;
+      if (own == nullptr) {
+        return OwnFlag::no;
+      }
+      return own->get_items_expected_max() == 0 ? OwnFlag::without_value : OwnFlag::with_value;
+    };
+    std::vector<std::string> line = with_own_flags({words.begin() + 1, words.end()}, find_own);
+    line.insert(line.begin(), words[0]);
+    return line;
+  }
+
   CLI::App& add_command(const char* name, const char* summary, const char* details) {
     return *app_.add_subcommand(name, summary)->footer(details);
   }
@@ -79,9 +111,11 @@ class Program {
         "  moerun generate ibm-granite/granite-3.1-1b-a400m-instruct --quantize q4m -p 'Hello'");
     GenerateOptions& options = generate_;
     add_value(command, "MODEL", "", kModelHelp, text_into(options.model.model))->required();
-    add_value(command, "-p,--prompt", "TEXT", "The user's message (required)",
-              text_into(options.prompt))
-        ->required();
+    add_value(command, "-p,--prompt", "TEXT", "The user's message (default: standard input)",
+              text_into(options.prompt));
+    add_value(command, "--file", "FILE", "Put its text before the prompt; may repeat, or be -",
+              [&](const std::string& name) { options.files.push_back(name); })
+        ->take_all();
     CLI::Option* raw =
         command.add_flag("--raw", options.raw, "Continue the text, with no template");
     add_device_flags(command, options.model);
@@ -95,6 +129,7 @@ class Program {
         "chat", "Talk to a model in the terminal",
         "Ctrl-C ends a reply, and Ctrl-D the chat. Each line of piped input is a message.\n\n"
         "  moerun chat ibm-granite/granite-3.1-1b-a400m-instruct --quantize q4m");
+    command.alias("run");
     add_value(command, "MODEL", "", kModelHelp, text_into(chat_.model.model))->required();
     add_device_flags(command, chat_.model);
     add_reply_flags(command, chat_);
@@ -112,6 +147,8 @@ class Program {
               nonempty_into(options.host));
     add_value(command, "--port", "N", "The port; 0 picks a free one (default: 8080)",
               count_into(options.port, 0, kMaxPort));
+    add_value(command, "--alias", "NAME", "What to call the model in answers and to a router",
+              nonempty_into(options.alias));
     add_value(command, "--parallel", "N", "Sequences that run together (default: 32; CPU: 16)",
               count_into(options.parallel, 1, kMaxSequences));
     add_value(command, "--queue", "N", "Further requests that may wait (default: 256)",
@@ -121,6 +158,43 @@ class Program {
     add_model_or_synthetic(command, options.model);
     add_reply_flags(command, options);
     command.final_callback([this] { status_ = serve(serve_); });
+  }
+
+  static void add_stored_model(CLI::App& command, PullOptions& options, const char* format_help) {
+    add_value(command, "MODEL", "", "A Hugging Face OWNER/NAME[:TAG]", text_into(options.model))
+        ->required();
+    add_value(command, "--quantize", "FORMAT", format_help,
+              [&](const std::string& name) { options.quantize = parse_quantization(name); });
+  }
+
+  void add_pull() {
+    CLI::App& command =
+        add_command("pull", "Download a model, or bring it up to date",
+                    "Prints where the model is.\n\n"
+                    "  moerun pull ibm-granite/granite-3.1-1b-a400m-instruct --quantize q4m");
+    add_stored_model(command, pull_, "Also store the weights that runs with this flag will load");
+    command.final_callback([this] { status_ = pull(pull_); });
+  }
+
+  void add_list() {
+    CLI::App& command =
+        add_command("list", "Show the models on this machine",
+                    "Those of Hugging Face's cache, Ollama, LM Studio and llama.cpp.\n\n"
+                    "  moerun list --json");
+    command.alias("ls");
+    command.add_flag("--json", list_.json, "Print one JSON object a line");
+    command.final_callback([this] { status_ = list(list_); });
+  }
+
+  void add_remove() {
+    CLI::App& command =
+        add_command("remove", "Delete a model from the cache",
+                    "With a tag, only that GGUF model goes. A running server is not disturbed.\n\n"
+                    "  moerun remove ibm-granite/granite-3.1-1b-a400m-instruct");
+    command.alias("rm");
+    add_stored_model(command, remove_, "Delete only what pull stored in this format");
+    command.add_flag("-y,--yes", remove_.is_confirmed, "Do not ask");
+    command.final_callback([this] { status_ = remove(remove_); });
   }
 
   void add_tokenize() {
@@ -266,6 +340,9 @@ class Program {
   GenerateOptions generate_;
   ChatOptions chat_;
   ServeOptions serve_;
+  PullOptions pull_;
+  ListOptions list_;
+  RemoveOptions remove_;
   TokenizeOptions tokenize_;
   ModelOptions inspect_;
   QuantizeOptions quantize_;
@@ -302,6 +379,9 @@ int main(int argc, char** argv) {
     fill_standard_streams();
     share_heap_if_addresses_are_limited();
     return Program().run(argc, argv);
+  } catch (const WrongUsage& error) {
+    std::fprintf(stderr, "moerun: %s\n", without_controls(error.what()).c_str());
+    return kWrongUsage;
   } catch (const std::bad_alloc&) {
     std::fputs("moerun: out of memory\n", stderr);
   } catch (const std::exception& error) {

@@ -3,6 +3,7 @@
 #include "base/fail.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/meter.h"
 #include "server/server.h"
 
 namespace moerun::cli {
@@ -17,9 +18,9 @@ ServedModel load(const ServeOptions& options) {
                      runner.text().why_no_chat));
   }
   const bool is_on_gpu = is_gpu(runner.setup().device.kind);
-  runner.load(
-      serving_demand(options.parallel.value_or(is_on_gpu ? kParallelOnGpu : kParallelOnCpu)));
-  return {std::move(runner), static_cast<const ConversationOptions&>(options)};
+  load_with_meter(runner, serving_demand(options.parallel.value_or(is_on_gpu ? kParallelOnGpu
+                                                                             : kParallelOnCpu)));
+  return {std::move(runner), static_cast<const ConversationOptions&>(options), options.alias};
 }
 
 // The variable counts only without the flags. If it is set but empty, a secret has probably failed

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/console.h"
+#include "cli/meter.h"
 #include "cli/reply_view.h"
 
 namespace moerun::cli {
@@ -25,14 +26,33 @@ std::string rates_of(const ReplyStatus& status) {
                      rate_text(status.tokens - 1, times.last_token - times.first_token));
 }
 
-Json& add_message(Json& request, const char* role, const std::string& content) {
-  Json& message = request["messages"].emplace_back();
-  message["role"] = role;
-  message["content"] = content;
-  return message;
+// Empty if the reply came to its own end.
+std::string why_cut(const ReplyStatus& status, int context) {
+  switch (status.ending) {
+    case Ending::max_tokens:
+      return fmt::format("it reached the limit of {}", count_text(status.tokens, "token"));
+    case Ending::context:
+      return fmt::format("it filled the context of {} tokens", context);
+    case Ending::cancelled:
+      return "it was interrupted";
+    default:
+      return "";
+  }
 }
 
 }  // namespace
+
+Json messages_of(const std::vector<Turn>& turns) {
+  Json messages = Json::array();
+  for (const Turn& turn : turns) {
+    const char* const role = messages.size() % 2 == 0 ? "user" : "assistant";
+    messages.push_back({{"role", role}, {"content", turn.content}});
+    if (!turn.reasoning.empty()) {
+      messages.back()["reasoning_content"] = turn.reasoning;
+    }
+  }
+  return messages;
+}
 
 Speaker::Speaker(const ChatOptions& options, bool is_raw)
     : options_(options), runner_(options.model, options.chat_template, tell) {
@@ -42,17 +62,11 @@ Speaker::Speaker(const ChatOptions& options, bool is_raw)
 }
 
 ChatPrompt Speaker::prompt_for(const std::vector<Turn>& turns) const {
-  Json request;
-  for (std::size_t index = 0; index < turns.size(); ++index) {
-    Json& message =
-        add_message(request, index % 2 == 0 ? "user" : "assistant", turns[index].content);
-    message["reasoning_content"] = turns[index].reasoning;
-  }
-  return runner_.chat_prompt(std::move(request), options_);
+  return runner_.chat_prompt({{"messages", messages_of(turns)}}, options_);
 }
 
 int Speaker::load(const Demand& demand) {
-  runner_.load(demand);
+  load_with_meter(runner_, demand);
   return runner_.context();
 }
 
@@ -65,10 +79,19 @@ std::optional<Turn> Speaker::reply_to(const ChatPrompt& prompt) {
       (event.kind == ReplyEvent::Kind::reasoning ? turn.reasoning : turn.content) += event.text;
     }
   };
+  const std::int64_t prefilled_before = runner_.engine().statistics().prefilled_tokens;
   ReplyStream reply = runner_.reply(prompt, options_);
+  Meter meter("reading the prompt");
   try {
     while (!reply.has_ended()) {
-      take(reply.advance());
+      const std::vector<ReplyEvent> events = reply.advance();
+      if (const ReplyStatus& status = reply.status(); status.tokens == 0) {
+        meter.show(runner_.engine().statistics().prefilled_tokens - prefilled_before,
+                   status.prompt_tokens - status.cached_tokens);
+      } else {
+        meter.erase();
+      }
+      take(events);
       if (interrupted() || !view.has_reader()) {
         take(reply.cancel());
       }
@@ -79,6 +102,7 @@ std::optional<Turn> Speaker::reply_to(const ChatPrompt& prompt) {
     }
     throw;
   }
+  meter.erase();
   view.finish();
   has_reader_ = view.has_reader();
 
@@ -86,8 +110,8 @@ std::optional<Turn> Speaker::reply_to(const ChatPrompt& prompt) {
     tell("interrupted during prefill");
     return std::nullopt;
   }
-  if (reply.status().ending == Ending::context) {
-    tell(fmt::format("the reply filled the context of {} tokens", runner_.context()));
+  if (const std::string why = why_cut(reply.status(), runner_.context()); !why.empty()) {
+    tell(fmt::format("[the reply was cut off: {}]", why));
   }
   tell(rates_of(reply.status()));
   return turn;

@@ -16,9 +16,13 @@ struct Turn {
   std::string reasoning{};
 };
 
+// As a chat request lists them. The first turn is the user's.
+Json messages_of(const std::vector<Turn>& turns);
+
 class Speaker {
  public:
-  // Reads all but the weights. `options` outlives it. A raw speaker needs no template.
+  // Reads all but the weights. `options` outlives it, and may change between replies. A raw speaker
+  // needs no template.
   Speaker(const ChatOptions& options, bool is_raw);
 
   // The turns alternate, and the first and last are the user's.
@@ -33,6 +37,8 @@ class Speaker {
   // Shows the reply and then its rates, and stops early once `interrupted` or out of readers. Gives
   // nothing if that was before the first token.
   std::optional<Turn> reply_to(const ChatPrompt& prompt);
+
+  [[nodiscard]] SamplingRule sampling() const { return runner_.text().sampling(options_.sampling); }
 
   // False once the pipe on standard output is closed.
   [[nodiscard]] bool has_reader() const { return has_reader_; }

@@ -9,6 +9,7 @@
 #include "base/size_text.h"
 #include "base/thread_pool.h"
 #include "checkpoint/hub/hub.h"
+#include "checkpoint/hub/quantized_copy.h"
 #include "engine/placement.h"
 #include "model/facts.h"
 #include "model/load.h"
@@ -53,6 +54,11 @@ KernelPolicy policy_for(const Device& device) {
 Checkpoint locate(const ModelOptions& options, const Device& device) {
   if (options.synthetic) {
     return "";
+  }
+  if (options.quantize) {
+    if (const auto copy = hub::find_quantized_copy(options.model, options.quantize->name())) {
+      return *copy;
+    }
   }
   return locate_model(options.model, ModelFiles::all, require_supported,
                       [&](const Checkpoint& unfinished, std::int64_t bytes) {

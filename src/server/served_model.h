@@ -10,13 +10,16 @@ namespace moerun::server {
 
 // All that reading requests and writing replies need of a model. Any thread may read it.
 struct ServedModel {
-  ServedModel(Runner loaded, ConversationOptions flags)
+  ServedModel(Runner loaded, ConversationOptions flags, std::optional<std::string> own_name = {})
       : runner(std::move(loaded)),
         defaults(std::move(flags)),
+        alias(std::move(own_name)),
         bos_token(named_token(runner.setup().checkpoint, "bos_token")),
         eos_token(named_token(runner.setup().checkpoint, "eos_token")) {}
 
-  [[nodiscard]] const std::string& name() const { return runner.setup().model.name; }
+  [[nodiscard]] const std::string& name() const {
+    return alias ? *alias : runner.setup().model.name;
+  }
 
   // The bytes that a client is shown for a token.
   [[nodiscard]] std::string_view bytes_of(TokenId token) const {
@@ -25,6 +28,7 @@ struct ServedModel {
 
   Runner runner;
   ConversationOptions defaults;  // For what a request leaves out. Its limit caps a request's.
+  std::optional<std::string> alias;
   std::optional<std::string> bos_token;
   std::optional<std::string> eos_token;
 };

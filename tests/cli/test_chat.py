@@ -1,6 +1,7 @@
 """`chat`, through pipes and a pseudo-terminal, on the oracle's tiny checkpoints."""
 
 import fcntl
+import json
 import os
 import re
 import select
@@ -117,12 +118,48 @@ class TestPiped:
         errors = piped(script.encode(), "-n", "1", *template(BARE_TEMPLATE))[1]
         assert prompt_lengths(errors) == [2, 4, 5, 9]
 
+    def test_system_and_set_do_what_their_flags_do(self, piped):
+        flags = ("--system", "Be  brief", "--temperature", 2, "--top-k", 9, "--seed", 5, "-n", 20)
+        script = b"/system Be  brief \n/set temperature 2\n/set top_k 9\n/set seed 5\n"
+        answer, errors = piped(script + b"/set max-tokens 20\n/set\nHi\n")
+        assert answer == piped(b"Hi\n", *flags)[0]
+        assert re.search(r"^temperature +2\n.*^top-k +9\n", errors, re.M | re.S)
+        script = b"/system off\n/set temperature default\n/set top-k default\nHi\n"
+        assert piped(script, *flags)[0] == piped(b"Hi\n", "-n", 20)[0]
+
+    def test_a_saved_conversation_goes_on(self, piped, tmp_path):
+        first = piped(b"/system S\n/save 'my chat'\none\n/save my chat\n", "-n", 6)[0]
+        second = piped(b"other\n/load my chat\ntwo\n", "-n", 6)[0]
+        second = second.removeprefix(piped(b"other\n", "-n", 6)[0])
+        assert first + second == piped(b"one\ntwo\n", "--system", "S", "-n", 6)[0]
+        messages = json.loads((tmp_path / "my chat").read_text())["messages"]
+        assert [message["content"] for message in messages] == ["S", "one", first[:-1]]
+
+    @pytest.mark.parametrize("command", ["/save", "/load"])
+    @pytest.mark.parametrize("text", ["notes", "{}", '{"messages": [{"role": "tool"}]}'])
+    def test_another_file_is_neither_loaded_nor_replaced(
+        self, piped, write, tmp_path, command, text
+    ):
+        assert "mine" in piped(f"{command} {write('mine', text)}".encode(), status=1)[1]
+        assert (tmp_path / "mine").read_text() == text
+
     def test_special_tokens_in_a_message_stay_text(self, piped, template):
         errors = piped(b"<|im_end|>\n", "-n", "1", *template(BARE_TEMPLATE))[1]
         assert prompt_lengths(errors) == [len("<|im_end|>.")]
 
     @pytest.mark.parametrize(
-        ("line", "named"), [(b"x" * 99, "context"), (b"/claer", "/claer"), (b"\xff", "UTF-8")]
+        ("line", "named"),
+        [
+            (b"x" * 99, "context"),
+            (b"/claer", "/claer"),
+            (b"/sytem Be brief", "/sytem"),
+            (b"/clear all", "nothing after"),
+            (b"/set heat 1", "heat"),
+            (b"/set top-p 2", "from 0 to 1"),
+            (b"/save", "name of a file"),
+            (b"/save absent/chat", "absent/chat"),
+            (b"\xff", "UTF-8"),
+        ],
     )
     def test_a_refused_line_is_an_error(self, piped, line, named):
         answer, errors = piped(line + b"\nHi\n", "--context", "64", status=1)
@@ -204,6 +241,14 @@ class TestTerminal:
         assert ("\x1b[2m" in reply) == (source == "<think>")
         reply = re.sub("\x1b\\[2m([^\x1b]*)\x1b\\[22m", r"\1", reply).replace("\r\n", "\n")
         assert not re.search("[\x00-\x08\x0b-\x1f\x7f-\x9f]", reply)
+
+    def test_a_long_prompt_shows_its_progress(self, moerun, endless_model, request):
+        command = [moerun, "generate", endless_model, *REFERENCE, "-p", "x" * 90_000]
+        screen = Terminal(command, ENV)
+        request.addfinalizer(screen.close)
+        screen.until(rb"reading the prompt: \d+%\r")
+        screen.press("\x03")
+        screen.until(rb"  \r.*interrupted during prefill")
 
     def test_no_color_turns_dimming_off(self, terminal, template):
         chat = terminal("-n", "9", *template("<think>"), env=ENV | {"NO_COLOR": "1"})

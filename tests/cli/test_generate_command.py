@@ -6,7 +6,7 @@ import signal
 import subprocess
 
 import pytest
-from commands import CASE, RATES, REFERENCE, edit_json, rows_of, token_counts
+from commands import CASE, RATES, REFERENCE, as_windows_saves, edit_json, rows_of, token_counts
 
 PROMPT = "Hello there"
 
@@ -97,6 +97,44 @@ def test_the_template_gets_the_messages_as_typed(generate, write, prompt):
     chat = generate("-n", 6, *flags, prompt=prompt)
     raw = generate("-n", 6, "--raw", prompt=f"system=Be brief;user={prompt};False")
     assert (chat.stdout, token_counts(chat)) == (raw.stdout, token_counts(raw))
+
+
+@pytest.mark.parametrize(
+    ("flags", "typed", "whole"),
+    [
+        ("", "in\n", "in"),
+        ("--file a", "", "é\nfile"),
+        ("--file a", "in", "é\nfile\n\nin"),
+        ("--file - --file a", "in\n", "in\n\né\nfile"),
+        ("-p ask --file a --file -", "in", "é\nfile\n\nin\n\nask"),
+        ("-p ask", "unread", "ask"),
+    ],
+)
+def test_the_prompt_may_come_from_files_and_standard_input(run, write, flags, typed, whole):
+    write("a", as_windows_saves("é\nfile\n"))
+    echo = "--chat-template", write("t", "{{ raise_exception('<' + messages[0].content + '>') }}")
+    result = run(
+        "generate", CASE, *REFERENCE, *echo, *flags.split(), typed=typed.encode(), status=1
+    )
+    assert f"<{whole}>" in result.stderr
+
+
+def test_a_file_that_is_no_text_is_named_before_the_model_is_sought(run, write):
+    names = [
+        write("wide", "Hi", "utf-16"),
+        write("old", "é", "latin-1"),
+        "absent",
+        ".",
+        "/dev/zero",
+    ]
+    for name in names:
+        assert f" {name}" in run("generate", "M", "--file", name, status=1).stderr
+
+
+def test_only_a_reply_that_was_cut_off_is_marked(generate, greedy_ids, model):
+    assert "cut off: it reached the limit of 8 tokens" in generate("--raw", "-n", 8).stderr
+    edit_json(model / "generation_config.json", eos_token_id=[greedy_ids[-1]])
+    assert "cut off" not in generate("--raw", "-n", 8).stderr
 
 
 def test_the_context_bounds_prompt_and_reply(generate):

@@ -15,6 +15,7 @@ from commands import (
 )
 
 COMMANDS = ["generate", "chat", "tokenize", "inspect", "trace", "compare", "bench", "tune"]
+COMMANDS += ["serve", "pull", "list", "remove", "quantize"]
 
 
 def test_help_and_version(run):
@@ -44,6 +45,16 @@ def test_help_has_an_example_and_the_manual_has_its_flags(run, command):
         ("generate M -p x --raw --system y", "--system"),
         ("generate M -p x --device tpu", "--device"),
         ("generate M -p x --quantize q99", "--quantize"),
+        ("generate M -p x -n -1", "leave it out"),
+        ("generate M -p x -np 2", "--parallel"),
+        ("generate M -p x -c", "needs a value"),
+        ("chat M -ts 1,1", "--device cuda:0,cuda:1"),
+        ("chat M --mirostat-lr=1", "--temperature"),
+        ("serve M -md small.gguf", "--draft"),
+        ("serve M -ctk q4_0", "bf16 or q8"),
+        ("-m M -p x", "generate, chat or serve"),
+        ("pull", "MODEL"),
+        ("remove a/b --quantize ..", "--quantize"),
         ("chat", "MODEL"),
         ("chat M --raw", "--raw"),
         ("tokenize M", "--text or --request"),
@@ -72,6 +83,27 @@ def test_wrong_usage_exits_2(run, line, named):
     result = run(*line.split(), status=2)
     assert named in result.stderr
     assert not result.stdout
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("-c 64 --temp 1 -s 7 -t -1", "--context 64 --temperature 1 --seed 7"),
+        ("--ctx-size=0 --repeat-penalty 9 -sys -c", "--repetition-penalty 9 --system=-c"),
+        ("-ctk q8_0 -ctv q8_0 --system -m", "--cache-type q8 --system=-m"),
+        ("-ngl 99 --n-cpu-moe 8 -fa on -fa --jinja -b 512", ""),
+    ],
+)
+def test_flags_of_llama_cpp_work(run, theirs, ours):
+    common = ("-p", "Hi", *REFERENCE, "-n", 40)
+    result = run("generate", *theirs.split(), "-m", CASE, *common)
+    assert result.stdout == run("generate", CASE, *ours.split(), *common).stdout
+    assert ("--gpu-memory" in result.stderr) == ("-ngl" in theirs)
+
+
+def test_no_layers_on_the_gpu_means_the_cpu(run):
+    assert run("inspect", "-m", CASE, "-ngl", 0).stdout.count("cpu: ") == 1
+    assert "--device" in run("inspect", CASE, "-ngl", 0, *REFERENCE, status=2).stderr
 
 
 def test_a_bad_variable_is_named(run):

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "base/fail.h"
+#include "base/load_progress.h"
 
 namespace moerun::cpu {
 namespace {
@@ -309,6 +310,7 @@ void PackedMatrix::pack(const Matrix& source, ThreadPool& pool) {
                                 panel(expert, first_row + row), row % kPanelRows);
     }
   });
+  LoadProgress::add(source.bytes());
 }
 
 void PackedMatrix::read_rows(int expert, int first_row, int count, const RowBuffers& out) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/gpu/kernels/formats/repack.h"
+#include "base/load_progress.h"
 
 namespace moerun::gpu {
 namespace {
@@ -57,6 +58,7 @@ RowBuffers Uploader::stage(const Matrix& matrix, const Piece& piece, std::int64_
   const Format& format = matrix.format();
   const std::int64_t rows = std::int64_t{piece.experts} * piece.rows;
   const RowBuffers on_device = format.lay_out(device_.get() + offset, rows, matrix.columns());
+  LoadProgress::add(rows * format.row_bytes(matrix.columns()));
   if (const auto recipe = matrix.recipe()) {
     const std::int64_t first = std::int64_t{piece.first_expert} * matrix.rows() + piece.first_row;
     launch_synthesis(queue_, {*recipe, matrix.format(), first, rows, matrix.columns(), on_device});

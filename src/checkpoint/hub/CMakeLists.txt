@@ -3,7 +3,8 @@ find_path(MOERUN_CURL_HEADERS curl/curl.h REQUIRED)
 find_library(MOERUN_CRYPTO_LIBRARY NAMES libcrypto.a crypto REQUIRED)
 
 moerun_library(moerun_hub
-  SOURCES cache.cpp checksum.cpp http.cpp hub.cpp progress.cpp remote.cpp settings.cpp
+  SOURCES cache.cpp cached_files.cpp checksum.cpp http.cpp hub.cpp inventory.cpp other_programs.cpp
+          progress.cpp quantized_copy.cpp remote.cpp removal.cpp settings.cpp
   LINKS moerun_checkpoint ${MOERUN_CRYPTO_LIBRARY} ${CMAKE_DL_LIBS})
 target_include_directories(moerun_hub SYSTEM PRIVATE ${MOERUN_CURL_HEADERS})
 # OpenSSL's plain hash functions link as a few files, where its newer interface brings megabytes.

@@ -10,7 +10,6 @@
 #include "base/size_text.h"
 #include "checkpoint/hub/checksum.h"
 #include "checkpoint/hub/progress.h"
-#include "checkpoint/output_file.h"
 
 namespace moerun::hub {
 namespace {
@@ -20,13 +19,6 @@ namespace fs = std::filesystem;
 OutputFile open_in_cache(const fs::path& path) {
   fs::create_directories(path.parent_path());
   return {path, IfExists::keep};
-}
-
-// It polls, since a wait inside flock could not be interrupted.
-void wait_for(const OutputFile& lock) {
-  while (!lock.try_lock()) {
-    pause_for(std::chrono::milliseconds(20));
-  }
 }
 
 // For a step that another process may have taken first.
@@ -42,11 +34,42 @@ std::optional<std::uint64_t> size_of(const fs::path& path) {
   return error ? std::nullopt : std::optional(size);
 }
 
-std::string folder_name(std::string id) {
-  return "models--" + id.replace(id.find('/'), 1, "--");
+constexpr std::string_view kFolderStart = "models--";
+
+// The oldest models on the hub have no owner.
+std::string replaced(std::string id, std::string_view separator, std::string_view other) {
+  const std::size_t at = id.find(separator);
+  return at == id.npos ? id : id.replace(at, separator.size(), other);
+}
+
+std::string folder_name(const std::string& id) {
+  return std::string(kFolderStart) + replaced(id, "/", "--");
 }
 
 }  // namespace
+
+// It polls, since a wait inside flock could not be interrupted.
+Lock::Lock(const fs::path& path, std::string_view waiting_line) : file_(open_in_cache(path)) {
+  if (!file_.try_lock() && !waiting_line.empty()) {
+    fmt::print(stderr, "{}\n", waiting_line);
+  }
+  while (!file_.try_lock()) {
+    pause_for(std::chrono::milliseconds(20));
+  }
+}
+
+std::vector<std::string> Cache::ids_in(const fs::path& root) {
+  std::vector<std::string> ids;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(root, ignored)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with(kFolderStart) && entry.is_directory(ignored)) {
+      ids.push_back(replaced(name.substr(kFolderStart.size()), "--", "/"));
+    }
+  }
+  std::ranges::sort(ids);
+  return ids;
+}
 
 Cache::Cache(const fs::path& root, const std::string& id)
     : id_(id), folder_(root / folder_name(id)), locks_(root / ".locks" / folder_name(id)) {}
@@ -83,8 +106,7 @@ std::optional<std::string> Cache::main_commit() const {
 
 void Cache::set_main_commit(const std::string& commit) const {
   if (main_commit() != commit) {
-    const OutputFile lock = open_in_cache(locks_ / "main.lock");
-    wait_for(lock);
+    const Lock lock(locks_ / "main.lock", "");
     const fs::path partial = folder_ / (commit + ".incomplete");
     const OutputFile ref = open_in_cache(partial);
     ref.write_at(0, commit);
@@ -102,11 +124,8 @@ void Cache::fill(Remote& remote, const std::string& commit, std::vector<RemoteFi
   std::erase_if(files, present);
   announce(files);
   for (const RemoteFile& file : files) {
-    const OutputFile lock = open_in_cache(locks_ / (file.digest + ".lock"));
-    if (!lock.try_lock()) {
-      fmt::print(stderr, "Waiting for another process that is downloading {}\n", file.name);
-      wait_for(lock);
-    }
+    const Lock lock(locks_ / (file.digest + ".lock"),
+                    "Waiting for another process that is downloading " + file.name);
     if (!has_blob(file)) {
       download(remote, commit, file);
     }

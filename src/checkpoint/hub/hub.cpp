@@ -3,8 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
-#include <cctype>
 #include <cstdio>
 #include <limits>
 #include <map>
@@ -13,6 +11,8 @@
 #include "checkpoint/gguf/file.h"
 #include "checkpoint/gguf/names.h"
 #include "checkpoint/hub/cache.h"
+#include "checkpoint/hub/cached_files.h"
+#include "checkpoint/hub/other_programs.h"
 #include "checkpoint/hub/remote.h"
 #include "checkpoint/hub/settings.h"
 #include "checkpoint/weight_files.h"
@@ -21,36 +21,18 @@ namespace moerun {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr const char* kConfig = "config.json";
-constexpr const char* kTokenizer = "tokenizer.json";
-
-// The tokenizer comes last, so that a snapshot which has it has the optional files too.
-constexpr std::array kTextFiles = {
-    kConfig,
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/tool_use.jinja",
-    kTokenizer,
-};
+using hub::cached_snapshot;
+using hub::HubName;
+using hub::kConfig;
+using hub::kTokenizer;
 
 // With a whole copy at hand, the hub gets one short try to name a newer one.
 constexpr long kCachedStallSeconds = 3;
 constexpr int kAttempts = 3;
 
-// Whether the name is safe as one part of a path and of a URL.
-bool is_plain_name(std::string_view name) {
-  return !name.empty() && name.front() != '.' && std::ranges::all_of(name, [](unsigned char c) {
-    return std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.';
-  });
-}
-
 bool is_plain_path(const fs::path& path) {
-  return std::ranges::all_of(path,
-                             [](const fs::path& part) { return is_plain_name(part.native()); });
+  return std::ranges::all_of(
+      path, [](const fs::path& part) { return hub::is_plain_name(part.native()); });
 }
 
 struct Checks {
@@ -68,23 +50,6 @@ std::int64_t bytes_of(const std::vector<hub::RemoteFile>& files) {
 
 bool has_all(const hub::Cache& cache, const std::vector<hub::RemoteFile>& files) {
   return std::ranges::all_of(files, std::bind_front(&hub::Cache::has_blob, &cache));
-}
-
-struct HubName {
-  std::string id;
-  std::string tag;  // Empty if there is none.
-};
-
-std::optional<HubName> hub_name(const std::string& model) {
-  const std::size_t slash = model.find('/');
-  const std::size_t colon = model.find(':');
-  HubName name{model.substr(0, colon), colon == model.npos ? "" : model.substr(colon + 1)};
-  if (slash < colon && is_plain_name(name.id.substr(0, slash)) &&
-      is_plain_name(name.id.substr(slash + 1)) && name.id.find("--") == name.id.npos &&
-      (colon == model.npos || is_plain_name(name.tag))) {
-    return name;
-  }
-  return std::nullopt;
 }
 
 // A repository's files at one commit.
@@ -109,44 +74,6 @@ struct Listing {
   std::map<std::string, hub::RemoteFile> files;
   FileNames names;
 };
-
-// Each file of a repository is fetched when it is wanted, so they may be of different commits.
-std::optional<fs::path> cached_gguf(const hub::Cache& cache, const std::string& tag) {
-  for (const fs::path& snapshot : cache.snapshots()) {
-    FileNames names;
-    std::error_code ignored;
-    for (const fs::path& path : fs::recursive_directory_iterator(snapshot, ignored)) {
-      names.insert(path.lexically_relative(snapshot));
-    }
-    const auto has = [&](const std::string& name) { return fs::exists(snapshot / name); };
-    const std::optional<std::string> first = gguf::choose_model(names, tag);
-    if (first && std::ranges::all_of(gguf::part_names(*first), has)) {
-      return snapshot / *first;
-    }
-  }
-  return std::nullopt;
-}
-
-// The snapshot of the main branch, if it holds what is asked for.
-std::optional<fs::path> cached_snapshot(const hub::Cache& cache, ModelFiles files) {
-  const std::optional<std::string> commit = cache.main_commit();
-  if (!commit) {
-    return std::nullopt;
-  }
-  fs::path snapshot = cache.snapshot(*commit);
-  const auto has = [&](const std::string& name) { return fs::exists(snapshot / name); };
-  const auto has_weights = [&] {
-    try {
-      return std::ranges::all_of(choose_weight_files(names_in(snapshot), snapshot).names, has);
-    } catch (const Error&) {
-      return false;  // The index is damaged, which a download mends.
-    }
-  };
-  if (has(kTokenizer) && (files == ModelFiles::text || (has(kConfig) && has_weights()))) {
-    return snapshot;
-  }
-  return std::nullopt;
-}
 
 fs::path download_gguf(hub::Remote& remote, const std::string& commit, const Listing& listing,
                        const hub::Cache& cache, const std::string& tag, const Checks& check) {
@@ -183,7 +110,7 @@ fs::path download_folder(hub::Remote& remote, const std::string& commit, const L
     refuse_other_formats(names, {});
   }
   std::vector<hub::RemoteFile> wanted;
-  for (const std::string name : kTextFiles) {
+  for (const std::string name : hub::kTextFiles) {
     if (names.contains(name) || name == kTokenizer ||
         (name == kConfig && files == ModelFiles::all)) {
       wanted.push_back(listing.needed(name));
@@ -220,7 +147,7 @@ fs::path locate_on_hub(const HubName& name, ModelFiles files, const Checks& chec
   const hub::Cache cache(settings.cache, id);
   std::optional<fs::path> cached = tag.empty() ? cached_snapshot(cache, files) : std::nullopt;
   if (!cached) {
-    cached = cached_gguf(cache, tag);
+    cached = hub::cached_gguf(cache, tag);
   }
   if (settings.offline) {
     if (!cached) {
@@ -269,8 +196,11 @@ fs::path locate_model(const std::string& model, ModelFiles files, const ConfigCh
     fail("cannot open the folder {}: {}", model, error.message());
   }
   const char* const kind = model.ends_with(".gguf") ? "file" : "folder";
-  const std::optional<HubName> name = hub_name(model);
+  const std::optional<HubName> name = hub::hub_name(model);
   if (!name) {
+    if (const std::optional<fs::path> manifest = hub::ollama_manifest(model)) {
+      return *manifest;
+    }
     fail("there is no {} {}, and it is not a Hugging Face id (owner/name, or owner/name:tag)", kind,
          model);
   }

@@ -22,7 +22,8 @@ using SizeCheck = std::function<void(const Checkpoint& unfinished, std::int64_t 
 
 // The path of a model's Checkpoint: `model` itself if it exists, or else the snapshot of that
 // Hugging Face id in the hub cache, or a GGUF file there, after downloading what is missing.
-// OWNER/NAME:TAG picks among GGUF files. Progress goes to stderr.
+// OWNER/NAME:TAG picks among GGUF files, and NAME:TAG is a model that Ollama has. Progress goes to
+// stderr.
 std::filesystem::path locate_model(const std::string& model, ModelFiles files,
                                    const ConfigCheck& check = {}, const SizeCheck& check_size = {});
 

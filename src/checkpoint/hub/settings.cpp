@@ -22,17 +22,6 @@ std::string variable(const char* name, const std::string& fallback = "") {
   return value != nullptr && *value != '\0' ? value : fallback;
 }
 
-std::string home_folder() {
-  if (std::string home = variable("HOME"); !home.empty()) {
-    return home;
-  }
-  const passwd* user = getpwuid(getuid());
-  if (user == nullptr) {
-    fail("there is no home folder to keep models in: set HF_HOME");
-  }
-  return user->pw_dir;
-}
-
 // Replaces $NAME and ${NAME}, where that variable is set.
 std::string with_variables(std::string text) {
   constexpr std::string_view kNameLetters =
@@ -57,7 +46,10 @@ std::string with_variables(std::string text) {
 fs::path path_variable(const char* name, const fs::path& fallback) {
   const std::string value = variable(name, fallback);
   const bool at_home = value == "~" || value.starts_with("~/");
-  return with_variables(at_home ? home_folder() + value.substr(1) : value);
+  if (at_home && home_folder().empty()) {
+    fail("there is no home folder to keep models in: set HF_HOME");
+  }
+  return with_variables(at_home ? home_folder().native() + value.substr(1) : value);
 }
 
 bool is_true(std::string value) {
@@ -89,6 +81,14 @@ long seconds_variable(const char* name, const std::string& fallback) {
 }
 
 }  // namespace
+
+fs::path home_folder() {
+  if (std::string home = variable("HOME"); !home.empty()) {
+    return home;
+  }
+  const passwd* user = getpwuid(getuid());
+  return user == nullptr ? "" : user->pw_dir;
+}
 
 Settings Settings::from_environment() {
   const fs::path caches = variable("XDG_CACHE_HOME", "~/.cache");

@@ -17,4 +17,7 @@ struct Settings {
   bool offline = false;
 };
 
+// Empty if the user has none.
+std::filesystem::path home_folder();
+
 }  // namespace moerun::hub
