@@ -4,9 +4,7 @@ moerun_library(moerun_http SOURCES http.cpp memory_budget.cpp LINKS moerun_base)
 target_link_libraries(moerun_http PRIVATE Boost::headers)
 target_compile_definitions(moerun_http PRIVATE BOOST_ASIO_NO_DEPRECATED)
 
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page.html)
-file(READ page.html MOERUN_PAGE)
-configure_file(page.h.in ${PROJECT_BINARY_DIR}/generated/server/page.h @ONLY)
+include(page/embed.cmake)
 
 moerun_library(moerun_server
   SOURCES access.cpp api_error.cpp conversation.cpp generation.cpp job.cpp jobs.cpp json.cpp
@@ -15,6 +13,7 @@ moerun_library(moerun_server
           api/completions.cpp api/messages.cpp api/messages_reply.cpp api/queries.cpp
           api/responses.cpp api/responses_reply.cpp
   LINKS moerun_http moerun_runner)
+target_sources(moerun_server PRIVATE page.cpp)
 target_include_directories(moerun_server PRIVATE ${PROJECT_BINARY_DIR}/generated)
 
 # These are mostly templates, slow to optimize further, and a token spends microseconds in them.

@@ -23,6 +23,7 @@ constexpr auto kRoutes = std::to_array<Route>({
     {.path = "/metrics"},
     {.path = kHealthPath, .needs_key = false},
     {.path = kPagePath, .needs_key = false},
+    {.path = kPageFilesPath, .needs_key = false, .takes_name = true},
 });
 
 }  // namespace
@@ -39,14 +40,6 @@ Dialect dialect_of(const HttpRequest& request) {
   const bool is_anthropic =
       request.path.starts_with("/v1/messages") || !request.header("anthropic-version").empty();
   return is_anthropic ? Dialect::anthropic : Dialect::openai;
-}
-
-HttpResponse page_response() {
-  HttpResponse response{.content_type = "text/html; charset=utf-8", .body = std::string(kPage)};
-  response.headers["Content-Security-Policy"] =
-      "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-      "connect-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'";
-  return response;
 }
 
 HttpResponse preflight_response() {

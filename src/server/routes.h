@@ -9,7 +9,6 @@
 
 namespace moerun::server {
 
-constexpr std::string_view kPagePath = "/";
 constexpr std::string_view kHealthPath = "/health";
 
 // One with `generate` or `query` takes POST, and any other GET.
@@ -20,7 +19,7 @@ struct Route {
   Json (*query)(const ApiRequest&) = nullptr;
   Json (*describe)(const ServedModel&) = nullptr;
   bool needs_key = true;
-  bool takes_name = false;  // After the path. The one model answers to any.
+  bool takes_name = false;  // After the path: of a file, or any for the one model.
 
   [[nodiscard]] bool takes_post() const { return generate != nullptr || query != nullptr; }
 };
@@ -29,8 +28,6 @@ struct Route {
 const Route* find_route(std::string_view path);
 
 Dialect dialect_of(const HttpRequest& request);
-
-HttpResponse page_response();
 
 // What a browser asks before a page of another origin may send JSON or a key.
 HttpResponse preflight_response();

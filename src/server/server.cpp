@@ -6,6 +6,7 @@
 #include <cctype>
 #include <nlohmann/json.hpp>
 
+#include "server/page.h"
 #include "server/reading.h"
 
 namespace moerun::server {
@@ -121,7 +122,10 @@ std::optional<HttpResponse> Server::screen(const HttpRequest& request) {
     if (http_.is_draining()) {
       throw ApiError(503, why_stopping(failure_));
     }
-    if (!model_ && route->path != kPagePath) {
+    if (route->path == kPagePath || route->path == kPageFilesPath) {
+      return page_response(request.path);
+    }
+    if (!model_) {
       throw ApiError(503, "the model is loading");
     }
     return route->takes_post() ? std::nullopt : std::optional(answer_get(*route));
@@ -133,9 +137,6 @@ std::optional<HttpResponse> Server::screen(const HttpRequest& request) {
 HttpResponse Server::answer_get(const Route& route) const {
   if (route.describe != nullptr) {
     return json_response(200, json_text(route.describe(*model_)));
-  }
-  if (route.path == kPagePath) {
-    return page_response();
   }
   if (route.path == kHealthPath) {
     return json_response(200, R"({"status":"ok"})");

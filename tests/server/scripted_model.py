@@ -21,6 +21,30 @@ DAMAGED = [b"#", b"tock "]  # In a damaged model, no logits after one of these a
 HELLO = "Hello, wörld! 😀"
 THOUGHT = "Let me see."
 MARKUP = '<img src=x onerror="document.title=1"> & <b>bold</b>'
+CODE = 'def greet(name):\n    print(f"<{name}>")  # ' + "A long line. " * 9 + "\n"
+MARKDOWN = f"""## Greeting
+Call **`greet`**, as [the manual](http://127.0.0.1/manual) says:
+
+```python
+{CODE}```
+
+| Name | Calls | Note |
+|---|--:|---|
+| Ada | 12 | The first |
+| Grace | 3 | Wrote a *compiler*, among many other things |
+"""
+# Each of these would set the title, or fetch a path with "stolen" in it.
+HOSTILE = """<script>document.title=1</script> <iframe src=/stolen></iframe>
+
+[a](javascript:document.title=1) [b](JaVa&#115;cript:document.title=1) <javascript:document.title=1>
+[c](data:text/html,x) [d](/stolen) ![e](http://127.0.0.1/stolen.png) ![f][g] ![h](/stolen.png)
+![" onerror="document.title=1](http://127.0.0.1/stolen "x")
+
+[g]: //127.0.0.1/stolen.png
+
+```"><img/src=/stolen>
+</code></pre><img src=/stolen>
+```"""
 
 
 def call(name: str, arguments: dict[str, str]) -> str:
@@ -50,6 +74,8 @@ SCRIPTS: dict[str, list[str | bytes]] = {
     "x": [call("exec_command", {"cmd": "cat cue.txt"}), END],  # A tool of Codex.
     "b": [b"bad \xff", b" bytes \xe2\x82", END],
     "m": [MARKUP[:20], MARKUP[20:], END],
+    "d": [MARKDOWN[:90], MARKDOWN[90:300], MARKDOWN[300:], END],
+    "j": [HOSTILE[:20], HOSTILE[20:], END],
     "e": ["tick ", "tock ", "tick "],
     # The published templates of Qwen3.5 and gpt-oss end their prompts with these two.
     "\n": [

@@ -66,7 +66,47 @@ class Answer:
         return [json.loads(line.removeprefix("data: ")) for line in lines]
 
 
-class Server:
+class Client:
+    """Of whatever listens on that port."""
+
+    def __init__(self, port: int) -> None:
+        self.port = port
+
+    def connect(self) -> socket.socket:
+        return socket.create_connection(("127.0.0.1", self.port), PATIENCE)
+
+    def begin(self, path: str, body: object) -> socket.socket:
+        """Sends a request, and leaves the answer unread."""
+        connection = self.connect()
+        connection.sendall(request_bytes(path, body))
+        return connection
+
+    def ask(self, method: str, path: str, body: bytes | None = None, **headers: str) -> Answer:
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, PATIENCE)
+        try:
+            names = {name.replace("_", "-"): value for name, value in headers.items()}
+            connection.request(method, path, body, names)
+            response = connection.getresponse()
+            return Answer(response.status, response.headers, response.read().decode())
+        finally:
+            connection.close()
+
+    def get(self, path: str, **headers: str) -> Answer:
+        return self.ask("GET", path, None, **headers)
+
+    def post(self, path: str, body: object, **headers: str) -> Answer:
+        return self.ask("POST", path, json.dumps(body).encode(), **headers)
+
+    def metrics(self) -> dict[str, float]:
+        rows = [line.split() for line in self.get("/metrics").text.splitlines() if line[0] != "#"]
+        return {name.removeprefix("moerun_"): float(value) for name, value in rows}
+
+    def wait_for(self, **wanted: int) -> None:
+        """Until the metrics have these values."""
+        wait_until(lambda: wanted.items() <= self.metrics().items())
+
+
+class Server(Client):
     """Leaving it as a context sends SIGTERM, and requires a clean exit within five seconds."""
 
     def __init__(self, program: Path, *arguments: object, waits: bool = True) -> None:
@@ -79,7 +119,7 @@ class Server:
         line = self.process.stdout.readline()
         assert line.startswith("listening on http://127.0.0.1:"), self.log
         self.url = line.split()[-1]
-        self.port = int(self.url.rpartition(":")[2])
+        super().__init__(int(self.url.rpartition(":")[2]))
         if waits:
             wait_until(lambda: "ready:" in self.log or self.process.poll() is not None)
             assert self.process.poll() is None, self.log
@@ -117,36 +157,3 @@ class Server:
         """Of the peak. A sanitizer multiplies all memory, so under one this checks nothing."""
         is_sanitized = "san.so" in Path(f"/proc/{self.process.pid}/maps").read_text()
         return is_sanitized or self.memory_mib("VmHWM") - before_mib < most_mib
-
-    def connect(self) -> socket.socket:
-        return socket.create_connection(("127.0.0.1", self.port), PATIENCE)
-
-    def begin(self, path: str, body: object) -> socket.socket:
-        """Sends a request, and leaves the answer unread."""
-        connection = self.connect()
-        connection.sendall(request_bytes(path, body))
-        return connection
-
-    def ask(self, method: str, path: str, body: bytes | None = None, **headers: str) -> Answer:
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, PATIENCE)
-        try:
-            names = {name.replace("_", "-"): value for name, value in headers.items()}
-            connection.request(method, path, body, names)
-            response = connection.getresponse()
-            return Answer(response.status, response.headers, response.read().decode())
-        finally:
-            connection.close()
-
-    def get(self, path: str, **headers: str) -> Answer:
-        return self.ask("GET", path, None, **headers)
-
-    def post(self, path: str, body: object, **headers: str) -> Answer:
-        return self.ask("POST", path, json.dumps(body).encode(), **headers)
-
-    def metrics(self) -> dict[str, float]:
-        rows = [line.split() for line in self.get("/metrics").text.splitlines() if line[0] != "#"]
-        return {name.removeprefix("moerun_"): float(value) for name, value in rows}
-
-    def wait_for(self, **wanted: int) -> None:
-        """Until the metrics have these values."""
-        wait_until(lambda: wanted.items() <= self.metrics().items())

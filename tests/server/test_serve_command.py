@@ -45,7 +45,18 @@ def test_routes_that_take_get(server, openai_of):
     page = server.get("/")
     assert page.headers.get_content_type() == "text/html"
     assert "default-src 'none'" in page.headers["Content-Security-Policy"]
+    assert "unsafe" not in page.headers["Content-Security-Policy"]
     assert not re.search("https?:|innerHTML", page.text)
+    for name in re.findall(r'(?:src|href)="(page/.*?)"', page.text):
+        kind = "text/css" if name.endswith(".css") else "text/javascript"
+        assert server.get(f"/{name}").headers.get_content_type() == kind
+    assert server.get("/page/../page.cpp").status == 404
+
+
+def test_the_model_may_have_an_alias(start, scripted):
+    with start(scripted, "--context", 64, "--alias", "local") as server:
+        assert server.get("/v1/models").json["data"][0]["id"] == "local"
+        assert server.post(CHAT, saying("h")).json["model"] == "local"
 
 
 def test_paths_may_have_spaces_and_accents(start, tmp_path):
