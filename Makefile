@@ -24,13 +24,16 @@ TIDY_FILES = $(filter-out tests/emulator/%,$(filter %.cpp %.cu,$(CXX_FILES)))
 SHELL_FILES = .ci/run $(filter-out %.py %/__pycache__,$(wildcard scripts/*))
 
 .PHONY: run build package test test-real test-package sanitize lint format clean configure-tests
-.PHONY: test-clients soak sanitize-threads
+.PHONY: cluster test-clients test-deploy soak sanitize-threads
 .PHONY: packages-build packages-test packages-lint packages-wheel
 .NOTPARALLEL:
 
 run: build
 	@printf '\n> %s\n\n' "$$PROMPT" >&2
 	@build/moerun generate "$$MODEL" --quantize q4m -p "$$PROMPT"
+
+cluster: build .venv/deploy.installed
+	@$(PYTHON) deploy/cluster.py --moerun build/moerun --smg .venv/bin/smg "$$MODEL" -- --quantize q4m
 
 build: packages-build
 	@$(CONFIGURE) -B build -DMOERUN_TESTS=OFF -DMOERUN_PYTHON=OFF
@@ -62,6 +65,16 @@ test-package: package packages-test .venv/test.installed
 test-clients: build .venv/clients.installed
 	@scripts/install-packages page
 	@$(PYTHON) -m pytest tests/server/clients
+
+test-deploy: build .venv/deploy.installed .venv/bin/promtool
+	@scripts/install-packages deploy
+	@PATH="$(CURDIR)/.venv/bin:$$PATH" $(PYTHON) -m pytest -s tests/deploy tests/server/test_operating.py
+
+# Installed, Debian's package would start a server on every interface.
+.venv/bin/promtool: | .venv/deploy.installed
+	cd .venv && apt-get download prometheus && dpkg-deb --extract prometheus_*.deb prometheus
+	mv .venv/prometheus/usr/bin/promtool $@
+	rm -r .venv/prometheus*
 
 soak: build .venv/test.installed
 	@$(PYTHON) -m pytest -s tests/server/soak

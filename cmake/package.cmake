@@ -20,12 +20,14 @@ file(RELATIVE_PATH includes_from_libraries
 configure_file(src/api/moerun.pc.in moerun.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/moerun.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
-install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR} PATTERN __pycache__ EXCLUDE)
+install(FILES deploy/moerun.service DESTINATION lib/systemd/system)
+install(DIRECTORY deploy docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR} USE_SOURCE_PERMISSIONS
+  PATTERN __pycache__ EXCLUDE)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR} RENAME copyright)
 
 # The notices of the libraries that are linked in, as Debian ships them. Boost asks for none.
-foreach(package libbsd-dev libcli11-dev libedit-dev libfmt-dev libmd-dev libncurses-dev
-                libpcre2-dev libssl-dev libutf8proc-dev nlohmann-json3-dev)
+foreach(package libbsd-dev libcli11-dev libedit-dev libfmt-dev libjs-markdown-it libmd-dev
+                libncurses-dev libpcre2-dev libssl-dev libutf8proc-dev nlohmann-json3-dev)
   file(REAL_PATH /usr/share/doc/${package}/copyright notice)
   install(FILES ${notice} RENAME ${package} DESTINATION ${CMAKE_INSTALL_DOCDIR}/licenses OPTIONAL)
   if(SKBUILD)
