@@ -24,18 +24,15 @@ ROUTER_SECONDS = 60  # For it to find the replicas.
 # kubernetes/router.yaml has the same.
 ROUTER_FLAGS = [
     "--policy=cache_aware",
-    "--enable-igw",  # Chooses the replicas by the request's model.
     "--disable-tokenizer-autoload",
     "--disable-load-monitoring",
     "--history-backend=none",
     "--health-check-interval-secs=2",
     "--health-failure-threshold=2",
     "--worker-startup-check-interval=1",
-    # A replica that drains answers 503. After one such answer, the retry must go to another.
-    "--cb-failure-threshold=1",
-    "--cb-timeout-duration-secs=5",
+    "--cb-timeout-duration-secs=5",  # Until a replica that failed is tried again.
     "--max-buffered-request-bytes=33554432",  # A larger request is not retried.
-    "--log-level=warn",
+    "--log-level=error",
 ]
 
 

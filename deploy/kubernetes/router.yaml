@@ -25,17 +25,15 @@ spec:
           args:
             # As in cluster.py, which gives the reasons.
             - --policy=cache_aware
-            - --enable-igw
             - --disable-tokenizer-autoload
             - --disable-load-monitoring
             - --history-backend=none
             - --health-check-interval-secs=2
             - --health-failure-threshold=2
             - --worker-startup-check-interval=1
-            - --cb-failure-threshold=1
             - --cb-timeout-duration-secs=5
             - --max-buffered-request-bytes=33554432
-            - --log-level=warn
+            - --log-level=error
             - --host=0.0.0.0
             - --port=8080
             - --prometheus-port=29000

@@ -13,7 +13,7 @@ std::string Quantization::name() const {
   return other == feed_forward ? format_name(other) : std::string(kRecipe);
 }
 
-// The figures are those of docs/formats.md.
+// The figures are those of benchmarks/checks.md.
 std::string Quantization::warning() const {
   if (feed_forward.bits >= 4) {
     return "";

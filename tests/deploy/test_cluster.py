@@ -18,9 +18,15 @@ from serving import APIS, CHAT, COMPLETIONS, MESSAGES, RESPONSES, Client, user, 
 
 ROOT = Path(__file__).resolve().parents[2]
 MODEL = os.environ.get("MOERUN_CLUSTER_MODEL", "ibm-granite/granite-3.1-1b-a400m-instruct")
-TOPICS = "Tides Bread Comets Chess Owls Glass Jazz Maps Rust Salt Whales Zinc".split()
+TOPICS = ["Tides", "Bread", "Comets", "Chess", "Owls", "Glass"]
+TOPICS += ["Jazz", "Maps", "Rust", "Salt", "Whales", "Zinc"]
 FOLLOW_UPS = ["Why is that?", "Give an example.", "Sum it up."]
 CLIENTS = 6
+
+
+class Router(Client):
+    def post(self, path, body):
+        return super().post(path, body, Content_Type="application/json")
 
 
 @dataclass
@@ -44,7 +50,7 @@ def cluster(moerun, *models, devices=("cpu", "cpu")):
             ):
                 replicas.append(Replica(found[1], int(found[2]), Client(int(found[3]))))
             assert line.startswith("listening on"), line
-            yield Client(int(line.rpartition(":")[2])), replicas
+            yield Router(int(line.rpartition(":")[2])), replicas
         finally:
             process.terminate()
     assert process.returncode == 0

@@ -139,7 +139,7 @@ def nested(levels):
     return json.loads("[" * levels + "]" * levels)
 
 
-# The limits of docs/server.md. A request's own object is a level, and it has `prompt` too.
+# The limits of docs/limits.md. A request's own object is a level, and it has `prompt` too.
 @pytest.mark.parametrize(
     ("fields", "limit", "why"),
     [

@@ -152,7 +152,7 @@ void Cache::announce(const std::vector<RemoteFile>& files) const {
   if (missing == 0) {
     return;
   }
-  fs::create_directories(folder_);
+  fs::create_directories(folder_ / "snapshots");  // Python's client reports a model without it.
   const auto room = static_cast<double>(fs::space(folder_).available);
   if (missing > room) {
     fail("it needs {}, and {} has {} free. Make room, or set HF_HOME to a folder on a larger disk",

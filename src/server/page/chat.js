@@ -9,7 +9,7 @@ const { menu, model, key, configure, clear, chats, log, form, notice, prompt, se
 // A tab returns to its own conversation, and a new tab to the latest.
 const lastId = read("sessionStorage", "moerun.open");
 let chat = (lastId ? loadChat(lastId) : savedChats()[0]) ?? newChat();
-let running = null;  // The reply under way: its `chat`, and the `controller` that stops it.
+let running = null;  // The reply under way: its `chat`, its `reply` and the `controller` that stops it.
 
 function askForKey(error) {
   if (error.status !== 401) return;
@@ -32,7 +32,8 @@ function showChats() {
   for (const { id, messages } of savedChats()) {
     const title = messages[0].content.slice(0, 80);
     const row = add(chats, "div", "");
-    const button = addButton(row, "title", title, () => open(loadChat(id) ?? newChat()));
+    const choose = () => open(id === chat.id ? chat : loadChat(id) ?? newChat());
+    const button = addButton(row, "title", title, choose);
     if (id === chat.id) button.ariaCurrent = "true";
     addButton(row, "", "×", () => forget(id, title)).ariaLabel = `Delete ${title}`;
   }
@@ -55,11 +56,12 @@ function showMessages() {
 }
 
 function open(other) {
+  menu.ariaExpanded = "false";
+  if (running?.chat === other) return;
   running?.controller.abort();
   chat = other;
   write("sessionStorage", "moerun.open", chat.id);
   notice.textContent = "";
-  menu.ariaExpanded = "false";
   showChats();
   showMessages();
   prompt.focus();
@@ -195,7 +197,7 @@ prompt.onkeydown = event => {
 clear.onclick = () => open(newChat());
 menu.onclick = () => { menu.ariaExpanded = String(menu.ariaExpanded !== "true"); };
 configure.onclick = () => dialog.showModal();
-dialog.onclose = () => {
+settings.onsubmit = dialog.onclose = () => {
   write("localStorage", "moerun.settings", Object.fromEntries(new FormData(settings)));
 };
 key.onchange = () => {

@@ -1,4 +1,4 @@
-"""The Codex command-line program, with the set-up of docs/server.md and nothing to call home."""
+"""The Codex command-line program, with the set-up of docs/agents.md and nothing to call home."""
 
 import json
 import os
