@@ -15,7 +15,7 @@
 namespace moerun::cli {
 namespace {
 
-// In these tables, `names` are separated by spaces, and one that ends in * is the start of a name.
+// In these tables, `names` are separated by spaces, and a * at either end stands for anything.
 
 struct Renamed {
   std::string_view names;
@@ -99,11 +99,11 @@ struct Refused {
 constexpr auto kRefused = std::to_array<Refused>({
     {"-dev -sm --split-mode -ts --tensor-split -mg --main-gpu --list-devices --rpc",
      "name the cards with --device cuda:0,cuda:1, and moerun splits the layers by their memory"},
-    {"--spec-* --draft-* -md --model-draft -hfd -hfrd --hf-repo-draft -ngld --gpu-layers-draft "
-     "--n-gpu-layers-draft -devd --device-draft -ctkd -ctvd -otd -cmoed -ncmoed -td -tbd -lcs -lcd "
-     "--lookup-cache-*",
+    {"--spec-* --draft-* *-draft -md -hfd -hfrd -ngld -devd -ctkd -ctvd -otd -cmoed -ncmoed -td "
+     "-tbd -Cd -Cbd -Crd -lcs -lcd --lookup-cache-*",
      "moerun needs no second model. Use --draft auto, off, ngram or mtp"},
-    {"-hff --hf-file -mu --model-url -dr --docker-repo", "give MODEL as OWNER/REPO:TAG, or a path"},
+    {"-hff --hf-file -mu --model-url -dr --docker-repo *-default --fim-*",
+     "give MODEL as OWNER/REPO:TAG, or a path"},
     {"-hft --hf-token", "set HF_TOKEN"},
     {"--offline", "set HF_HUB_OFFLINE=1"},
     {"-cl --cache-list", "use `moerun list`"},
@@ -121,24 +121,30 @@ constexpr auto kRefused = std::to_array<Refused>({
      "moerun takes these from the model's config.json or header"},
     {"--context-shift --keep", "moerun never cuts a prompt. Raise --context"},
     {"--lora* --control-vector*", "moerun has no adapters. Merge them into the weights first"},
-    {"-mm --mmproj* --image* --media-path", "moerun reads only text, so leave it out"},
+    {"-mm -mmu --mmproj* --no-mmproj-* --image* --media-path -mv --model-vocoder --tts-*",
+     "moerun knows only text, so leave it out"},
     {"--embedding* --embd-* --rerank* --pooling", "moerun only generates text"},
     {"--numa -C -Cr -Cb -Crb --cpu-mask* --cpu-range* --cpu-strict*",
      "start moerun under numactl or taskset"},
     {"--ssl-* --api-prefix --path", "put a reverse proxy in front of moerun"},
-    {"--models-*", "start a server for each model, and a router in front: see deploy/cluster"},
+    {"--models-* --no-models-*",
+     "start a server for each model, and a router in front: see deploy/cluster"},
     {"--log-* --no-log-* -v --verbose* -lv --verbosity",
      "messages go to standard error, and `moerun serve` has --log text, json or off"},
     {"--no-cache-prompt", "give each request a cache_salt of its own"},
     {"--slots --no-slots --slot-save-path --props", "/metrics tells what the server is doing"},
     {"--no-jinja --skip-chat-parsing -sp --special -e --escape --no-escape -nocb "
-     "--no-cont-batching --no-webui --no-ui --webui-* --ui-* --tools --tags --reuse-port -to "
-     "--timeout --sleep-idle-seconds --no-perf --color -co -bs --backend-sampling",
+     "--no-cont-batching --no-webui* --no-ui* --webui-* --ui-* --tools --tags --reuse-port -to "
+     "--timeout --sleep-idle-seconds --no-perf --color -co -bs --backend-sampling --spm-infill "
+     "--no-prefill-assistant",
      "moerun has no such setting, so leave it out"},
 });
 
 bool is_among(std::string_view word, std::string_view names) {
   return std::ranges::any_of(split(names, " "), [&](std::string_view name) {
+    if (name.starts_with('*')) {
+      return word.starts_with("--") && word.ends_with(name.substr(1));
+    }
     return name.ends_with('*') ? word.starts_with(name.substr(0, name.size() - 1))
                                : !name.empty() && word == name;
   });
@@ -210,8 +216,7 @@ class Translator {
     if (entry.flag.empty()) {
       written_.push_back(given);
     } else if (find_own_(std::string(entry.flag)) != OwnFlag::with_value) {
-      throw WrongUsage(
-          fmt::format("{} is llama.cpp's {}, which this command does not take", flag_, entry.flag));
+      throw WrongUsage(fmt::format("{} is llama.cpp's, and of no use here: leave it out", flag_));
     } else if (!is_among(given, entry.defaults)) {
       const std::vector<std::string_view> pair = split(entry.new_values, " ");
       write(entry.flag, pair.size() == 2 && given == pair[0] ? pair[1] : given);

@@ -46,7 +46,7 @@ def test_help_has_an_example_and_the_manual_has_its_flags(run, command):
         ("generate M -p x --device tpu", "--device"),
         ("generate M -p x --quantize q99", "--quantize"),
         ("generate M -p x -n -1", "leave it out"),
-        ("generate M -p x -np 2", "--parallel"),
+        ("generate M -p x -np 2", "leave it out"),
         ("generate M -p x -c", "needs a value"),
         ("chat M -ts 1,1", "--device cuda:0,cuda:1"),
         ("chat M --mirostat-lr=1", "--temperature"),

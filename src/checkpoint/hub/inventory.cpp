@@ -1,5 +1,6 @@
 #include "checkpoint/hub/inventory.h"
 
+#include <fmt/core.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -28,8 +29,9 @@ std::string gguf_name(const Cache& cache, const std::string& id, const fs::path&
     const bool starts_word =
         start == 0 || before.ends_with('.') || (before.ends_with('-') && !before.ends_with("-UD-"));
     const std::string tag = stem.substr(start);
-    if (starts_word && hub_name(id + ":" + tag) && cached_gguf(cache, tag) == file) {
-      return id + ":" + tag;
+    std::string name = fmt::format("{}:{}", id, tag);
+    if (starts_word && hub_name(name) && cached_gguf(cache, tag) == file) {
+      return name;
     }
   }
   return file;

@@ -105,7 +105,7 @@ std::optional<fs::path> ollama_manifest(const std::string& name) {
     return std::nullopt;
   }
   for (const fs::path& folder : ollama_folders()) {
-    const fs::path manifest = folder / kOllamaLibrary / model / tag;
+    fs::path manifest = folder / kOllamaLibrary / model / tag;
     if (std::error_code ignored; fs::is_regular_file(manifest, ignored)) {
       return manifest;
     }
