@@ -86,7 +86,8 @@ class Stream {
           nb::make_tuple(kKinds.at(static_cast<int>(event.kind)), event.text, event.name));
     }
     return nb::make_tuple(pieces, kEndings.at(static_cast<int>(status.ending)),
-                          status.prompt_tokens, status.cached_tokens, status.tokens);
+                          status.prompt_tokens, status.cached_tokens, status.tokens, status.drafts,
+                          status.kept_drafts);
   }
 
   // The next `advance` ends the reply.
@@ -100,7 +101,8 @@ class Stream {
 void open(Runner* runner, const nb::bytes& model, const std::string& device,
           const std::optional<std::string>& quantize, std::optional<int> context, int threads,
           int parallel, const std::optional<nb::bytes>& chat_template,
-          const std::optional<std::string>& gpu_memory, const std::string& cache_type) {
+          const std::optional<std::string>& gpu_memory, const std::string& cache_type,
+          const std::string& draft) {
   ModelOptions options;
   options.model = from_bytes(model);
   options.device = device;
@@ -113,6 +115,7 @@ void open(Runner* runner, const nb::bytes& model, const std::string& device,
     options.gpu_memory = blaming_caller([&] { return parse_size(*gpu_memory, "gpu_memory"); });
   }
   options.cache_type = parse_cache_type(cache_type);
+  options.draft = parse_draft_mode(draft);
   const auto file = chat_template ? std::optional(from_bytes(*chat_template)) : std::nullopt;
   new (runner) Runner(released([&] { return Runner::open(options, file, parallel); }));
 }

@@ -17,6 +17,8 @@ class Stream:
         int,
         int,
         int,
+        int,
+        int,
     ]: ...
     def cancel(self) -> None: ...
 
@@ -32,6 +34,7 @@ class Runner:
         chat_template: bytes | None,
         gpu_memory: str | None,
         cache_type: str,
+        draft: str,
         /,
     ) -> None: ...
     def info(self) -> tuple[str, str, str, int, int]: ...

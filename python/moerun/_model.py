@@ -98,6 +98,7 @@ class Model:
         chat_template: str | os.PathLike[str] | None = None,
         gpu_memory: str | None = None,
         cache_type: str = "bf16",
+        draft: str = "auto",
     ) -> None:
         self._open_runner: _core.Runner | None = _core.Runner(
             path_bytes(path_or_id),
@@ -109,6 +110,7 @@ class Model:
             None if chat_template is None else path_bytes(chat_template),
             None if gpu_memory is None else string("gpu_memory", gpu_memory),
             string("cache_type", cache_type),
+            string("draft", draft),
         )
         self._name, self._device, why_no_gpu, self._context, self._vocab_size = self._runner.info()
         if why_no_gpu:

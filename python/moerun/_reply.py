@@ -38,6 +38,8 @@ class Reply:
         self.prompt_tokens = 0
         self.cached_tokens = 0
         self.reply_tokens = 0
+        self.draft_tokens = 0
+        self.kept_draft_tokens = 0
 
     def __iter__(self) -> Self:
         return self
@@ -93,7 +95,8 @@ class Reply:
     def _advance(self) -> None:
         with self._lock:
             pieces, finish, *counts = self._stream.advance()
-            self.prompt_tokens, self.cached_tokens, self.reply_tokens = counts
+            self.prompt_tokens, self.cached_tokens, self.reply_tokens = counts[:3]
+            self.draft_tokens, self.kept_draft_tokens = counts[3:]
             for event in (Event(*piece) for piece in pieces):
                 self._unread.append(event)
                 if event.kind == "tool_call":

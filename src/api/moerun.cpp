@@ -116,7 +116,9 @@ moerun_event event_of(moerun_event_kind kind, const ReplyEvent& piece, const Rep
           .tool = piece.name.c_str(),
           .prompt_tokens = static_cast<int32_t>(status.prompt_tokens),
           .cached_tokens = static_cast<int32_t>(status.cached_tokens),
-          .reply_tokens = static_cast<int32_t>(status.tokens)};
+          .reply_tokens = static_cast<int32_t>(status.tokens),
+          .draft_tokens = static_cast<int32_t>(status.drafts),
+          .kept_draft_tokens = static_cast<int32_t>(status.kept_drafts)};
 }
 
 void deliver(ReplyStream& reply, moerun_callback callback, void* user) {

@@ -49,6 +49,7 @@ typedef struct moerun_load_options {
   void* user;
   int64_t gpu_memory;     /* The most bytes to take of each card. Default: what is free. */
   const char* cache_type; /* Of keys and values: "bf16", the default, or "q8". */
+  const char* draft;      /* As the flag --draft: "auto", the default, "off", "ngram" or "mtp". */
 } moerun_load_options;
 
 /* Loads a checkpoint folder or a Hugging Face id. `options` may be NULL. On failure `*model` is
@@ -133,6 +134,8 @@ typedef struct moerun_event {
   int32_t prompt_tokens;
   int32_t cached_tokens; /* Of the prompt: those that an earlier call had computed. */
   int32_t reply_tokens;  /* So far. */
+  int32_t draft_tokens;  /* That steps have checked so far. */
+  int32_t kept_draft_tokens;
 } moerun_event;
 
 /* Returns 0 to go on, and anything else to cancel the call. */

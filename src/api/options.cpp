@@ -13,8 +13,7 @@ namespace moerun::api {
 namespace {
 
 // A new field must not land in what was padding, where an older caller leaves anything.
-static_assert(sizeof(moerun_load_options) ==
-              offsetof(moerun_load_options, cache_type) + sizeof(void*));
+static_assert(sizeof(moerun_load_options) == offsetof(moerun_load_options, draft) + sizeof(void*));
 static_assert(sizeof(moerun_generate_options) ==
               offsetof(moerun_generate_options, stops) + sizeof(void*));
 
@@ -94,6 +93,9 @@ ModelOptions model_options(const char* model, const moerun_load_options& options
   }
   if (options.cache_type != nullptr) {
     result.cache_type = parse_cache_type(options.cache_type);
+  }
+  if (options.draft != nullptr) {
+    result.draft = parse_draft_mode(options.draft);
   }
   return result;
 }

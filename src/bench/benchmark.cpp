@@ -54,6 +54,7 @@ Request random_request(const BenchTest& test, int vocab_size, int turn, int stre
   if (test.repeat) {
     request.fed_tokens = repeating_tokens(test, vocab_size, seed + 1, request.prompt.back());
   }
+  request.simulated_acceptance = test.accept;
   request.sampling = test.sampling;
   request.sampling.seed = ~seed;
   // The prompt's own step gives the first token, and each decode step one more.
@@ -172,7 +173,10 @@ BenchResult summarize(Runs runs, const ModelDescription& model, const Capacity& 
   result.experts_per_step = static_cast<double>(runs.distinct_experts) /
                             static_cast<double>(std::max<std::int64_t>(runs.routed_blocks, 1));
   const double steps_per_stream = static_cast<double>(runs.steps) / result.runs / test.streams;
-  const int width = test.phase == Phase::decode ? 1 : capacity.step_tokens;
+  result.tokens_per_round = test.tokens / (steps_per_stream * test.streams);
+  const int width = test.phase == Phase::decode
+                        ? std::max(static_cast<int>(std::lround(result.tokens_per_round)), 1)
+                        : capacity.step_tokens;
   const double stream_bytes =
       steps_per_stream * weight_bytes_per_step(model, result.experts_per_step) +
       cache_bytes_per_stream(model, capacity.cache_type, test, width);
@@ -203,7 +207,9 @@ Demand bench_demand(std::span<const BenchTest> tests) {
 std::vector<BenchResult> run_bench_test(Backend& backend, const ModelDescription& model,
                                         const Capacity& capacity, const BenchTest& test,
                                         std::span<const KernelPolicy> arms) {
-  Engine engine(backend, arms.front().device, capacity, model);
+  const DeviceKind device = arms.front().device;
+  Engine engine(backend, device, capacity, model, capacity.slots,
+                draft_setting(test.draft, device, capacity, model));
   const auto take_turn = [&](int turn, std::vector<Runs>& runs) {
     for (std::size_t arm = 0; arm < arms.size(); ++arm) {
       backend.set_policy(arms[arm]);

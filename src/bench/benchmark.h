@@ -9,6 +9,7 @@
 #include "backend/backend.h"
 #include "bench/measurement.h"
 #include "engine/capacity.h"
+#include "engine/draft_mode.h"
 
 namespace moerun {
 
@@ -23,12 +24,15 @@ struct BenchTest {
   // If set, decoding feeds random tokens and not those that it draws. Each equals the one before it
   // with this probability.
   std::optional<double> repeat{};
+  DraftMode draft = DraftMode::off;
+  std::optional<double> accept{};  // As Request::simulated_acceptance.
 };
 
 struct BenchResult {
   Measurement tokens_per_s;  // Over all streams.
   int runs = 0;
   double experts_per_step = 0;
+  double tokens_per_round = 0;       // That a stream gains in a step.
   std::int64_t bytes_per_token = 0;  // Of weights, keys, values and recurrent state.
   std::int64_t peak_memory_bytes = 0;
   MoePath moe_path = MoePath::none;

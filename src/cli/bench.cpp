@@ -41,8 +41,8 @@ std::vector<BenchTest> tests_of(const BenchOptions& options) {
     tests.push_back({Phase::prefill, tokens, options.depth, options.streams, sampling});
   }
   if (options.tokens > 0) {
-    tests.push_back(
-        {Phase::decode, options.tokens, options.depth, options.streams, sampling, options.repeat});
+    tests.push_back({Phase::decode, options.tokens, options.depth, options.streams, sampling,
+                     options.repeat, options.model.draft, options.accept});
   }
   return tests;
 }
@@ -75,6 +75,13 @@ std::string json_line(const Setup& setup, const Line& line) {
   if (line.test.repeat) {
     object["repeat"] = *line.test.repeat;
   }
+  if (line.test.draft != DraftMode::off) {
+    object["draft"] = draft_mode_name(line.test.draft);
+    object["tokens_per_round"] = rounded(line.result.tokens_per_round, 1e3);
+  }
+  if (line.test.accept) {
+    object["simulated_acceptance"] = *line.test.accept;
+  }
   if (line.result.expert_hit_rate) {
     object["expert_hit_rate"] = rounded(*line.result.expert_hit_rate, 1e4);
     object["link_bytes_per_s"] = std::llround(line.result.link_bytes_per_s);
@@ -97,6 +104,10 @@ std::string table_line(const Line& line) {
   if (result.expert_hit_rate) {
     arm += fmt::format(" ({:.0f}% hits, a link of {:.0f} GB/s)", 100 * *result.expert_hit_rate,
                        result.link_bytes_per_s / 1e9);
+  }
+  if (line.test.draft != DraftMode::off) {
+    arm += fmt::format(" ({:.2f} tokens a round{})", result.tokens_per_round,
+                       line.test.accept ? ", with simulated acceptance" : "");
   }
   if (line.gpu_shared) {
     arm += " (GPU shared)";

@@ -80,6 +80,7 @@ struct TraceOptions {
   int width = 1;
   std::optional<int> batch;
   std::optional<std::string> logits_file;
+  std::optional<std::string> draft_logits_file;
 };
 
 struct CompareOptions {
@@ -96,6 +97,7 @@ struct BenchOptions {
   int depth = 0;
   int streams = 1;
   std::optional<double> repeat;
+  std::optional<double> accept;
   std::optional<std::string> versus;  // VAR=VALUE
   bool json = false;
 };

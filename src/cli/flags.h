@@ -130,6 +130,14 @@ inline void add_device_flags(CLI::App& command, ModelOptions& options) {
   }
 }
 
+inline void add_draft(CLI::App& command, ModelOptions& options) {
+  add_value(command, "--draft", "MODE",
+            fmt::format("Guess tokens ahead: auto, off, ngram or mtp (default: {})",
+                        draft_mode_name(options.draft)),
+            [&](const std::string& name) { options.draft = parse_draft_mode(name); })
+      ->group("Model");
+}
+
 // MODEL, or random weights in its place.
 inline void add_model_or_synthetic(CLI::App& command, ModelOptions& options) {
   CLI::Option* model = add_value(command, "MODEL", "", kModelHelp, text_into(options.model));
@@ -166,6 +174,7 @@ inline void add_sampling_flags(CLI::App& command, SamplingOptions& options,
 }
 
 inline void add_reply_flags(CLI::App& command, ChatOptions& options) {
+  add_draft(command, options.model);
   add_value(command, "-n,--max-tokens", "N", "The longest reply (default: until it stops)",
             count_into(options.max_tokens, 1));
   add_value(command, "--system", "TEXT", "A system message", text_into(options.system));

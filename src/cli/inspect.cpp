@@ -215,6 +215,9 @@ int inspect(const ModelOptions& options) {
   text +=
       field("weights", fmt::format("{}, of which a token reads {}", size_text(weight_bytes(model)),
                                    size_text(weight_bytes_per_token(model))));
+  if (model.draft_head) {
+    text += field("MTP head", size_text(draft_head_bytes(model)) + " of those, for drafts");
+  }
   text += field("device", device_text(setup.device, setup.policy.tier));
   if (!setup.device.why_no_gpu.empty()) {
     text += field("no GPU", setup.device.why_no_gpu);

@@ -228,6 +228,7 @@ class Program {
                     "Without a GPU, --gpu-memory shows the plan for a card of that size.\n\n"
                     "  moerun inspect MODEL --quantize q4m --context 8192");
     add_model_or_synthetic(command, inspect_);
+    add_draft(command, inspect_);
     command.final_callback([this] { status_ = inspect(inspect_); });
   }
 
@@ -263,6 +264,10 @@ class Program {
               count_into(options.batch, 1, kMaxSequences));
     add_value(command, "--logits", "OUT.npy", "Write all logits, as f32 [tokens, vocabulary]",
               text_into(options.logits_file));
+    add_value(command, "--draft-logits", "OUT.npy",
+              "Write those of the MTP head's first two drafts",
+              text_into(options.draft_logits_file))
+        ->excludes("--batch");
     add_model_or_synthetic(command, options.model);
     command.final_callback([this, text, ids] {
       require_one_of(text, ids);
@@ -308,6 +313,9 @@ class Program {
               count_into(options.streams, 1, kMaxSequences));
     add_value(command, "--repeat", "P", "Decode random tokens, repeating each with probability P",
               [&](const std::string& value) { options.repeat = number_within(value, 0.0, 1.0); });
+    add_value(command, "--accept", "P",
+              "With --draft, simulate drafts that are right with probability P",
+              [&](const std::string& value) { options.accept = number_within(value, 0.0, 1.0); });
     const auto read_versus = [&](const std::string& assignment) {
       with_assignment({}, assignment);
       options.versus = assignment;
@@ -316,10 +324,19 @@ class Program {
               read_versus);
     command.add_flag("--json", options.json, "Print one JSON object a line");
     add_model_or_synthetic(command, options.model);
+    options.model.draft = DraftMode::off;
+    add_draft(command, options.model);
     add_sampling_flags(command, options.sampling, "Sampling (default: greedy)");
     command.final_callback([this] {
       if (bench_.prompts.empty() && bench_.tokens == 0) {
         throw CLI::ValidationError("-p 0 and -n 0 leave nothing to measure");
+      }
+      const bool drafts = bench_.model.draft != DraftMode::off;
+      if (bench_.accept && !drafts) {
+        throw CLI::ValidationError("--accept needs --draft auto, ngram or mtp");
+      }
+      if (bench_.repeat && drafts && !bench_.accept) {
+        throw CLI::ValidationError("--repeat with --draft needs --accept");
       }
       status_ = bench(bench_);
     });

@@ -20,10 +20,13 @@ std::string rates_of(const ReplyStatus& status) {
   const std::int64_t reused = status.cached_tokens;
   const std::string cached =
       reused == 0 ? "" : fmt::format("cached: {}; ", count_text(reused, "token"));
-  // The prompt's last step gives the first token, so each later token is one decode step.
-  return fmt::format("{}prefill: {}; decode: {}", cached,
+  const std::string drafts = status.drafts == 0 ? ""
+                                                : fmt::format("; drafts: {} of {} kept",
+                                                              status.kept_drafts, status.drafts);
+  // The prompt's last step gives the first token, so decoding gives the others.
+  return fmt::format("{}prefill: {}; decode: {}{}", cached,
                      rate_text(status.prompt_tokens - reused, times.first_token - times.queued),
-                     rate_text(status.tokens - 1, times.last_token - times.first_token));
+                     rate_text(status.tokens - 1, times.last_token - times.first_token), drafts);
 }
 
 // Empty if the reply came to its own end.

@@ -133,12 +133,32 @@ class TraceOutput {
   std::optional<std::pair<int, int>> not_finite_;
 };
 
+// Of one sequence. A token that has no drafts has zeros.
+struct DraftOutput {
+  DraftOutput(const std::string& path, std::int64_t tokens, int vocab_size)
+      : file(path, tokens * kForcedDrafts, vocab_size) {
+    file.write_row(tokens * kForcedDrafts - 1, std::vector<float>(vocab_size));
+  }
+
+  bool add(int /*sequence*/, std::int64_t position, std::span<const float> logits) {
+    const std::size_t size = logits.size() / kForcedDrafts;
+    for (int draft = 0; draft < kForcedDrafts; ++draft) {
+      file.write_row(position * kForcedDrafts + draft, logits.subspan(draft * size, size));
+    }
+    return true;
+  }
+
+  NpyWriter file;
+};
+
 }  // namespace
 
 int trace(const TraceOptions& options) {
   const std::string& file = options.ids_file ? *options.ids_file : *options.text_file;
   const std::string text = read_text_file(file);
-  Setup setup(options.model, tell);
+  ModelOptions model = options.model;
+  model.draft = options.draft_logits_file ? DraftMode::mtp : DraftMode::off;
+  Setup setup(model, tell);
   const int vocab_size = setup.model.vocab_size;
   const bool by_line = options.batch.has_value();
   TokenLists sequences =
@@ -164,8 +184,17 @@ int trace(const TraceOptions& options) {
       "# columns\tchunk\tpos\ttarget\tnll\ttop_ids\ttop_logits\n",
       setup.model.name, device_text(setup.device, setup.policy.tier), setup.expert_format(),
       sequences.size(), schedule.prefill, schedule.width, schedule.batch));
+  std::optional<DraftOutput> drafts;
+  LogitsReader read_drafts;
+  if (options.draft_logits_file) {
+    drafts.emplace(*options.draft_logits_file, std::ssize(sequences.front()), vocab_size);
+    read_drafts = std::bind_front(&DraftOutput::add, &*drafts);
+  }
   force_tokens(*backend, capacity, vocab_size, sequences, schedule,
-               std::bind_front(&TraceOutput::add, &output));
+               std::bind_front(&TraceOutput::add, &output), read_drafts);
+  if (drafts) {
+    drafts->file.close();
+  }
   output.finish();
   return 0;
 }

@@ -17,9 +17,6 @@ constexpr int kHostStepTokens = 512;
 constexpr int kGpuStepTokens = 4096;
 constexpr int kOffloadStepTokens = 8192;
 
-// What an agent needs. Experts leave the card rather than let it have less.
-constexpr int kAgentContext = 32768;
-
 // The most of a card that a longer context takes from the experts, unless the user asks.
 constexpr std::int64_t kLongContextBytes = 2'800'000'000;
 

@@ -12,6 +12,9 @@ namespace moerun {
 // Positions are ints, with room left to round them up.
 constexpr int kMaxContext = 1 << 30;
 
+// What an agent needs. Experts leave the card rather than let it have less.
+constexpr int kAgentContext = 32768;
+
 struct Demand {
   std::optional<int> context{};         // The user's. Without it, the model's own or what fits.
   std::vector<std::int64_t> positions;  // That each of the sequences alive at once must hold.

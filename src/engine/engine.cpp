@@ -23,13 +23,14 @@ void require_finite(const TokenEvent& event) {
 }
 
 Engine::Engine(Backend& backend, DeviceKind device, const Capacity& capacity,
-               const ModelDescription& model, int parallel)
+               const ModelDescription& model, int parallel, const DraftSetting& drafts)
     : backend_(backend),
       context_(std::min(capacity.context, capacity.pages * kPageTokens)),
       vocab_size_(model.vocab_size),
       // A host backend computes inside `submit`, where a step ahead would only delay each token.
       queue_depth_(is_gpu(device) ? kMaxQueuedSteps : 1),
       planner_(step_limits(device, capacity, model.vocab_size)),
+      draft_planner_(drafts, backend, capacity),
       scheduler_(backend, device, capacity, model, parallel) {}
 
 RequestId Engine::add(Request request) {
@@ -59,7 +60,8 @@ bool Engine::busy() const {
 Events Engine::advance() {
   static_assert(kMaxQueuedSteps == 2, "one collected step must be all that masks wait for");
   Events events;
-  while (std::ssize(queued_) < queue_depth_ && arrange_step(events.started) && submit_step()) {
+  while (std::ssize(queued_) < queue_depth_ && !waits_for_tokens() &&
+         arrange_step(events.started) && submit_step()) {
     ++steps_;
     if (!awaits_masks_ || queued_.size() == 1) {
       complete_step();
@@ -76,11 +78,20 @@ Events Engine::advance() {
 EngineStatistics Engine::statistics() const {
   EngineStatistics statistics = scheduler_.statistics();
   statistics.generated_tokens = generated_tokens_;
+  statistics.drafts = drafts_;
+  statistics.kept_drafts = kept_drafts_;
   return statistics;
 }
 
 int Engine::tokens_ready(const Job& job) const {
   return std::clamp(pause_position_ - job.position(), 0, job.ready());
+}
+
+// Drafts follow a token that the host knows, and only their step says where the next one starts.
+bool Engine::waits_for_tokens() {
+  const auto has_drafts = [](const Output& output) { return output.sampled_rows > 1; };
+  return !queued_.empty() && (std::ranges::any_of(queued_.back(), has_drafts) ||
+                              draft_planner_.wants_drafts(scheduler_, pause_position_));
 }
 
 // The queue drains before a preemption: its steps may end a job, and draw tokens that a preempted
@@ -101,6 +112,9 @@ bool Engine::arrange_step(std::vector<StartEvent>& started) {
 }
 
 bool Engine::submit_step() {
+  if (queued_.empty()) {
+    draft_planner_.make_drafts(scheduler_, pause_position_);
+  }
   std::vector<Share> offers;
   offers.reserve(scheduler_.running().size());
   for (auto& [id, job] : scheduler_.running()) {
@@ -136,11 +150,12 @@ bool Engine::submit_step() {
 void Engine::complete_step() {
   if (std::exchange(awaits_masks_, false)) {
     const std::size_t words = mask_words(vocab_size_);
-    masks_.resize(words * std::ranges::count_if(queued_.back(), &Output::is_masked));
-    std::span<MaskWord> unfilled = masks_;
+    masks_.clear();
     for (const Output& output : queued_.back()) {
       if (output.is_masked) {
-        scheduler_.running().at(output.request).fill_mask(take_first(unfilled, words));
+        const std::size_t own = words * output.sampled_rows;
+        masks_.resize(masks_.size() + own);
+        scheduler_.running().at(output.request).fill_masks(std::span(masks_).last(own));
       }
     }
     backend_.apply_masks(masks_);
@@ -168,9 +183,7 @@ std::vector<TokenEvent> Engine::collect_step() {
     if (found == scheduler_.running().end()) {
       continue;  // It ended after this step was queued.
     }
-    if (std::optional<TokenEvent> event = found->second.read(own)) {
-      events.push_back(std::move(*event));
-    }
+    found->second.read(own, events);
   }
   return events;
 }
@@ -178,6 +191,8 @@ std::vector<TokenEvent> Engine::collect_step() {
 // Drops the events of jobs that are to run again.
 void Engine::end_finished(std::vector<TokenEvent>& events) {
   for (TokenEvent& event : events) {
+    drafts_ += event.drafts;
+    kept_drafts_ += event.kept_drafts;
     if (event.finish != Finish::not_finite) {
       ++generated_tokens_;
       if (event.finish != Finish::no) {

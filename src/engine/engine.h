@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "engine/draft_planner.h"
 #include "engine/request.h"
 #include "engine/scheduler.h"
 #include "engine/step_plan.h"
@@ -17,13 +18,14 @@ namespace moerun {
 void require_finite(const TokenEvent& event);
 
 // Runs any number of requests in shared steps. Each step has one token of every decoding sequence,
-// and some tokens of the prompts. One thread at a time may use it.
+// and some tokens of the prompts or else any drafts. One thread at a time may use it.
 class Engine {
  public:
   // The backend was made for that device, capacity and model, and outlives the engine. At most
   // `parallel` requests run at once; the slots that they leave hold snapshots.
   Engine(Backend& backend, DeviceKind device, const Capacity& capacity,
-         const ModelDescription& model, int parallel = std::numeric_limits<int>::max());
+         const ModelDescription& model, int parallel = std::numeric_limits<int>::max(),
+         const DraftSetting& drafts = {});
 
   // Requests start in order, each once a slot and the pages of its prompt can be had. If the pages
   // run out later, the youngest waits and then goes on as if it had not. Throws an Error if this
@@ -43,8 +45,8 @@ class Engine {
   [[nodiscard]] bool busy() const;
 
   // Waits for one step and returns its tokens, of which a part of a prompt has none. On a GPU the
-  // next step is then already queued, so the caller's work on the tokens delays nothing. If the
-  // backend throws, so does this, and the engine must not be used again.
+  // next step is then already queued, unless either has drafts, so the caller's work on the tokens
+  // delays nothing. If the backend throws, so does this, and the engine must not be used again.
   Events advance();
 
   [[nodiscard]] EngineStatistics statistics() const;
@@ -70,6 +72,7 @@ class Engine {
   };
 
   [[nodiscard]] int tokens_ready(const Job& job) const;
+  bool waits_for_tokens();
   bool arrange_step(std::vector<StartEvent>& started);
   bool submit_step();
   void complete_step();
@@ -82,6 +85,7 @@ class Engine {
   int vocab_size_;
   int queue_depth_;
   StepPlanner planner_;
+  DraftPlanner draft_planner_;
   Scheduler scheduler_;
   std::deque<std::vector<Output>> queued_;
   std::vector<Share> prefills_;  // Of the last step, until it is complete.
@@ -91,6 +95,8 @@ class Engine {
   int pause_position_ = std::numeric_limits<int>::max();
   std::int64_t steps_ = 0;
   std::int64_t generated_tokens_ = 0;
+  std::int64_t drafts_ = 0;
+  std::int64_t kept_drafts_ = 0;
 };
 
 }  // namespace moerun

@@ -22,6 +22,13 @@ void check(const Request& request, int context, int vocab_size) {
   }
 }
 
+std::optional<SimulatedAcceptance> simulation_of(const Request& request) {
+  if (!request.simulated_acceptance) {
+    return std::nullopt;
+  }
+  return SimulatedAcceptance{*request.simulated_acceptance, request.sampling.seed};
+}
+
 }  // namespace
 
 void check_prompt(std::span<const TokenId> prompt, int context, int vocab_size) {
@@ -35,7 +42,11 @@ void check_prompt(std::span<const TokenId> prompt, int context, int vocab_size) 
 }
 
 Job::Job(RequestId id, Request request, int context, int vocab_size)
-    : id_(id), request_(std::move(request)), vocab_size_(vocab_size), tokens_(request_.prompt) {
+    : id_(id),
+      request_(std::move(request)),
+      vocab_size_(vocab_size),
+      tokens_(request_.prompt),
+      drafter_(prompt_length(), simulation_of(request_)) {
   check(request_, context, vocab_size);
   const int fed_replies = request_.read_prompt_logits ? 0 : request_.max_tokens - 1;
   positions_ = length() + std::min(fed_replies, context - length());
@@ -127,6 +138,31 @@ bool Job::wants_scores() const {
   return request_.prompt_logprobs && !has_replied() && !decodes_ && position() >= skippable();
 }
 
+DraftOffer Job::offer_drafts(Drafters drafters, int end_position) {
+  const int room = std::min(positions_, end_position) - position() - 1;
+  return drafter_.offer(tokens_, drafters, std::min(room, kMaxDrafts));
+}
+
+void Job::draft_from_ngrams(int count) {
+  set_drafts(drafter_.ngram_drafts(tokens_, count, vocab_size_));
+}
+
+void Job::draft_from_head(std::span<const TokenId> drafts) {
+  head_drafts_ = static_cast<int>(drafts.size());
+  set_drafts({drafts.begin(), std::ranges::find(drafts, kNotFinite)});
+}
+
+void Job::set_drafts(std::span<const TokenId> drafts) {
+  const auto allowed = constraint_ ? drafts.first(allowed_drafts(*constraint_, drafts)) : drafts;
+  run_.assign(1, tokens_.back());
+  run_.insert(run_.end(), allowed.begin(), allowed.end());
+  const int first = position() - prompt_length();
+  for (int row = 0; row < std::ssize(run_) && first + row < std::ssize(request_.fed_tokens);
+       ++row) {
+    run_[row] = request_.fed_tokens[first + row];
+  }
+}
+
 StepSequence Job::feed(int count) {
   std::span<const TokenId> fed =
       decodes_ ? std::span(&kLastSampled, 1) : tokens().subspan(position(), count);
@@ -134,6 +170,8 @@ StepSequence Job::feed(int count) {
       decodes_ && index < std::ssize(request_.fed_tokens)) {
     fed = std::span(request_.fed_tokens).subspan(index, 1);
   }
+  // A run whose drafts were all dropped may still be unread when the next step is queued.
+  fed = drafts().empty() ? fed : run_;
   const bool scores = wants_scores();
   StepOutput output = wants_logits() ? StepOutput::logits : StepOutput::none;
   decodes_ = position() + count >= length();
@@ -141,6 +179,8 @@ StepSequence Job::feed(int count) {
     output = StepOutput::sample;
   }
   StepSequence part = sequence_.feed(fed, output);
+  part.drafts = static_cast<int>(drafts().size());
+  part.simulated_kept = drafter_.simulated_kept(part.position + 1, part.drafts);
   part.is_masked = constraint_ && output == StepOutput::sample;
   part.top_logprobs = request_.top_logprobs;
   part.scores_tokens = scores;
@@ -148,20 +188,28 @@ StepSequence Job::feed(int count) {
   return part;
 }
 
-void Job::fill_mask(std::span<MaskWord> mask) {
+void Job::fill_masks(std::span<MaskWord> masks) {
   if (constraint_) {
-    constraint_->fill_mask(mask);
+    moerun::fill_masks(*constraint_, drafts(), masks);
   } else {
-    std::ranges::fill(mask, ~MaskWord{0});  // It has finished, and the token will be dropped.
+    std::ranges::fill(masks, ~MaskWord{0});  // It has finished, and the token will be dropped.
   }
 }
 
-std::optional<TokenEvent> Job::read(const SequenceResult& result) {
-  const TokenEvent not_finite{id_, kNotFinite, Finish::not_finite};
+void Job::read(const SequenceResult& result, std::vector<TokenEvent>& events) {
   read_logits(result.logits);
-  for (std::optional<Logprobs>& score : result.scores) {
+  if (std::optional<TokenEvent> last = read_scores(result.scores)) {
+    events.push_back(std::move(*last));
+  } else if (!result.sampled.empty()) {
+    read_samples(result, events);
+  }
+}
+
+// Returns an event if the request ends here.
+std::optional<TokenEvent> Job::read_scores(std::span<std::optional<Logprobs>> scores) {
+  for (std::optional<Logprobs>& score : scores) {
     if (!score) {
-      return not_finite;
+      return TokenEvent{id_, kNotFinite, Finish::not_finite};
     }
     if (std::ssize(prompt_logprobs_) == prompt_length() - 1) {
       // This row is the last of a request that draws nothing.
@@ -169,15 +217,36 @@ std::optional<TokenEvent> Job::read(const SequenceResult& result) {
     }
     prompt_logprobs_.push_back(std::move(*score));
   }
-  if (result.sampled.empty()) {
-    return std::nullopt;
+  return std::nullopt;
+}
+
+void Job::read_samples(const SequenceResult& result, std::vector<TokenEvent>& events) {
+  const int count = static_cast<int>(drafts().size());
+  const std::optional<int> simulated = drafter_.simulated_kept(length(), count);
+  const std::size_t first_event = events.size();
+  int kept = 0;
+  for (int row = 0; row == kept; ++row) {
+    const TokenId token = result.sampled[row];
+    std::optional<Logprobs> logprobs =
+        result.sampled_logprobs.empty() ? Logprobs{} : std::move(result.sampled_logprobs[row]);
+    if (token == kNotFinite || !logprobs) {
+      events.push_back({id_, kNotFinite, Finish::not_finite});
+      break;
+    }
+    const bool is_kept = row < count && (simulated ? row < *simulated : token == drafts()[row]);
+    kept += is_kept ? 1 : 0;
+    events.push_back(deliver(is_kept ? drafts()[row] : token, std::move(*logprobs)));
+    if (events.back().finish != Finish::no) {
+      break;
+    }
   }
-  std::optional<Logprobs> logprobs =
-      result.sampled_logprobs.empty() ? Logprobs{} : std::move(result.sampled_logprobs.front());
-  if (result.sampled.front() == kNotFinite || !logprobs) {
-    return not_finite;
+  events[first_event].drafts = count;
+  events[first_event].kept_drafts = kept;
+  if (count > 0) {
+    sequence_.position = length() - 1;  // No step is queued after one with drafts.
   }
-  return deliver(result.sampled.front(), std::move(*logprobs));
+  drafter_.note_head(std::exchange(head_drafts_, 0), kept);
+  run_.clear();
 }
 
 void Job::read_logits(std::span<const float> logits) const {

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/drafter.h"
 #include "engine/prefix_tree.h"
 #include "engine/request.h"
 #include "engine/sequence.h"
@@ -90,18 +91,32 @@ class Job {
   [[nodiscard]] bool wants_scores() const;
   [[nodiscard]] bool wants_logits() const { return wants_scores() && request_.read_prompt_logits; }
 
-  // Its part of the next step: that many of the tokens that are ready.
+  // For a job that decodes, and feeds no token at `end_position` or after it.
+  DraftOffer offer_drafts(Drafters drafters, int end_position);
+
+  // Each adds drafts to its next step, up to the first that could not be drawn. All that it has
+  // drawn must have been delivered, and it must have their pages.
+  void draft_from_ngrams(int count);
+  void draft_from_head(std::span<const TokenId> drafts);
+
+  // Its part of the next step: that many of the tokens that are ready, and then any drafts.
   StepSequence feed(int count);
 
-  // Writes the [mask_words(vocab_size)] mask of the token after all that it has been delivered.
-  void fill_mask(std::span<MaskWord> mask);
+  // Writes the masks of the token after all that it has been delivered, and after each draft.
+  void fill_masks(std::span<MaskWord> masks);
 
   // Takes what a step returned for it. A part of a prompt has no event.
-  std::optional<TokenEvent> read(const SequenceResult& result);
+  void read(const SequenceResult& result, std::vector<TokenEvent>& events);
 
  private:
   void ban_early_stops();
   void read_logits(std::span<const float> logits) const;
+  [[nodiscard]] std::span<const TokenId> drafts() const {
+    return std::span(run_).subspan(run_.empty() ? 0 : 1);
+  }
+  void set_drafts(std::span<const TokenId> drafts);
+  std::optional<TokenEvent> read_scores(std::span<std::optional<Logprobs>> scores);
+  void read_samples(const SequenceResult& result, std::vector<TokenEvent>& events);
   TokenEvent deliver(TokenId token, Logprobs logprobs);
   [[nodiscard]] Finish finish_after(TokenId token) const;
 
@@ -113,7 +128,10 @@ class Job {
   std::vector<Logprobs> prompt_logprobs_;   // Until the first event.
   std::unique_ptr<Constraint> constraint_;  // After the reply as far as it has been delivered.
   Sequence sequence_;
-  std::vector<int> ends_;  // Rising.
+  Drafter drafter_;
+  std::vector<TokenId> run_;  // Its last token and the drafts, until their step has been read.
+  int head_drafts_ = 0;       // That the head made for that step, the dropped ones included.
+  std::vector<int> ends_;     // Rising.
   std::set<int> cuts_;
   bool has_started_ = false;
   bool may_share_ = false;

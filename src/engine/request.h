@@ -60,6 +60,9 @@ struct Request {
   // For `bench`: the first decode steps feed these, in place of the tokens that were drawn. Not for
   // a request that reuses prefixes.
   std::vector<TokenId> fed_tokens{};
+
+  // For `bench`: each draft is kept with this probability, if those before it are.
+  std::optional<double> simulated_acceptance{};
 };
 
 using RequestId = std::int64_t;
@@ -88,6 +91,11 @@ struct TokenEvent {
   // In the first event, if the request asked. The first token of a prompt has none, so entry i is
   // for token i + 1.
   std::vector<Logprobs> prompt_logprobs{};
+
+  // In its first event of a step: the drafts that the step checked, and those that it kept. An
+  // event follows for each of those, unless the reply ends with one.
+  int drafts = 0;
+  int kept_drafts = 0;
 };
 
 // Of one step. Read `started` first.
@@ -107,6 +115,8 @@ struct EngineStatistics {
   std::int64_t prefilled_tokens = 0;  // Computed again after a preemption, they count again.
   std::int64_t reused_tokens = 0;     // The sum of StartEvent::cached_tokens.
   std::int64_t generated_tokens = 0;
+  std::int64_t drafts = 0;
+  std::int64_t kept_drafts = 0;
   std::int64_t preemptions = 0;
 };
 

@@ -232,6 +232,12 @@ bool Scheduler::grow() {
   });
 }
 
+int Scheduler::grow_for_drafts(Job& job, int drafts) {
+  cache_.grow(job.sequence(), job.length() + drafts);
+  const int room = static_cast<int>(job.sequence().pages.size()) * kPageTokens - job.length();
+  return std::min(drafts, room);
+}
+
 void Scheduler::preempt() {
   const auto claim = [this](const auto& entry) {
     return std::pair(group_of(entry.first)->second.running, entry.first);

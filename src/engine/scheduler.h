@@ -48,13 +48,16 @@ class Scheduler {
   // Gives each job that decodes the page of its next token. Returns false if the pages run out.
   bool grow();
 
+  // After `grow`: gives a job the pages for as many of so many drafts as it can, and says how many.
+  int grow_for_drafts(Job& job, int drafts);
+
   // Sends a job back to wait: the youngest of the group that runs the most. No step may be queued.
   void preempt();
 
   // Caches the part of a prompt that a job has just submitted.
   void note_prefill(Job& job, int tokens);
 
-  // All but the generated tokens.
+  // All but the generated tokens and the drafts.
   [[nodiscard]] EngineStatistics statistics() const;
 
  private:

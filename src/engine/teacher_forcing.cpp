@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/proposer.h"
 #include "engine/cache_pool.h"
 
 namespace moerun {
@@ -29,6 +30,13 @@ int next_share(const ForcingSchedule& schedule, int position, int length) {
                         ? schedule.prefill - position
                         : schedule.width - (position - schedule.prefill) % schedule.width;
   return std::min(share, length - position);
+}
+
+std::vector<float> draft_logits(Backend& backend, const Sequence& sequence, TokenId token) {
+  const Proposal proposal{sequence.slot, sequence.position, token, kForcedDrafts, sequence.pages};
+  std::vector<float> logits;
+  dynamic_cast<Proposer&>(backend).propose({&proposal, 1}, &logits);
+  return logits;
 }
 
 // `owners` has the index of each of the step's sequences.
@@ -64,7 +72,8 @@ Demand forcing_demand(Sequences sequences, const ForcingSchedule& schedule) {
 }
 
 void force_tokens(Backend& backend, const Capacity& capacity, int vocab_size, Sequences sequences,
-                  const ForcingSchedule& schedule, const LogitsReader& read) {
+                  const ForcingSchedule& schedule, const LogitsReader& read,
+                  const LogitsReader& read_drafts) {
   const auto length_of = [&](int index) { return static_cast<int>(sequences[index].size()); };
   CachePool pool(capacity);
   std::vector<Running> running;
@@ -84,6 +93,9 @@ void force_tokens(Backend& backend, const Capacity& capacity, int vocab_size, Se
       if (count <= room) {
         room -= count;
         const auto tokens = std::span(sequences[index]).subspan(position, count);
+        if (read_drafts && position > 0 && position + kForcedDrafts < length_of(index)) {
+          read_drafts(index, position, draft_logits(backend, sequence, tokens.front()));
+        }
         step.push_back(sequence.feed(tokens, StepOutput::logits));
         owners.push_back(index);
       }

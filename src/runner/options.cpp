@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <string_view>
 
@@ -11,6 +12,9 @@
 
 namespace moerun {
 namespace {
+
+// By DraftMode.
+constexpr std::array<std::string_view, 4> kDraftModeNames{"off", "auto", "ngram", "mtp"};
 
 template <class Number>
 void check_range(std::string_view name, Number value, Number lowest, Number highest) {
@@ -33,6 +37,18 @@ CacheType parse_cache_type(std::string_view name) {
 
 std::string_view cache_type_name(CacheType type) {
   return type == CacheType::q8 ? "q8" : "bf16";
+}
+
+DraftMode parse_draft_mode(std::string_view name) {
+  const auto* const found = std::ranges::find(kDraftModeNames, name);
+  if (found == kDraftModeNames.end()) {
+    throw BadArgument(fmt::format("draft must be auto, off, ngram or mtp, not '{}'", name));
+  }
+  return static_cast<DraftMode>(found - kDraftModeNames.begin());
+}
+
+std::string_view draft_mode_name(DraftMode mode) {
+  return kDraftModeNames.at(static_cast<std::size_t>(mode));
 }
 
 SamplingRule SamplingOptions::applied_to(SamplingRule rule) const {

@@ -14,6 +14,7 @@
 #include "base/error.h"
 #include "base/json_field.h"
 #include "checkpoint/quantization.h"
+#include "engine/draft_mode.h"
 
 namespace moerun {
 
@@ -51,11 +52,16 @@ struct ModelOptions {
   std::optional<int> context;
   std::optional<std::int64_t> gpu_memory;  // Bytes of each card.
   CacheType cache_type = CacheType::bf16;
+  DraftMode draft = DraftMode::automatic;
 };
 
 // "bf16" or "q8". Throws a BadArgument for any other name.
 CacheType parse_cache_type(std::string_view name);
 std::string_view cache_type_name(CacheType type);
+
+// "auto", "off", "ngram" or "mtp", likewise.
+DraftMode parse_draft_mode(std::string_view name);
+std::string_view draft_mode_name(DraftMode mode);
 
 // What the user set, over the defaults.
 struct SamplingOptions {

@@ -100,6 +100,8 @@ void ReplyStream::parse(Choice& choice, Delta& delta) const {
 
 void ReplyStream::count(Choice& choice, const Delta& delta) {
   status_.tokens += delta.keeps_token ? 1 : 0;
+  status_.drafts += delta.event.drafts;
+  status_.kept_drafts += delta.event.kept_drafts;
   ++choice.silent_tokens;
   if (!delta.pieces.empty()) {
     const int tokens = std::exchange(choice.silent_tokens, 0);

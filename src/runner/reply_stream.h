@@ -35,6 +35,8 @@ struct ReplyStatus {
   std::int64_t cached_tokens = 0;     // Of those.
   std::int64_t tokens = 0;            // Drawn and kept, stop tokens included.
   std::int64_t reasoning_tokens = 0;  // Of those.
+  std::int64_t drafts = 0;            // That steps checked.
+  std::int64_t kept_drafts = 0;       // Of those.
   Ending ending = Ending::none;       // Once all have ended, that of the last.
   ReplyTimes times{};
 };

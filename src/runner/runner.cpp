@@ -44,8 +44,9 @@ Runner Runner::open(const ModelOptions& options, const std::optional<std::string
 
 void Runner::load(const Demand& demand) {
   auto [capacity, backend] = setup_.load(demand);
-  auto engine = std::make_unique<Engine>(*backend, setup_.device.kind, capacity, setup_.model,
-                                         std::max(demand.parallel, 1));
+  auto engine = std::make_unique<Engine>(
+      *backend, setup_.device.kind, capacity, setup_.model, std::max(demand.parallel, 1),
+      draft_setting(setup_.options.draft, setup_.device.kind, capacity, setup_.model));
   run_on({std::move(backend), std::move(engine)}, capacity, demand);
 }
 

@@ -10,9 +10,9 @@
 #include "base/thread_pool.h"
 #include "checkpoint/hub/hub.h"
 #include "checkpoint/hub/quantized_copy.h"
+#include "engine/draft_choice.h"
 #include "engine/placement.h"
 #include "model/facts.h"
-#include "model/load.h"
 #include "runner/download_check.h"
 
 namespace moerun {
@@ -78,6 +78,15 @@ void warn_of_format(const Setup& setup) {
   }
 }
 
+// The head must send no experts to the host, leave an agent its context, and be able to gain.
+bool keeps_draft_head(const Device& device, const ModelDescription& model, const Capacity& with,
+                      const Capacity& without) {
+  return fits_in_memory(device, model, with) &&
+         with.has_experts_on_host() == without.has_experts_on_host() &&
+         with.context >= std::min(without.context, kAgentContext) &&
+         can_head_gain(draft_costs(device.kind, with, model));
+}
+
 // Leaves the next plan an eighth less of each card.
 void lower_cap(Device& device) {
   const std::int64_t free = std::ranges::max(device.cards, {}, &Card::free_bytes).free_bytes;
@@ -93,7 +102,14 @@ Setup::Setup(const ModelOptions& given, Teller teller, Purpose purpose)
       device(device_for(given, is_imagined)),
       policy(policy_for(device)),
       checkpoint(locate(given, device)),
+      with_draft_head(given.draft == DraftMode::automatic || given.draft == DraftMode::mtp
+                          ? WithDraftHead::if_any
+                          : WithDraftHead::no),
       model(describe(given.context.value_or(0))) {
+  if (given.draft == DraftMode::mtp && !model.draft_head) {
+    fail("{} has no MTP head that moerun can use{}{}", model.name,
+         model.why_no_draft_head.empty() ? "" : ": ", model.why_no_draft_head);
+  }
   if (given.device == "auto" && is_gpu(device.kind)) {
     device = device_that_runs(model, device);
     policy = policy_for(device);
@@ -106,9 +122,11 @@ Setup::Setup(const ModelOptions& given, Teller teller, Purpose purpose)
 
 ModelDescription Setup::describe(int context) const {
   if (options.synthetic) {
-    return load_synthetic(*options.synthetic, options.layers, options.quantize, context);
+    return load_synthetic(*options.synthetic, options.layers, options.quantize, context,
+                          with_draft_head);
   }
-  ModelDescription described = load_checkpoint(checkpoint, options.quantize, context);
+  ModelDescription described =
+      load_checkpoint(checkpoint, options.quantize, context, with_draft_head);
   if (!std::filesystem::exists(options.model)) {
     described.name = options.model;  // A snapshot's folder is named by its commit.
   }
@@ -118,6 +136,26 @@ ModelDescription Setup::describe(int context) const {
 Capacity Setup::plan(Demand demand) {
   demand.context = options.context;
   demand.cache_type = options.cache_type;
+  if (options.draft != DraftMode::off) {
+    demand.step_tokens =
+        std::max(demand.step_tokens, most_drafted_rows(std::ssize(demand.positions)));
+  }
+  if (options.draft != DraftMode::automatic || !model.draft_head) {
+    return plan_with_cards(demand);
+  }
+  std::optional<DraftHead> head = std::exchange(model.draft_head, std::nullopt);
+  Capacity without = plan_with_cards(demand);
+  model.draft_head = std::move(head);
+  Capacity with = plan_capacity(device, model, demand);
+  if (keeps_draft_head(device, model, with, without)) {
+    return with;
+  }
+  with_draft_head = WithDraftHead::no;
+  model.draft_head.reset();
+  return without;
+}
+
+Capacity Setup::plan_with_cards(const Demand& demand) {
   Capacity capacity = plan_capacity(device, model, demand);
   const bool may_add_cards = options.device == "auto" && is_gpu(device.kind) && !is_imagined;
   while (may_add_cards && capacity.stage_count() < model.layers() &&

@@ -10,6 +10,7 @@
 #include "checkpoint/checkpoint.h"
 #include "engine/capacity.h"
 #include "engine/engine.h"
+#include "model/load.h"
 #include "runner/options.h"
 
 namespace moerun {
@@ -37,7 +38,8 @@ struct Setup {
   Setup(const ModelOptions& given, Teller teller, Purpose purpose = Purpose::run);
 
   // The capacity for a demand, within the user's context. While a GPU that `auto` found cannot hold
-  // the model, this adds the machine's further cards to the device.
+  // the model, this adds the machine's further cards to the device. `--draft auto` gives up
+  // the model's draft head here, if that would cost more than it gains.
   [[nodiscard]] Capacity plan(Demand demand);
 
   // Plans for the memory that is free now, and loads the weights. If a card then has less room than
@@ -56,7 +58,11 @@ struct Setup {
   Device device;
   KernelPolicy policy;
   Checkpoint checkpoint;  // Empty for a synthetic model.
+  WithDraftHead with_draft_head;
   ModelDescription model;
+
+ private:
+  [[nodiscard]] Capacity plan_with_cards(const Demand& demand);
 };
 
 // As "cpu: AMD EPYC 9654, avx2, 8 threads".

@@ -114,7 +114,7 @@ void SharedEngine::deliver(Events events, ReplyTimes::Clock::time_point step_sta
     Inbox& inbox = inbox_for(event);
     ReplyTimes& times = inbox.unread.times;
     times.first_token = times.token_steps == 0 ? now : times.first_token;
-    times.token_steps += std::exchange(times.last_token, now) == now ? 0 : 1;
+    times.token_steps += std::exchange(times.last_token, now) == now ? 0 : 1 + event.kept_drafts;
     inbox.unread.events.tokens.push_back(std::move(event));
     inbox.has_tokens = true;
   }

@@ -27,7 +27,9 @@ struct ReplyTimes {
   std::optional<Clock::time_point> started{};
   Clock::time_point first_token{};
   Clock::time_point last_token{};
-  std::int64_t token_steps = 0;  // That gave a token to one of its choices at least.
+  // That gave a token to one of its choices at least. Each draft that the first of them kept counts
+  // as a step.
+  std::int64_t token_steps = 0;
 };
 
 // What has happened to a request. In its events, `request` is the index of a choice.

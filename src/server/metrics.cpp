@@ -50,6 +50,8 @@ std::string Metrics::text(const EngineStatistics& engine, int open_requests, int
   add("prefilled_tokens_total", engine.prefilled_tokens, "Prompt tokens computed");
   add("cached_tokens_total", engine.reused_tokens, "Prompt tokens taken from the cache");
   add("generated_tokens_total", engine.generated_tokens, "Tokens generated");
+  add("draft_tokens_total", engine.drafts, "Draft tokens checked");
+  add("kept_draft_tokens_total", engine.kept_drafts, "Draft tokens that were right");
   add("preemptions_total", engine.preemptions, "Sequences put back to wait for pages or a turn");
   lines += heading("responses_total", "HTTP responses", "counter");
   for (const auto& [status, count] : responses) {

@@ -3,6 +3,7 @@
 #include <fmt/chrono.h>
 
 #include <ctime>
+#include <nlohmann/json.hpp>
 
 #include "base/json_field.h"
 #include "runner/random_number.h"
@@ -33,6 +34,14 @@ void Reply::send_named(const Json& data) {
   if (streams_) {
     send_event(Field(data)["type"].text(), {json_text(data)});
   }
+}
+
+Json Reply::with_drafts(Json counts) const {
+  if (usage.drafts > 0) {
+    counts["accepted_prediction_tokens"] = usage.kept_drafts;
+    counts["rejected_prediction_tokens"] = usage.drafts - usage.kept_drafts;
+  }
+  return counts;
 }
 
 void Reply::send_whole(std::string body) {

@@ -41,6 +41,9 @@ class Reply {
   void send_event(std::string_view name, std::initializer_list<std::string_view> parts);
   void send_named(const Json& data);  // With its "type" as the event's name.
 
+  // The object, with the counts of drafts if there were any.
+  [[nodiscard]] Json with_drafts(Json counts) const;
+
   // This writes only outside one.
   void send_whole(std::string body);
 

@@ -33,6 +33,8 @@ Json fields_of(const RequestRecord& record) {
     fields["prompt_tokens"] = record.reply->prompt_tokens;
     fields["cached_tokens"] = record.reply->cached_tokens;
     fields["completion_tokens"] = record.reply->tokens;
+    fields["draft_tokens"] = record.reply->drafts;
+    fields["kept_draft_tokens"] = record.reply->kept_drafts;
   }
   add_time("queue_ms", record.queue_time());
   add_time("first_token_ms", record.first_token_time());

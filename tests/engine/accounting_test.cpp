@@ -52,7 +52,9 @@ rc::Gen<Arrival> any_arrival() {
 class Crowd {
  public:
   Crowd(DeviceKind device, bool recurrent, const Capacity& capacity, int parallel)
-      : rig_(device, recurrent, capacity, parallel), capacity_(capacity), parallel_(parallel) {
+      : rig_(device, recurrent, capacity, parallel, any_drafts()),
+        capacity_(capacity),
+        parallel_(parallel) {
     rig_.backend.damaged_token = kDamaged;
   }
 
@@ -194,11 +196,13 @@ TEST(Accounting, ACrowdInTightMemoryGetsTheRepliesItWouldAloneAndLosesNoPageOrSl
     crowd.check_replies();
     totals.preemptions += crowd.statistics().preemptions;
     totals.reused_tokens += crowd.statistics().reused_tokens;
+    totals.kept_drafts += crowd.statistics().kept_drafts;
     pages_from_host += crowd.pages_from_host();
     crowd.check_nothing_lost();
   }));
   EXPECT_GT(totals.preemptions, 20);
   EXPECT_GT(totals.reused_tokens, 1000);
+  EXPECT_GT(totals.kept_drafts, 1000);
   EXPECT_GT(pages_from_host, 20);
 }
 

@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "backend/backend.h"
 #include "backend/host_sampling.h"
+#include "backend/proposer.h"
 #include "base/error.h"
 #include "model/description.h"
 
@@ -20,7 +20,7 @@ namespace moerun {
 
 // Checks each step against the contract of Backend, and records it. The next token is a hash of
 // all the sequence's tokens, read back through its page table, so any mix-up changes the reply.
-class FakeBackend : public Backend {
+class FakeBackend : public Backend, public Proposer {
  public:
   static constexpr int kVocabulary = 1'000'000;
   static constexpr const char* kFault = "the device is out of memory";
@@ -76,6 +76,7 @@ class FakeBackend : public Backend {
     }
     EXPECT_LT(queued(), kMaxQueuedSteps);
     EXPECT_TRUE(draws_.empty());
+    steps_queued_ahead += queued();
     StepResult& result = results_.emplace_back();
     std::vector<int>& shape = steps.emplace_back();
     std::set<int> slots;
@@ -104,13 +105,43 @@ class FakeBackend : public Backend {
   }
 
   void apply_masks(std::span<const MaskWord> masks) override {
+    bool is_reached = true;
     for (const Draw& draw : std::exchange(draws_, {})) {
       const std::size_t words = draw.sequence.is_masked ? mask_words(vocab_size_) : 0;
       ASSERT_LE(words, masks.size());
-      sample(draw, masks.first(words), results_.back());
+      const TokenId token = sample(draw, masks.first(words), results_.back());
+      if (is_reached || draw.row == 0) {
+        last_sampled_[draw.sequence.slot] = token;
+        const std::optional<int> simulated = draw.sequence.simulated_kept;
+        is_reached = simulated ? draw.row < *simulated : token == draw.next_draft;
+      }
       masks = masks.subspan(words);
     }
     EXPECT_TRUE(masks.empty());
+  }
+
+  std::vector<std::vector<TokenId>> propose(std::span<const Proposal> wanted,
+                                            std::vector<float>* /*logits*/) override {
+    EXPECT_EQ(queued(), 0);
+    EXPECT_LE(std::ssize(wanted), kMaxProposals);
+    ++proposals;
+    std::vector<std::vector<TokenId>> all;
+    for (const Proposal& proposal : wanted) {
+      EXPECT_EQ(std::ssize(proposal.pages),
+                ceil_div(proposal.position + proposal.drafts + 1, kPageTokens));
+      std::uint64_t hash = 0;
+      for (int position = 0; position < proposal.position; ++position) {
+        hash = random_bits(hash, cached_at(proposal.pages, position).token);
+      }
+      std::vector<TokenId>& drafts = all.emplace_back();
+      for (TokenId token = proposal.token; std::ssize(drafts) < proposal.drafts;) {
+        hash = random_bits(hash, token);
+        token = token_after(random_unit(hash, 0) < right_drafts ? hash : hash + 1);
+        token = token == damaged_token ? 0 : token;
+        drafts.push_back(is_head_damaged ? kNotFinite : token);
+      }
+    }
+    return all;
   }
 
   void copy_slot(int from, int to) override {
@@ -147,6 +178,10 @@ class FakeBackend : public Backend {
   std::vector<TokenId> decoded;  // What steps of one token were given.
   int pages_from_host = 0;
   int steps_before_fault = -1;
+  int steps_queued_ahead = 0;
+  int proposals = 0;
+  double right_drafts = 0.7;  // The share of its head's.
+  bool is_head_damaged = false;
 
   // As on a GPU, it spoils even the earlier tokens of its step. A spoiled position makes the logits
   // of every later one not finite.
@@ -174,7 +209,19 @@ class FakeBackend : public Backend {
     int position = 0;
     TokenId likeliest = 0;
     bool is_spoiled = false;
+    int row = 0;  // Among its sequence's sampled ones.
+    std::optional<TokenId> next_draft{};
   };
+
+  // After the last token that was no draft, and after each draft.
+  struct States {
+    int position = 0;
+    std::vector<State> list;
+  };
+
+  Cached& cached_at(std::span<const int> pages, int position) {
+    return cache_.at(pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
+  }
 
   [[nodiscard]] TokenId token_after(std::uint64_t hash) const {
     return static_cast<TokenId>(hash % vocab_size_);
@@ -188,19 +235,19 @@ class FakeBackend : public Backend {
   }
 
   // Greedily. So the lowest id wins where a bias or the mask rules the likeliest token out.
-  void sample(const Draw& draw, std::span<const MaskWord> mask, StepResult& result) {
+  TokenId sample(const Draw& draw, std::span<const MaskWord> mask, StepResult& result) {
     const std::vector<TokenBias>& biases = biases_[draw.sequence.slot];
     TokenId token = draw.likeliest;
     if (!biases.empty() || !mask.empty()) {
       std::vector<float> logits = logits_for(token, /*is_spoiled=*/false);
       token = sample_token(logits, {}, {}, draw.position, biases, mask);
     }
-    last_sampled_[draw.sequence.slot] = token;
     result.sampled.push_back(draw.is_spoiled ? kNotFinite : token);
     if (const std::optional<int> top = draw.sequence.top_logprobs) {
       result.sampled_logprobs.push_back(
           logprobs_of(logits_for(draw.likeliest, draw.is_spoiled), token, *top));
     }
+    return token;
   }
 
   void run(const StepSequence& sequence, std::uint64_t shape, StepResult& result) {
@@ -212,8 +259,7 @@ class FakeBackend : public Backend {
       decoded.push_back(sequence.tokens.front());
     }
     const auto cached = [&](int position) -> Cached& {
-      return cache_.at(sequence.pages[position / kPageTokens] * kPageTokens +
-                       position % kPageTokens);
+      return cached_at(sequence.pages, position);
     };
     std::uint64_t hash = 0;
     std::uint64_t value = 0;
@@ -223,10 +269,13 @@ class FakeBackend : public Backend {
       value = random_bits(value, cached(position).value);
       is_spoiled |= cached(position).is_spoiled;
     }
+    States& states = states_.at(sequence.slot);
     if (is_recurrent_ && sequence.position > 0) {
-      ASSERT_EQ(states_.at(sequence.slot).tokens, hash) << "at position " << sequence.position;
-      value = random_bits(value, states_.at(sequence.slot).value);
+      const State& state = states.list.at(sequence.position - states.position);
+      ASSERT_EQ(state.tokens, hash) << "at position " << sequence.position;
+      value = random_bits(value, state.value);
     }
+    states = {end - sequence.drafts, {}};
     std::vector<TokenId> fed(sequence.tokens.begin(), sequence.tokens.end());
     fed[0] = fed[0] == kLastSampled ? last_sampled_.at(sequence.slot) : fed[0];
     is_spoiled |= damaged_token && std::ranges::count(fed, *damaged_token) > 0;
@@ -245,10 +294,14 @@ class FakeBackend : public Backend {
         const std::vector<float> logits = logits_for(token_after(value), is_spoiled);
         result.logits.insert(result.logits.end(), logits.begin(), logits.end());
       }
-    }
-    states_.at(sequence.slot) = {hash, value};
-    if (sequence.output == StepOutput::sample) {
-      draws_.push_back({sequence, end - 1, token_after(value), is_spoiled});
+      if (position >= states.position) {
+        states.list.push_back({hash, value});
+      }
+      if (position >= states.position && sequence.output == StepOutput::sample) {
+        draws_.push_back({sequence, position - 1, token_after(value), is_spoiled,
+                          position - states.position,
+                          position < end ? std::optional(fed[row + 1]) : std::nullopt});
+      }
     }
   }
 
@@ -256,7 +309,7 @@ class FakeBackend : public Backend {
   int vocab_size_;
   bool is_recurrent_;
   std::vector<Cached> cache_;
-  std::vector<State> states_;  // [slots]
+  std::vector<States> states_;  // [slots]
   std::map<int, TokenId> last_sampled_;
   std::map<int, std::vector<TokenBias>> biases_;
   std::vector<Draw> draws_;  // Of a step that waits for its masks.

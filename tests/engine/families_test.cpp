@@ -1,9 +1,11 @@
 // In every family and on every device, a request's reply does not depend on its company, on a
-// preemption or on a cached prefix: not at all on `reference`, and only by rounding elsewhere.
+// preemption, on a cached prefix or on drafts: not at all on `reference`, and only by rounding
+// elsewhere.
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <fstream>
 #include <iterator>
 #include <map>
@@ -13,10 +15,12 @@
 
 #include "backend/device.h"
 #include "base/error.h"
+#include "base/files.h"
 #include "checkpoint/config.h"
 #include "engine/prefix_tree.h"
 #include "model/load.h"
 #include "requests.h"
+#include "scripted_head.h"
 
 namespace moerun {
 namespace {
@@ -53,6 +57,30 @@ double distance(const Logprobs& got, const Logprobs& expected) {
   return 2 * differences.size() < got.top.size() ? INFINITY : root_mean_square(differences);
 }
 
+// Forbids every third token, and other ones after each.
+class Sieve final : public Constraint {
+ public:
+  void fill_mask(std::span<MaskWord> mask) override {
+    std::ranges::fill(mask, 0);
+    for (TokenId token = 0; token < std::ssize(mask) * kMaskWordBits; ++token) {
+      mask[token / kMaskWordBits] |= (allows(token) ? 1U : 0U) << token % kMaskWordBits;
+    }
+  }
+
+  bool accept(TokenId token) override {
+    const bool is_allowed = allows(token);
+    accepted_ += is_allowed ? 1 : 0;
+    return is_allowed;
+  }
+
+  void take_back(int tokens) override { accepted_ -= tokens; }
+
+ private:
+  [[nodiscard]] bool allows(TokenId token) const { return (token + accepted_) % 3 != 0; }
+
+  int accepted_ = 0;
+};
+
 class Families : public testing::TestWithParam<std::tuple<std::string, std::string>> {
  protected:
   void SetUp() override {
@@ -66,6 +94,7 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
     if (!std::filesystem::exists(folder)) {
       folder = MOERUN_FAMILY_CASES "/" + family + "-hf";
     }
+    folder_ = folder;
     model_ = load_checkpoint(folder, std::nullopt, kRoomy.context);
     std::ifstream listed(folder / "ids.txt");
     ids_.assign(std::istream_iterator<TokenId>(listed), {});
@@ -118,8 +147,9 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
   }
 
   // An older request takes the last page just before this one, of 62 tokens, needs its second.
-  Reply preempted(const Request& request) {
-    Engine engine = tight();
+  Reply preempted(const Request& request) { return preempted(request, tight()); }
+
+  static Reply preempted(const Request& request, Engine engine) {
     Replies replies;
     const RequestId older = engine.add(request_for(counting(190), 20));
     while (replies[older].tokens.empty()) {
@@ -229,8 +259,93 @@ class Families : public testing::TestWithParam<std::tuple<std::string, std::stri
     }
   }
 
+  // The oracle's ids, in steps that end in every number of wrong drafts.
+  void check_logits_after_wrong_drafts() {
+    const std::string file = read_file(folder_ / "logits.npy");
+    const std::size_t width = model_.vocab_size;
+    std::vector<float> oracle(ids_.size() * width);
+    const std::size_t bytes = std::span(oracle).size_bytes();
+    std::memcpy(oracle.data(), &file.at(file.size() - bytes), bytes);
+    const Config limits = Config(folder_ / "limits.json").section("short");
+    const double limit =
+        limits.section(is_gpu(device_.kind) ? "gpu" : device_kind_name(device_.kind))
+            .positive("worst");
+    const std::vector pages{3, 1};
+    for (int position = 0, round = 0; position + kMaxDrafts < std::ssize(ids_); ++round) {
+      const int right = 1 + round % (kMaxDrafts + 1);
+      Tokens fed = counting(kMaxDrafts + 1, position);
+      std::copy_n(&ids_[position], right, fed.begin());
+      const StepSequence part{1, position, fed, pages, StepOutput::logits, kMaxDrafts};
+      roomy_->submit({&part, 1});
+      const std::vector<float> logits = roomy_->collect().logits;
+      for (int row = 0; row < right; ++row, ++position) {
+        double squares = 0;
+        double error = 0;
+        for (std::size_t token = 0; token < width; ++token) {
+          const double expected = oracle[position * width + token];
+          squares += expected * expected;
+          error += std::pow(logits[row * width + token] - expected, 2);
+        }
+        EXPECT_LE(std::sqrt(error / squares), limit) << "at position " << position;
+      }
+    }
+  }
+
+  // Drafts cost such an engine nothing, so it takes as many as it can.
+  Engine drafting(ScriptedHead& head, const Capacity& capacity = kRoomy) {
+    return {head, DeviceKind::cuda, capacity, model_, 16, {DraftMode::mtp, true}};
+  }
+
+  // The first wrong draft of a step comes at each place in turn, and at last there is none.
+  void check_every_rejection(Request request) {
+    constexpr int kTokens = 37;
+    request.max_tokens = kTokens;
+    const Reply expected = alone(request);
+    ScriptedHead head(*roomy_, joined(request.prompt, expected.tokens),
+                      {63, 65, 68, 72, 77, 83, 90});
+    Engine engine = drafting(head);
+    const Reply reply = reply_to(engine, request);
+    const EngineStatistics counts = engine.statistics();
+    ASSERT_EQ(std::ssize(reply.tokens), kTokens);
+    if (is_exact()) {
+      EXPECT_EQ(reply.tokens, expected.tokens);
+      EXPECT_EQ(reply.logprobs.back().chosen, expected.logprobs.back().chosen);
+      EXPECT_EQ(counts.kept_drafts, 28);
+      EXPECT_TRUE(request.make_constraint || counts.drafts == 8 * kMaxDrafts) << counts.drafts;
+    }
+    const Reply repeat = reply_to(engine, request);
+    EXPECT_EQ(repeat.cached, 61);
+    EXPECT_EQ(repeat.tokens, reply.tokens);
+  }
+
+  void check_drafts_among_others() {
+    const Request request = probe(ids(62));
+    const Reply expected = alone(request);
+    const Tokens text = joined(request.prompt, expected.tokens);
+    {
+      ScriptedHead head(*roomy_, text, {65, 66});
+      Engine engine = drafting(head);
+      engine.add(request_for(counting(3), 12));
+      const RequestId id = engine.add(request);
+      engine.add(request_for(counting(9), 5));
+      expect_same(run_all(engine)[id], expected, "among others");
+      // It stops among drafts that were right, and the next turn goes on from there.
+      Request stopping = request;
+      stopping.stop_tokens = {expected.tokens[6]};
+      const Tokens next = joined(joined(ids(62), reply_to(engine, stopping).tokens), {1, 2});
+      const Reply reply = reply_to(engine, probe(next));
+      EXPECT_GE(reply.cached, std::ssize(next) - 3);
+      if (is_exact()) {
+        expect_same(reply, alone(probe(next)), "from the end of a reply");
+      }
+    }
+    ScriptedHead head(*tight_, text, {67});
+    expect_same(preempted(request, drafting(head, kTight)), expected, "after preemption");
+  }
+
  private:
   Device device_;
+  std::filesystem::path folder_;
   ModelDescription model_;
   Tokens ids_;
   double limit_ = 0;
@@ -254,6 +369,15 @@ TEST_P(Families, AReplyIsTheSameInCompanyAfterPreemptionAndFromACachedPrefix) {
   check_preemption(expected);
   check_branches(check_repetition());
   check_return_from_host();
+}
+
+TEST_P(Families, DraftsChangeNoReply) {
+  check_logits_after_wrong_drafts();
+  check_every_rejection(reusing(request_for(ids(62), 1)));
+  Request constrained = probe(ids(62));
+  constrained.make_constraint = [] { return std::make_unique<Sieve>(); };
+  check_every_rejection(constrained);
+  check_drafts_among_others();
 }
 
 // Tests on a GPU skip what it refuses, so this holds the list of those.

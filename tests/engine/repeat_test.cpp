@@ -32,6 +32,8 @@ class Requests {
     request.stop_tokens = counting(*from_to(0, 30));
     request.top_logprobs = *one_in(8) ? std::optional(0) : std::nullopt;
     request.prompt_logprobs = *one_in(12);
+    // Under this rounding no draft would be right.
+    request.simulated_acceptance = *one_in(2) ? std::optional(0.7) : std::nullopt;
     texts_.push_back(prompt);
     return request;
   }
@@ -82,7 +84,7 @@ Rig any_rig(int parallel, int spare_slots, int pages, int host_pages = 0, int ho
                           .step_tokens = *from_to(10, 200).as("step tokens"),
                           .host_pages = host_pages,
                           .host_slots = host_slots};
-  return {device, recurrent, capacity, parallel};
+  return {device, recurrent, capacity, parallel, any_drafts()};
 }
 
 TEST(Repeat, TheFakeBackendTellsStepsOfOtherShapesApart) {

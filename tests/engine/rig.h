@@ -9,11 +9,12 @@ namespace moerun {
 struct Rig {
   static constexpr int kVocabulary = 1000;
 
-  Rig(DeviceKind device, bool recurrent, const Capacity& capacity, int parallel)
+  Rig(DeviceKind device, bool recurrent, const Capacity& capacity, int parallel,
+      const DraftSetting& drafts = {})
       : model(FakeBackend::model(kVocabulary,
                                  recurrent ? FakeBackend::recurrent_mixer() : Attention{})),
         backend(capacity, model),
-        engine(backend, device, capacity, model, parallel) {}
+        engine(backend, device, capacity, model, parallel, drafts) {}
 
   // Checks the reply, and returns how much of the prompt was cached.
   int cached_of(const Tokens& prompt, std::vector<int> snapshots = {}, int max_tokens = 1) {

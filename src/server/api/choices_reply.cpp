@@ -31,10 +31,13 @@ ChoicesReply::ChoicesReply(const ApiRequest& request, const Names& names, int ch
       answer_bytes_(opening_.size() + (choices + 1) * kFrameBytes) {}
 
 void ChoicesReply::end() {
-  const Json counts = {{"prompt_tokens", usage.prompt_tokens},
-                       {"completion_tokens", usage.tokens},
-                       {"total_tokens", usage.prompt_tokens + usage.tokens},
-                       {"prompt_tokens_details", {{"cached_tokens", usage.cached_tokens}}}};
+  Json counts = {{"prompt_tokens", usage.prompt_tokens},
+                 {"completion_tokens", usage.tokens},
+                 {"total_tokens", usage.prompt_tokens + usage.tokens},
+                 {"prompt_tokens_details", {{"cached_tokens", usage.cached_tokens}}}};
+  if (usage.drafts > 0) {
+    counts["completion_tokens_details"] = with_drafts({});
+  }
   const std::string closing = fmt::format(R"(],"usage":{}}})", json_text(counts));
   if (streams()) {
     if (includes_usage_) {

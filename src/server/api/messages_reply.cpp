@@ -121,10 +121,10 @@ class MessageReply : public Reply {
   }
 
   [[nodiscard]] Json usage_json() const {
-    return {{"input_tokens", usage.prompt_tokens - usage.cached_tokens},
-            {"cache_creation_input_tokens", 0},
-            {"cache_read_input_tokens", usage.cached_tokens},
-            {"output_tokens", usage.tokens}};
+    return with_drafts({{"input_tokens", usage.prompt_tokens - usage.cached_tokens},
+                        {"cache_creation_input_tokens", 0},
+                        {"cache_read_input_tokens", usage.cached_tokens},
+                        {"output_tokens", usage.tokens}});
   }
 
   [[nodiscard]] Json message() const {

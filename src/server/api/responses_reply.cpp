@@ -55,11 +55,12 @@ class ResponsesReply : public Reply {
       last["incomplete_details"] = {{"reason", "max_output_tokens"}};
     }
     const Json cache = {{"cached_tokens", usage.cached_tokens}, {"cache_write_tokens", 0}};
-    last["usage"] = {{"input_tokens", usage.prompt_tokens},
-                     {"input_tokens_details", cache},
-                     {"output_tokens", usage.tokens},
-                     {"output_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}},
-                     {"total_tokens", usage.prompt_tokens + usage.tokens}};
+    last["usage"] = {
+        {"input_tokens", usage.prompt_tokens},
+        {"input_tokens_details", cache},
+        {"output_tokens", usage.tokens},
+        {"output_tokens_details", with_drafts({{"reasoning_tokens", usage.reasoning_tokens}})},
+        {"total_tokens", usage.prompt_tokens + usage.tokens}};
     send_response("completed", last);
     if (!streams()) {
       send_whole(open_object(last) + settings_);

@@ -1,0 +1,61 @@
+#include "engine/draft_costs.h"
+
+#include <cmath>
+
+#include "backend/cache_codes.h"
+#include "engine/placement.h"
+#include "model/facts.h"
+
+namespace moerun {
+namespace {
+
+// Beside the bytes that a step reads. docs/drafts.md has the steps that they were fitted to.
+struct DeviceCosts {
+  double bytes;  // The share of a step's time that grows with them.
+  double row;
+  double several_rows;
+  double wait;
+};
+constexpr DeviceCosts kGpuCosts{0.7, 0.03, 0.12, 0.08};
+constexpr DeviceCosts kHostCosts{0.75, 0.16, 0.05, 0};
+
+// An expert that is not on the card counts so many times its bytes: the link is some 30 times
+// slower than the card's memory, and the cache spares most of the fetches.
+constexpr double kHostExpertWeight = 10;
+
+}  // namespace
+
+double DraftCosts::of_step(int rows, std::int64_t positions) const {
+  const double distinct =
+      expert_overlap > 0 ? (1 - std::pow(1 - expert_overlap, rows)) / expert_overlap : rows;
+  return 1 + experts * (distinct - 1) + row * (rows - 1) + (rows > 1 ? several_rows : 0) +
+         position * static_cast<double>(positions);
+}
+
+DraftCosts draft_costs(DeviceKind device, const Capacity& capacity, const ModelDescription& model) {
+  double expert_bytes = 0;
+  double overlap = 0;
+  double position_bytes = 0;
+  for (const Operation* operation : model.operations()) {
+    if (const auto* routed = std::get_if<RoutedExperts>(operation)) {
+      expert_bytes += static_cast<double>(routed->top_k * one_expert_bytes(routed->experts));
+      overlap = static_cast<double>(routed->top_k) / routed->count();
+    } else if (const auto* block = std::get_if<Attention>(operation);
+               block != nullptr && block->reach() == 0 && !block->indexer) {
+      position_bytes +=
+          2 * block->kv_heads * cached_head_bytes(block->head_size, capacity.cache_type);
+    }
+  }
+  const DeviceCosts own = is_gpu(device) ? kGpuCosts : kHostCosts;
+  const double fetches = kHostExpertWeight * (1 - share_on_cards(model, capacity)) * expert_bytes;
+  const double all = static_cast<double>(weight_bytes_per_token(model)) / own.bytes + fetches;
+  return {.experts = (expert_bytes + fetches) / all,
+          .expert_overlap = overlap,
+          .row = own.row,
+          .several_rows = own.several_rows,
+          .position = position_bytes / all,
+          .head_pass = static_cast<double>(weight_bytes_per_draft(model)) / all,
+          .wait = own.wait};
+}
+
+}  // namespace moerun
