@@ -63,6 +63,14 @@ def test_chat_streams_whole_characters(model):
     assert (reply.read(), reply.finish, reply.reply_tokens) == (HELLO, "stop", 6)
 
 
+def test_drafts_are_counted(model, load, scripted):
+    drafted, plain = (
+        own.chat(ENDLESS, max_tokens=50) for own in (model, load(scripted, draft="off"))
+    )
+    assert drafted.read() == plain.read()
+    assert drafted.draft_tokens >= drafted.kept_draft_tokens > 25 and plain.draft_tokens == 0
+
+
 def test_reasoning_is_kept_out_of_the_answer(model):
     assert "".join(model.chat("r")) == "It is four."
     reply = model.chat("r")
@@ -236,6 +244,7 @@ def test_a_bad_argument_is_named_and_harmless(model, call, kind, cause):
         ("parallel", 0),
         ("gpu_memory", "10"),
         ("cache_type", "q4"),
+        ("draft", "eagle"),
     ],
 )
 def test_a_bad_option_of_a_model_is_named(load, name, value):

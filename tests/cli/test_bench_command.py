@@ -106,3 +106,17 @@ def test_a_cpu_needs_little_more_memory_than_the_packed_weights(run):
     done = run("bench", *model, *CPU, "-p", 0, "-n", 1, "--json")
     weights = float(re.search(r"q4, ([\d.]+) MB", done.stderr)[1]) * 1e6
     assert weights < json.loads(done.stdout)["peak_memory_bytes"] < 1.15 * weights
+
+
+def test_drafts_are_off_unless_asked_for_and_simulated_ones_say_so(run, bench):
+    assert "tokens_per_round" not in bench("-p", 0, "-n", 2)[0]
+    config = CASE.with_name("qwen3_5_moe-hf") / "config.json"
+    flags = ("bench", "--synthetic", config, *CPU, "-p", 0, "-n", 40, "--draft")
+    for drafter in ("ngram", "mtp"):
+        never, always = (
+            json.loads(run(*flags, drafter, "--accept", chance, "--json").stdout)
+            for chance in (0, 1)
+        )
+        assert (never["tokens_per_round"], never["simulated_acceptance"]) == (1, 0)
+        assert always["tokens_per_round"] > 2
+    assert "with simulated acceptance" in run(*flags, "auto", "--accept", 0.5).stdout

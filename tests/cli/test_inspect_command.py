@@ -73,3 +73,14 @@ def test_plans_for_cards_that_the_machine_lacks(run):
     assert re.search(r"all 16.31 GB of experts on the cards", text)
     assert re.search(r"in q8\n +card 0 +layers 0-23 .*\n +card 1 +layers 24-47 ", text)
     assert "so it does not fit" in inspect("--gpu-memory", "1GB")
+
+
+def test_auto_takes_an_mtp_head_only_where_it_gains(run):
+    def has_head(*flags):
+        config = ROOT / "configs/qwen3.5-35b-a3b.json"
+        return "MTP head" in run("inspect", "--synthetic", config, *flags, env=NO_GPU).stdout
+
+    assert has_head("--gpu-memory", "32GB")
+    assert not has_head("--gpu-memory", "32GB", "--draft", "ngram")
+    assert not has_head("--gpu-memory", "10GB")
+    assert has_head("--gpu-memory", "10GB", "--draft", "mtp")

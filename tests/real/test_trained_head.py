@@ -12,8 +12,9 @@ import transformers
 from safetensors.torch import save_file
 
 CASE = Path(__file__).parents[1] / "oracle/cases/qwen3_5_moe-hf"
-LETTERS = "abcdefghijklmnop"
+LETTERS = "abcdefghij"
 HIDDEN = 64
+STEPS = 300
 DEPTH = 3  # Of the drafts that the head learns.
 
 
@@ -67,10 +68,12 @@ def weights():
     model = transformers.Qwen3_5ForCausalLM(config_of(["linear_attention", "full_attention"]))
     head = Head()
     # With even gains, the head's own norm would hide whether the final one came first.
-    model.model.norm.weight.data = torch.exp(1.5 * torch.randn(HIDDEN)) / 4 - 1
+    signs = torch.randn(HIDDEN).sign()
+    model.model.norm.weight.data = signs * torch.exp(torch.randn(HIDDEN)) / 2 - 1
     model.model.norm.weight.requires_grad = False
-    optimizer = torch.optim.AdamW([*model.parameters(), *head.parameters()], 4e-3)
-    for _ in range(300):
+    optimizer = torch.optim.AdamW([*model.parameters(), *head.parameters()])
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=STEPS)
+    for _ in range(STEPS):
         ids = texts(12, 48)
         hidden = model.model(ids, use_cache=False).last_hidden_state
         loss = 0
@@ -83,6 +86,8 @@ def weights():
         loss.backward()
         torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1)
         optimizer.step()
+        schedule.step()
+    print(f"the last loss was {loss.item():.3f}")
     own = {"mtp." + name.removeprefix("body."): t for name, t in head.state_dict().items()}
     return model.state_dict() | own
 
@@ -103,7 +108,7 @@ def share_kept(moerun, weights, folder):
     for file in CASE.glob("tokenizer*"):
         shutil.copyfile(file, folder / file.name)
     kept = drafts = 0
-    for prompt in ("ab", "hc", "pf", "kk", "dn", "mi"):
+    for prompt in ("ab", "hc", "jf", "ee", "di", "ga"):
         command = [moerun, "generate", folder, "--raw", "-p", prompt, "-n", "44", "--draft"]
         plain, drafted = (
             subprocess.run([*command, mode], capture_output=True, text=True, check=True)
@@ -117,5 +122,6 @@ def share_kept(moerun, weights, folder):
 
 
 def test_the_head_reads_the_stream_after_the_final_norm(moerun, weights, tmp_path):
-    assert share_kept(moerun, weights, tmp_path / "after") > 0.8
-    assert share_kept(moerun, without_final_gain(weights), tmp_path / "before") < 0.6
+    after = share_kept(moerun, weights, tmp_path / "after")
+    before = share_kept(moerun, without_final_gain(weights), tmp_path / "before")
+    assert after > 0.8 and before < after - 0.25

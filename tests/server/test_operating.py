@@ -179,3 +179,23 @@ def test_the_server_s_limit_caps_a_request_s(start, scripted):
             for path in APIS:
                 usage = server.post(path, saying("e", max_tokens=asked)).json["usage"]
                 assert usage.get("completion_tokens", usage.get("output_tokens")) == drawn
+
+
+def test_drafts_are_counted_and_change_no_text(start, server, scripted):
+    body = {"prompt": "e", "max_tokens": 60, "logprobs": 1}
+    with start(scripted, "--context", 128, "--log", "json") as drafting:
+        answer = drafting.post(COMPLETIONS, body).json
+        line, metrics = json.loads(logged(drafting, 1)[0]), drafting.metrics()
+    details = answer["usage"]["completion_tokens_details"]
+    kept = details["accepted_prediction_tokens"]
+    drafts = kept + details["rejected_prediction_tokens"]
+    assert kept > 30 and answer["usage"]["completion_tokens"] == 60
+    assert (line["draft_tokens"], line["kept_draft_tokens"]) == (drafts, kept)
+    assert (metrics["draft_tokens_total"], metrics["kept_draft_tokens_total"]) == (drafts, kept)
+    with start(scripted, "--context", 128, "--draft", "off") as plain:
+        expected = plain.post(COMPLETIONS, body).json
+    assert "completion_tokens_details" not in expected["usage"]
+    assert answer["choices"][0]["text"] == expected["choices"][0]["text"]
+    for path in APIS:
+        usage = server.post(path, saying("e", max_tokens=40, max_output_tokens=40)).json["usage"]
+        assert "accepted_prediction_tokens" in json.dumps(usage), path
