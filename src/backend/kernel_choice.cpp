@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <limits>
 
+#include "backend/gpu/knob.h"
 #include "base/fail.h"
 #include "base/parse_number.h"
 
@@ -167,6 +168,7 @@ KernelPolicy make_policy(DeviceKind device, Tier best_tier, const KernelOverride
   }
   KernelPolicy policy{tuned.value_or(defaults.crossovers)};
   policy.device = device;
+  policy.fused_max_tokens = knob("FMT", policy.fused_max_tokens);
   policy.tier = overrides.tier ? tier_under(*overrides.tier, best_tier, defaults) : best_tier;
   policy.fused = overrides.fused.value_or(true);
   policy.grouped = overrides.grouped.value_or(true);

@@ -200,7 +200,10 @@ void Pass::mix_streams(const PackedMix& mix) {
     return product;
   };
   Product down = activated(mix.down, streams_.normed, Curve::swish);
-  if (mix.inject) {
+  if (mix.inject && mix.down_precedes_inject && down.path == ProductPath::vector) {
+    ++down.weights.strips;
+    down.last_strip_out = streams_.injections;
+  } else if (mix.inject) {
     Product inject = product_by(*mix.inject, streams_.normed);
     inject.out = streams_.injections;
     inject.out_stride = kMaxStreams;
@@ -237,8 +240,11 @@ ResidualStream Pass::unread_stream(float* values) {
 }
 
 StoredParts Pass::add_or_store(Product product, const ResidualStream& stream, float scale) {
-  const int count = product.routing.token_rows;
-  auto* const parts = scratch_rows<float>(std::int64_t{count} * stream.stride);
+  const int most_rows = std::max(tokens() * product.routing.token_rows,
+                                 std::min(tokens() * kMostColumnParts, kMostRowsOfColumnParts));
+  auto* const parts = scratch<float>(std::int64_t{most_rows} * stream.stride);
+  product.column_parts = column_parts(card(), product);
+  const int count = product.routing.token_rows * product.column_parts;
   const bool is_written = product.mode == ProductMode::routed;
   if (!is_written && !is_tiled(card(), product)) {
     product.ending = Ending::residual;
@@ -251,7 +257,7 @@ StoredParts Pass::add_or_store(Product product, const ResidualStream& stream, fl
   product.out = parts;
   product.out_stride = stream.stride;
   // Many tokens' parts are the most that prefill writes. Their sum is rounded for its next use too.
-  const bool is_rounded = count > 1 && is_tiled(card(), product);
+  const bool is_rounded = product.routing.token_rows > 1 && is_tiled(card(), product);
   if (is_rounded) {
     product.ending = Ending::rounded;
     product.inner = reinterpret_cast<Bf16*>(parts);

@@ -2,6 +2,7 @@
 #include "backend/gpu/product_plan.h"
 
 #include <algorithm>
+#include <optional>
 
 namespace moerun::gpu {
 namespace {
@@ -36,6 +37,16 @@ int load_percent(const Features& card, int blocks) {
   return static_cast<int>(std::int64_t{blocks} * 100 / card.multiprocessors);
 }
 
+// So that the kernel after it can load meanwhile. A router's is read before the wait, so it cannot.
+bool starts_next_early(const Product& product) {
+  const bool may_be_router =
+      product.ending == Ending::store && product.weights.strips <= kRouterStrips;
+  const bool wants = product.ending == Ending::gated       ? knob("EG", 0)
+                     : product.ending == Ending::activated ? knob("EA", 1)
+                                                           : true;
+  return product.order == Order::alone && !product.is_routed() && !may_be_router && wants;
+}
+
 // The vector product.
 
 // A phase that memory bounds wants small blocks, so that all are resident at once. One that only
@@ -49,7 +60,7 @@ int wanted_warps(const Features& card, const Product& product) {
   if (product.ending == Ending::residual) {
     // An SM has the shared memory for two blocks of eight warps, or three of six.
     const bool needs_three = strips > 2 * card.multiprocessors && ranks <= 2;
-    return product.is_routed() ? std::clamp(ranks, needs_three ? 6 : 8, kMost) : kMost;
+    return product.is_routed() ? std::clamp(ranks, knob("DW", needs_three ? 6 : 8), kMost) : kMost;
   }
   // Each warp repeats the top-k and starts its ring empty, so strips are split only to fill SMs.
   if (product.is_routed() && product.reads_stream &&
@@ -67,16 +78,15 @@ int wanted_warps(const Features& card, const Product& product) {
 }
 
 ProductPlan plan_vector(const Features& card, const Product& product) {
-  constexpr int kMaxSharedBytes = 96 << 10;  // Every card with tensor tiers gives a block this.
+  const int kMaxSharedBytes = (card.has_wgmma ? knob("VS", 96) : 96)
+                              << 10;  // Every card with tensor tiers gives a block this.
   const PackedMatrix& weights = product.weights;
   const int bundle = bundle_tiles(weights);
   const int place_bytes =
       card.has_tensor_cores ? bundle * kInputTileBytes + bundle_bytes(weights) : 0;
   const bool adds = product.ending == Ending::residual;
   VectorProduct job{product};
-  const bool feeds_mixer = product.ending == Ending::store && weights.strips > kRouterStrips;
-  job.starts_next_early = product.order == Order::alone && !product.is_routed() &&
-                          (feeds_mixer || (adds && knob("EARLY", 1)));
+  job.starts_next_early = starts_next_early(product);
   job.uses_bulk_copies = card.has_bulk_copies;
   const auto shared_bytes = [&] { return job.ranks * job.slices * job.slice_bytes; };
   int warps = wanted_warps(card, product);
@@ -89,13 +99,45 @@ ProductPlan plan_vector(const Features& card, const Product& product) {
   } while (shared_bytes() > kMaxSharedBytes);
   job.slices_inverse = ceil_div(256, job.slices);
   const LaunchShape shape{
-      {adds ? 1 : product.routing.token_rows, product.tokens, weights.strips},
-      job.ranks * job.slices * kWarpLanes,
-      std::max(shared_bytes(), adds && product.tokens * weights.strips <= card.multiprocessors
-                                   ? knob(product.is_routed() ? "PADR" : "PADD", 0) << 10
-                                   : 0)};
+      .blocks = {adds ? 1 : product.routing.token_rows, product.tokens, weights.strips},
+      .threads = job.ranks * job.slices * kWarpLanes,
+      .shared_bytes = shared_bytes(),
+      .is_spread = adds && (product.is_routed() ? knob("SR", 0) : knob("SD", 1))};
   return card.has_tensor_cores ? ProductPlan{job, shape}
                                : ProductPlan{PlainVectorProduct{job}, shape};
+}
+
+// The octet product.
+
+// Nothing if the batch product has enough blocks as it is, or the input does not fit.
+std::optional<ProductPlan> plan_octet(const Features& card, const Product& product) {
+  constexpr int kStaticBytes = 1 << 10;
+  const PackedMatrix& weights = product.weights;
+  OctetProduct job{product};
+  job.block_strips = ceil_div(weights.strips, card.multiprocessors * knob("OB", 1));
+  if (product.mode != ProductMode::dense || product.tokens > knob("OT", OctetProduct::kRows) ||
+      !OctetProduct::takes(weights.format.decoder) || job.block_strips > knob("OS", 8)) {
+    return std::nullopt;
+  }
+  const int bundle = bundle_tiles(weights);
+  job.slice_tiles = round_up(
+      ceil_div(weights.strip_tiles, knob("OW", OctetProduct::kMaxWarps) / job.block_strips),
+      bundle);
+  job.slices = ceil_div(weights.strip_tiles, job.slice_tiles);
+  job.slice_bytes = std::min(job.slice_tiles / bundle, kRingBundles) * bundle_bytes(weights);
+  job.row_bytes = weights.strip_tiles * kInputTileBytes + BatchProduct::kRowPadding;
+  job.uses_bulk_copies = card.has_bulk_copies;
+  job.starts_next_early = starts_next_early(product) && knob("OE", 1);
+  const int warps = job.block_strips * job.slices;
+  const int shared_bytes = product.tokens * job.row_bytes + warps * job.slice_bytes;
+  if (shared_bytes + kStaticBytes > card.shared_bytes) {
+    return std::nullopt;
+  }
+  return ProductPlan{job,
+                     {.blocks = {ceil_div(weights.strips, job.block_strips)},
+                      .threads = warps * kWarpLanes,
+                      .shared_bytes = shared_bytes,
+                      .is_spread = knob("SO", 1) != 0}};
 }
 
 // The batch product.
@@ -153,7 +195,9 @@ int dense_band_rows(const Features& card, int rows, int blocks_of_band) {
 ProductPlan plan_batch(const Features& card, const Product& product) {
   constexpr int kStaticBytes = 2 << 10;
   const PackedMatrix& weights = product.weights;
-  const BatchBlock& block = product.is_routed() ? kRoutedBlock : kDenseBlock;
+  const BatchBlock block = product.is_routed() ? BatchBlock{knob("BW", 4), knob("BR", 2),
+                                                            knob("BL", 6), knob("BS", 35) << 10}
+                                               : kDenseBlock;
   const int bundle = bundle_tiles(weights);
   const int bundles = ceil_div(weights.strip_tiles, bundle);
 
@@ -194,7 +238,8 @@ ProductPlan plan_batch(const Features& card, const Product& product) {
           {{groups, most_bands(product, job.band_rows), slices},
            block.warps * kWarpLanes,
            job.sums_offset + sum_bytes,
-           slices}};
+           slices,
+           knob("SB", 0) != 0}};
 }
 
 ProductPlan plan_plain_batch(const Product& product) {
@@ -209,9 +254,9 @@ ProductPlan plan_plain_batch(const Product& product) {
 
 // Whether blocks of this size are enough for most SMs.
 bool fills(const Features& card, const Product& product, int band_rows, int strips) {
-  constexpr int kMostPercent = 70;
-  const int blocks =
-      ceil_div(result_rows(product), band_rows) * ceil_div(product.weights.strips, strips);
+  const int kMostPercent = knob("TF", 70);
+  const int blocks = ceil_div(result_rows(product), band_rows) *
+                     ceil_div(product.weights.strips, strips) * product.column_parts;
   return load_percent(card, blocks) >= kMostPercent;
 }
 
@@ -219,7 +264,7 @@ bool fills(const Features& card, const Product& product, int band_rows, int stri
 // for a matrix as tall as an output head, which gives each SM several blocks.
 int least_rows(const Features& card, const Product& product) {
   if (product.is_routed()) {
-    constexpr int kLeastRowsOfExpert = 11;
+    const int kLeastRowsOfExpert = knob("LEAST", 11);
     return kLeastRowsOfExpert;
   }
   constexpr int kStripsOfSmIfTall = 32;
@@ -258,16 +303,17 @@ bool suits_persistent(const Features& card, const Product& product, int groups) 
 
 ProductPlan plan_tiled(const Features& card, const Product& product) {
   const int groups = ceil_div(product.weights.strips, PersistentProduct::kStrips);
-  if (suits_persistent(card, product, groups)) {
+  if (product.column_parts == 1 && suits_persistent(card, product, groups)) {
     return {PersistentProduct{product, groups},
             {{card.multiprocessors - card.copying_multiprocessors},
              PersistentProduct::kWarps * kWarpLanes}};
   }
-  const TiledProduct job{product, tiled_kind(card, product)};
+  TiledProduct job{product, tiled_kind(card, product)};
+  job.part_tiles = product.weights.strip_tiles / product.column_parts;
   const TiledShape& shape = kTiledShapes[static_cast<int>(job.kind)];
   return {job,
           {{ceil_div(product.weights.strips, shape.warps * shape.warp_strips),
-            most_bands(product, shape.band_rows)},
+            most_bands(product, shape.band_rows), product.column_parts},
            shape.warps * kWarpLanes}};
 }
 
@@ -278,12 +324,35 @@ bool is_tiled(const Features& card, const Product& product) {
          rows_of_expert(product) >= least_rows(card, product) && fills(card, product, 64, 8);
 }
 
+int column_parts(const Features& card, Product product) {
+  if (product.is_routed() || product.factor.is_pending() || is_tiled(card, product)) {
+    return 1;
+  }
+  for (int parts = knob("CP", 2); parts <= kMostColumnParts; parts *= 2) {
+    product.column_parts = parts;
+    if (product.weights.strip_tiles % (parts * kSpanTiles) == 0 &&
+        product.tokens * parts <= kMostRowsOfColumnParts && is_tiled(card, product)) {
+      return parts;
+    }
+  }
+  return 1;
+}
+
 ProductPlan plan_product(const Features& card, const Product& product) {
+  if (product.tokens == 2 && knob("O2", 0) && card.has_tensor_cores &&
+      product.last_strip_out == nullptr) {
+    if (const auto plan = plan_octet(card, product)) {
+      return *plan;
+    }
+  }
   if (product.path == ProductPath::vector) {
     return plan_vector(card, product);
   }
   if (!card.has_tensor_cores) {
     return plan_plain_batch(product);
+  }
+  if (const std::optional<ProductPlan> plan = plan_octet(card, product)) {
+    return *plan;
   }
   return is_tiled(card, product) ? plan_tiled(card, product) : plan_batch(card, product);
 }

@@ -142,7 +142,8 @@ void Queue::launch_in_tensor_tier(const void* kernel, const LaunchShape& shape, 
                                cudaSharedmemCarveoutMaxShared),
           "configuring a kernel");
   }
-  const int most_bytes = Features(card_, tier_).shared_bytes;
+  const Features features(card_, tier_);
+  const int most_bytes = features.shared_bytes;
   if (static_bytes + shape.shared_bytes > most_bytes) {
     fail("a kernel needs {} bytes of shared memory and has {}: try MOERUN_KERNEL_TIER=portable",
          static_bytes + shape.shared_bytes, most_bytes);
@@ -156,6 +157,11 @@ void Queue::launch_in_tensor_tier(const void* kernel, const LaunchShape& shape, 
   config.gridDim = grid_of(shape);
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes;
+  const std::int64_t blocks = std::int64_t{shape.blocks.x} * shape.blocks.y * shape.blocks.z;
+  if (shape.is_spread && features.has_wgmma && blocks <= card_.multiprocessors) {
+    // Over half of an SM's shared memory, which leaves the kernels around it the other half.
+    config.dynamicSmemBytes = std::max(shape.shared_bytes, most_bytes / 2 - static_bytes);
+  }
   config.stream = stream();
   config.attrs = attributes.data();
   if (tier_ == Tier::sm90) {

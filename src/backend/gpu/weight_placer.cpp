@@ -74,10 +74,21 @@ std::optional<PackedMix> WeightPlacer::mix(const std::optional<StreamMix>& mix) 
   if (!mix) {
     return std::nullopt;
   }
-  PackedMix placed{matrix(mix->down, kTileColumns), matrix(mix->up), std::nullopt};
+  std::vector<Section> sections{{&mix->down, nullptr, kTileColumns}};
+  const int down_strips = sections.front().strips();
+  PackedMix placed;
   if (mix->inject.weight) {
     placed.inject = matrix(mix->inject);
+    placed.down_precedes_inject = placed.inject->format == sections.front().format();
   }
+  if (placed.down_precedes_inject) {
+    sections.push_back({&mix->inject});
+  }
+  Outline down = outline(sections);
+  fill(down, sections);
+  placed.down = down.matrix;
+  placed.down.strips = down_strips;
+  placed.up = matrix(mix->up);
   return placed;
 }
 

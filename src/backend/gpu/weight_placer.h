@@ -32,6 +32,7 @@ struct PackedMix {
   PackedMatrix down;
   PackedMatrix up;
   std::optional<PackedMatrix> inject;
+  bool down_precedes_inject = false;  // Whether one more strip of `down` is a copy of it.
 };
 
 // A stack whose routed experts live on the host. Each expert's matrices lie together.

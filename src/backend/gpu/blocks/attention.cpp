@@ -157,7 +157,9 @@ class DeviceAttention final : public DeviceOperation {
     const int page_bytes = 2 * kPageTokens * cached_head_bytes(job.head_size, job.cache_type);
     const bool is_one_wave = blocks * pieces <= pass.card().multiprocessors;
     pass.launch(DecodeAttention{job, is_one_wave ? bytes_ahead / page_bytes : 0},
-                {{blocks, pieces}, kHeadsOfBlock * kWarpLanes, knob("ASH", 0)});
+                {.blocks = {blocks, pieces},
+                 .threads = kHeadsOfBlock * kWarpLanes,
+                 .is_spread = pieces > knob("AS", 1)});
   }
 
   static void attend_bands(Pass& pass, const AttentionPieces& job, int pieces) {
@@ -190,7 +192,7 @@ class DeviceAttention final : public DeviceOperation {
     if (rows == 0) {
       return;
     }
-    const bool is_few = rows * job.heads <= pass.card().multiprocessors;
+    const bool is_few = rows * job.heads <= pass.card().multiprocessors * knob("MF", 1);
     job.columns = is_few ? MergeSplits::kFewColumns : MergeSplits::kManyColumns;
     pass.launch(job,
                 {{job.head_size / job.columns, job.heads, rows}, MergeSplits::kWarps * kWarpLanes});

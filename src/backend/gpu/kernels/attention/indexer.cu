@@ -149,6 +149,26 @@ struct Cutoff {
   int ties;            // How many with that score are chosen.
 };
 
+// Calls `use` with the scores from `first` on, every `step`, and whether each is before `end`. All
+// lanes make the same number of calls.
+template <class Use>
+__device__ void for_each_score(const std::uint32_t* scores, int first, int end, int step,
+                               const Use& use) {
+  constexpr int kBatch = 8;  // That a thread has in flight.
+#pragma unroll 1
+  for (; first - lane_index() < end; first += kBatch * step) {
+    std::uint32_t loaded[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      loaded[i] = scores[min(first + i * step, end - 1)];
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      use(first + i * step, loaded[i], first + i * step < end);
+    }
+  }
+}
+
 // By the whole block, a byte at a time.
 __device__ Cutoff find_cutoff(const std::uint32_t* scores, int groups, int budget) {
   constexpr int kBins = 256;
@@ -162,12 +182,13 @@ __device__ Cutoff find_cutoff(const std::uint32_t* scores, int groups, int budge
       bins[threadIdx.x] = 0;
     }
     __syncthreads();
-#pragma unroll 8
-    for (int group = threadIdx.x; group < groups; group += blockDim.x) {
-      if (const std::uint32_t digit = (scores[group] ^ cutoff.bits) >> shift; digit < kBins) {
-        atomicAdd(&bins[digit], 1);
-      }
-    }
+    for_each_score(scores, threadIdx.x, groups, blockDim.x,
+                   [&](int /*group*/, std::uint32_t score, bool exists) {
+                     if (const std::uint32_t digit = (score ^ cutoff.bits) >> shift;
+                         exists && digit < kBins) {
+                       atomicAdd(&bins[digit], 1);
+                     }
+                   });
     __syncthreads();
     if (threadIdx.x < kWarpLanes) {
       const int highest = kBins - 1 - lane_index() * kLaneBins;
@@ -196,11 +217,13 @@ __device__ void list_chosen(const std::uint32_t* scores, int groups, Cutoff cuto
   const int end = min((warp + 1) * stretch, groups);
   int above = 0;
   int ties = 0;
-#pragma unroll 8
-  for (int group = warp * stretch + lane_index(); group < end; group += kWarpLanes) {
-    above += scores[group] > cutoff.bits ? 1 : 0;
-    ties += scores[group] == cutoff.bits ? 1 : 0;
-  }
+  const auto for_each_own = [&](const auto& use) {
+    for_each_score(scores, warp * stretch + lane_index(), end, kWarpLanes, use);
+  };
+  for_each_own([&](int /*group*/, std::uint32_t score, bool exists) {
+    above += exists && score > cutoff.bits ? 1 : 0;
+    ties += exists && score == cutoff.bits ? 1 : 0;
+  });
   above = sum_through_lane(above);
   ties = sum_through_lane(ties);
   if (lane_index() == kWarpLanes - 1) {
@@ -217,11 +240,11 @@ __device__ void list_chosen(const std::uint32_t* scores, int groups, Cutoff cuto
 
   // One scan carries both counts.
   constexpr int kTie = 1 << 8;
-#pragma unroll 4
-  for (int first = warp * stretch; first < end; first += kWarpLanes) {
-    const int group = first + lane_index();
-    const std::uint32_t score = scores[min(group, end - 1)];
-    const int own = group >= end || score < cutoff.bits ? 0 : score == cutoff.bits ? kTie : 1;
+  for_each_own([&](int group, std::uint32_t score, bool exists) {
+    const int own = !exists || score < cutoff.bits ? 0 : score == cutoff.bits ? kTie : 1;
+    if (count_lanes(own != 0) == 0) {
+      return;
+    }
     const int through = sum_through_lane(own);
     const int ties_before = ties + (through - own) / kTie;
     if (own == 1 || (own == kTie && ties_before < cutoff.ties)) {
@@ -230,10 +253,10 @@ __device__ void list_chosen(const std::uint32_t* scores, int groups, Cutoff cuto
     const int all = from_lane(through, kWarpLanes - 1);
     above += all % kTie;
     ties += all / kTie;
-  }
+  });
 }
 
-__global__ __launch_bounds__(ChooseGroups::kMostThreads) void choose_groups_kernel(
+__global__ __launch_bounds__(ChooseGroups::kMostThreads, 1) void choose_groups_kernel(
     const __grid_constant__ ChooseGroups job) {
   __shared__ int listed[kMaxChosenGroups];
   const StepRow row = job.rows[blockIdx.x];

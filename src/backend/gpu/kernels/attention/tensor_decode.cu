@@ -132,10 +132,9 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
 
 void launch_kernel(Queue& queue, const DecodeAttention& job, const LaunchShape& shape) {
   with_layout<kWidestWholeHead>(job, [&]<class Layout>(Layout) {
-    queue.launch(decode_attention_kernel<Layout>,
-                 {shape.blocks, shape.threads,
-                  shape.shared_bytes + int{sizeof(SharedMemory<Layout::kHeadSize>)}},
-                 job);
+    LaunchShape sized = shape;
+    sized.shared_bytes = sizeof(SharedMemory<Layout::kHeadSize>);
+    queue.launch(decode_attention_kernel<Layout>, sized, job);
   });
 }
 

@@ -161,6 +161,11 @@ __device__ inline void store_once(float4* to, float4 value) {
       : "memory");
 }
 
+// For a load that must wait for others, and would then go to L2.
+__device__ inline void bring_near(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // With no branch, so that the compiler can interleave the work for many such stores.
 __device__ inline void store_if(bool stores, std::uint32_t* to, std::uint32_t value) {
   asm volatile(
@@ -249,6 +254,8 @@ __device__ inline float4 load_once(const float4* from) {
 __device__ inline void store_once(float4* to, float4 value) {
   *to = value;
 }
+
+__device__ inline void bring_near(const void* /*address*/) {}
 
 template <class T>
 __device__ inline void store_if(bool stores, T* to, T value) {

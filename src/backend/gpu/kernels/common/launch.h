@@ -37,6 +37,9 @@ struct LaunchShape {
   int threads = 0;
   int shared_bytes = 0;    // A kernel whose need is fixed by its code adds that itself.
   int cluster_blocks = 1;  // Along z.
+  // Blocks that start early go wherever there is room, so two may share an SM while another has
+  // none. This asks for an SM each, if there are enough.
+  bool is_spread = false;
 };
 
 }  // namespace moerun::gpu

@@ -124,10 +124,10 @@ template <int kBandRows>
 class StripEnding {
  public:
   __device__ StripEnding(const Product& job, const Band& band, const BandRows<kBandRows>& rows,
-                         int strip)
+                         int strip, bool adds_bias = true)
       : job_(job), rows_(rows), count_(band.count), strip_(strip) {
     const int pair = job.weights.strip_index(band.expert, strip) * 8 + lane_index() / 4;
-    if (job.weights.bias != nullptr) {
+    if (job.weights.bias != nullptr && adds_bias) {
       bias_ = reinterpret_cast<const float2*>(job.weights.bias)[pair];
     }
     if (job.weights.row_scales != nullptr) {

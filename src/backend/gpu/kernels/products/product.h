@@ -85,6 +85,14 @@ struct Product {
   Bf16* inner = nullptr;  // [rows, the feed-forward's width]
   DeviceActivation activation;
 
+  // For a vector product alone: if set, the last strip's sums are stored there, [rows, kStripRows].
+  float* last_strip_out = nullptr;
+
+  // For a dense tiled product that stores: so many equal parts of the columns have blocks of their
+  // own, and `out` is [rows, column_parts, out_stride].
+  int column_parts = 1;
+  int part_tiles = 0;  // The plan fills it in.
+
   // The tiled product takes none of these.
   PendingFactor factor;  // Of the input.
   ResidualStream stream;
@@ -96,7 +104,7 @@ struct Product {
   }
 };
 
-// The four kernels of the tensor tiers, and the two of `portable`. product_plan.cpp picks one, and
+// The five kernels of the tensor tiers, and the two of `portable`. product_plan.cpp picks one, and
 // fills in its fields. A warp's ring holds this many bundles.
 constexpr int kRingBundles = 4;
 
@@ -139,6 +147,26 @@ struct BatchProduct : Product {
   bool uses_bulk_copies = false;
   int panel_bytes = 0;
   int sums_offset = 0;
+};
+
+// A dense product of up to eight rows, with too few strips to give each warp its own. A block has
+// some strips, and its warps split their columns. Shared memory holds the input, and then the
+// rings.
+struct OctetProduct : Product {
+  static constexpr const char* kName = "octet product";
+  static constexpr KernelSet kKernels = KernelSet::tensor;
+  static constexpr int kRows = 8;
+  static constexpr int kMaxWarps = 16;
+
+  int block_strips = 1;
+  int slices = 1;       // Warps that share a strip.
+  int slice_tiles = 0;  // Tiles of each.
+  int slice_bytes = 0;  // And its ring.
+  int row_bytes = 0;    // Of the input.
+  bool uses_bulk_copies = false;
+  bool starts_next_early = false;
+
+  static constexpr bool takes(DecoderKind decoder) { return facts_of(decoder).is_tuned; }
 };
 
 struct PlainBatchProduct : Product {
@@ -194,6 +222,7 @@ struct PersistentProduct : Product {
 void launch_kernel(Queue& queue, const PersistentProduct& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const VectorProduct& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const PlainVectorProduct& job, const LaunchShape& shape);
+void launch_kernel(Queue& queue, const OctetProduct& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const BatchProduct& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const PlainBatchProduct& job, const LaunchShape& shape);
 void launch_kernel(Queue& queue, const TiledProduct& job, const LaunchShape& shape);

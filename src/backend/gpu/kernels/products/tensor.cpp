@@ -16,6 +16,10 @@ void launch_kernel(Queue& queue, const VectorProduct& job, const LaunchShape& sh
   launch_for_decoder(queue, job, shape);
 }
 
+void launch_kernel(Queue& queue, const OctetProduct& job, const LaunchShape& shape) {
+  launch_for_decoder(queue, job, shape);
+}
+
 void launch_kernel(Queue& queue, const BatchProduct& job, const LaunchShape& shape) {
   launch_for_decoder(queue, job, shape);
 }

@@ -2,6 +2,7 @@
 
 #include "backend/gpu/kernels/products/tensor.h"
 #include "backend/gpu/kernels/products/tensor_batch.cuh"
+#include "backend/gpu/kernels/products/tensor_octet.cuh"
 #include "backend/gpu/kernels/products/tensor_persistent.cuh"
 #include "backend/gpu/kernels/products/tensor_tiled.cuh"
 #include "backend/gpu/kernels/products/tensor_vector.cuh"
@@ -12,6 +13,14 @@ template <DecoderKind kKind>
 void TensorProducts<kKind>::launch(Queue& queue, const VectorProduct& job,
                                    const LaunchShape& shape) {
   launch_slices<tensor::RingSlice<DecoderOf<kKind>>>(queue, job, shape);
+}
+
+template <DecoderKind kKind>
+void TensorProducts<kKind>::launch(Queue& queue, const OctetProduct& job,
+                                   const LaunchShape& shape) {
+  if constexpr (OctetProduct::takes(kKind)) {
+    queue.launch(tensor::octet_kernel<DecoderOf<kKind>>, shape, job);
+  }
 }
 
 template <DecoderKind kKind>

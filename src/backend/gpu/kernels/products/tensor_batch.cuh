@@ -7,6 +7,7 @@
 #pragma once
 
 #include "backend/gpu/kernels/products/bands.cuh"
+#include "backend/gpu/kernels/products/octet_sums.cuh"
 #include "backend/gpu/kernels/products/weight_ring.cuh"
 
 namespace moerun::gpu::tensor {
@@ -15,7 +16,6 @@ constexpr int kBandRows = BatchProduct::kBandRows;
 constexpr int kMaxWarps = BatchProduct::kMaxWarps;
 constexpr int kRowPadding = BatchProduct::kRowPadding;
 constexpr int kOctetBytes = BatchProduct::kOctetBytes;
-constexpr int kInputTileBytes = kTileColumns * sizeof(Bf16);  // Of a row of the input.
 
 using BlockRows = BatchRows<kBandRows>;
 
@@ -78,8 +78,8 @@ class BatchWarp {
         }
 #pragma unroll 1
         for (int first = 0; first < tiles && has_strip; first += kBundle) {
-          multiply_bundle(ring_.await(bundle), tiles - first, lane_rows, first * kInputTileBytes,
-                          sums);
+          multiply_bundle<Decoder>(ring_.await(bundle), job_.weights.format, tiles - first,
+                                   lane_rows, first * kInputTileBytes, sums);
           __syncwarp();
           copy_weights(bundle++);
         }
@@ -141,52 +141,6 @@ class BatchWarp {
     }
     wait_for_copies<0>();
     __syncthreads();
-  }
-
-  // Past the `tiles` that are left, the last one is repeated, with inputs of zero.
-  template <int kOctets, int kSums>
-  __device__ void multiply_bundle(const std::uint8_t* weights, int tiles,
-                                  const std::uint32_t (&lane_rows)[kOctets], int offset,
-                                  float (&sums)[kSums][4]) const {
-    constexpr int kLoaded = Decoder::kLoadedTiles;
-#pragma unroll(Decoder::kIsTuned ? kBundle / kLoaded : 1)
-    for (int first = 0; first < kBundle; first += kLoaded) {
-      typename Decoder::Share shares[kLoaded];
-#pragma unroll
-      for (int j = 0; j < kLoaded; ++j) {
-        const int i = first + j;
-        const bool exists = i == 0 || Decoder::kHeaderBytes > 0;
-        shares[j] =
-            Decoder::load_from_span(weights, exists ? i : min(i, tiles - 1), job_.weights.format);
-      }
-#pragma unroll
-      for (int j = 0; j < kLoaded; ++j) {
-        const int i = first + j;
-        const bool exists = i == 0 || Decoder::kHeaderBytes > 0 || i < tiles;
-        multiply(shares[j], exists, lane_rows, offset + i * kInputTileBytes, sums);
-      }
-    }
-  }
-
-  template <int kOctets, int kSums>
-  __device__ void multiply(const typename Decoder::Share& share, bool is_inside,
-                           const std::uint32_t (&lane_rows)[kOctets], int offset,
-                           float (&sums)[kSums][4]) const {
-#pragma unroll
-    for (int step = 0; step < kTileSteps; step += 2) {
-      std::uint32_t a[2][4];
-      Decoder::unpack(share, job_.weights.format, step, a[0]);
-      Decoder::unpack(share, job_.weights.format, step + 1, a[1]);
-#pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        std::uint32_t b[4] = {};
-        if (is_inside) {
-          load_matrices(b, lane_rows[octet] + offset + step * 32);
-        }
-        mma(sums[octet], a[0], b[0], b[1]);
-        mma(sums[octet + kSums - kOctets], a[1], b[2], b[3]);
-      }
-    }
   }
 
   // Each octet of each warp is an item. The blocks of the cluster own the items in turn, and add up

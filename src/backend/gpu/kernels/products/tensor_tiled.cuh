@@ -50,17 +50,21 @@ class BandProduct {
       : job_(job), band_(band), rows_(rows), inputs_(shared_address(buffers)) {
     const int warp = warp_index();
     first_strip_ = (blockIdx.x * S::kWarps + warp) * S::kStrips;
+    const int first_tile = blockIdx.z * job.part_tiles;
     weights_ = buffers + S::kBuffers * S::kInputBytes + warp * S::kBuffers * S::kWarpWeightBytes;
 #pragma unroll
     for (int s = 0; s < S::kStrips; ++s) {
       const int strip = min(first_strip_ + s, job.weights.strips - 1);
-      strips_[s] = job.weights.strip_at(band.expert, strip) + lane_index() * 16;
+      strips_[s] = job.weights.strip_at(band.expert, strip) + lane_index() * 16 +
+                   Decoder::bytes_of(first_tile, job.weights.format);
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int place = min(pass * kRowsOfPass + static_cast<int>(threadIdx.x) / 8, band.count - 1);
-      const int row = input_row_of(job, rows.results[place]);
-      input_rows_[pass] = reinterpret_cast<const uint4*>(job.input) + threadIdx.x % 8 +
+      const int row =
+          input_row_of(job, job.column_parts > 1 ? band.first + place : rows.results[place]);
+      input_rows_[pass] = reinterpret_cast<const uint4*>(job.input) + first_tile * 8 +
+                          threadIdx.x % 8 +
                           static_cast<std::int64_t>(row) * job.weights.strip_tiles * 8;
     }
   }
@@ -73,7 +77,7 @@ class BandProduct {
     int buffer = 0;
     int free_buffer = S::kBuffersAhead;
 #pragma unroll 1
-    for (int column_tile = 0; column_tile < job_.weights.strip_tiles; ++column_tile) {
+    for (int column_tile = 0; column_tile < job_.part_tiles; ++column_tile) {
       wait_for_copies<S::kBuffersAhead - 1>();
       if constexpr (S::kWgmma) {
         publish_to_wgmma();
@@ -97,7 +101,8 @@ class BandProduct {
     for (int s = 0; s < S::kStrips; ++s) {
       pin(sums_[s]);
       if (first_strip_ + s < job_.weights.strips) {
-        StripEnding<S::kTokens>(job_, band_, rows_, first_strip_ + s).finish_band(sums_[s]);
+        StripEnding<S::kTokens>(job_, band_, rows_, first_strip_ + s, blockIdx.z == 0)
+            .finish_band(sums_[s]);
       }
     }
   }
@@ -109,7 +114,7 @@ class BandProduct {
 
   // Rows past the band's end are not copied. Their sums are rubbish, and are never stored.
   __device__ void copy_buffer(int column_tile, int buffer) const {
-    if (column_tile < job_.weights.strip_tiles) {
+    if (column_tile < job_.part_tiles) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         const int row = pass * kRowsOfPass + threadIdx.x / 8;
@@ -197,7 +202,7 @@ __global__ __launch_bounds__(S::kThreads, S::kBlocksOnSm) void tiled_kernel(
     }
     if (threadIdx.x < band.count) {
       const int row = result_row(job, band, threadIdx.x);
-      rows.results[threadIdx.x] = row;
+      rows.results[threadIdx.x] = row * job.column_parts + blockIdx.z;
       rows.scales[threadIdx.x] = S::Decoder::kFactor * routed_input_scale(job, row);
     }
     __syncthreads();

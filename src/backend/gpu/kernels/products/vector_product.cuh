@@ -174,8 +174,10 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes,
   const std::int64_t at = static_cast<std::int64_t>(row) *
                               (job.ending == Ending::gated ? weights.rows() : job.out_stride) +
                           strip * kStripRows + own_row;
-  void* to = job.out + at;
-  if (job.ending != Ending::store) {
+  const bool is_apart = job.last_strip_out != nullptr && strip + 1 == weights.strips;
+  const bool stores = job.ending == Ending::store || is_apart;
+  void* to = is_apart ? job.last_strip_out + row * kStripRows + own_row : job.out + at;
+  if (!stores) {
     to = job.inner + (job.ending == Ending::gated ? at / 2 : at);
   }
   to = computed_now(to);
@@ -197,7 +199,7 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes,
   if (lane_index() >= kStripRows) {
     return;
   }
-  if (job.ending == Ending::store) {
+  if (stores) {
     *static_cast<float*>(to) = value * job.scale;
   } else if (job.ending == Ending::gated) {
     if (own_row % 2 == 0) {

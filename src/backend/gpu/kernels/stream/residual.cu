@@ -1,6 +1,7 @@
 #include "backend/backend.h"
 #include "backend/gpu/kernels/formats/decoders.cuh"
 #include "backend/gpu/kernels/stream/row.cuh"
+#include "backend/gpu/knob.h"
 
 namespace moerun::gpu {
 namespace {
@@ -83,6 +84,49 @@ __global__ __launch_bounds__(kMaxStreamThreads, 1) void add_and_normalize_kernel
   norm.finish(row);
 }
 
+// Both of a thread's fours are in flight together, and the norm's weights come last, so that an SM
+// holds the rows of several tokens. The sums are those of add_parts.
+template <class Four, int kBatch>
+__device__ void add_to_row(const AddAndNormalize& job, Row& row) {
+  const int count = job.parts.count;
+  const int stride = job.stream.stride / 4;
+  const Four* parts = reinterpret_cast<const Four*>(job.parts.values) +
+                      static_cast<std::int64_t>(blockIdx.x) * count * stride;
+#pragma unroll 1
+  for (int first = 0; first < count; first += kBatch) {
+    Four loaded[kBatch][kStreamFours];
+    for_each_four(job.stream, [&](int i, int column) {
+#pragma unroll
+      for (int part = 0; part < kBatch; ++part) {
+        loaded[part][i] =
+            first + part < count ? parts[(first + part) * stride + column / 4] : Four{};
+      }
+    });
+#pragma unroll
+    for (int part = 0; part < kBatch; ++part) {
+      const bool is_weighted = first + part < count && job.parts.weights != nullptr;
+      const float weight = is_weighted ? job.parts.weights[blockIdx.x * count + first + part] : 1;
+      for_each_four(job.stream, [&](int i, int /*column*/) {
+        row[i] = row[i] + widened(loaded[part][i]) * (weight * job.scale);
+      });
+    }
+  }
+}
+
+__global__ __launch_bounds__(AddAndNormalize::kThreadsOfMany, 3) void add_and_normalize_many_kernel(
+    const __grid_constant__ AddAndNormalize job) {
+  float* values = own_row(job.stream.values, job.stream);
+  start_next_kernel();
+  wait_for_inputs();
+  Row row;
+  for_each_four(job.stream, [&](int i, int column) { row[i] = load_four(values + column); });
+  job.parts.is_rounded ? add_to_row<uint2, 4>(job, row) : add_to_row<float4, 2>(job, row);
+  if (job.parts.count > 0) {
+    for_each_four(job.stream, [&](int i, int column) { store_four(values + column, row[i]); });
+  }
+  RowNorm(job.stream, job.norm).finish(row);
+}
+
 __global__ __launch_bounds__(kMaxStreamThreads,
                              1) void sum_parts_kernel(const __grid_constant__ SumParts job) {
   wait_then_start_next();
@@ -108,6 +152,13 @@ __global__ __launch_bounds__(kMaxStreamThreads,
   float* values = own_row(stream.values, stream);
   float* results = own_row(job.results, stream);
   float* sums = own_row(job.sums, stream);
+  for (const float* gain : {job.after_branch.gain, job.after_block.gain}) {
+    for_each_four(stream, [&](int /*i*/, int column) {
+      if (gain != nullptr) {
+        bring_near(gain + column);
+      }
+    });
+  }
   start_next_kernel();
   wait_for_inputs();
 
@@ -116,6 +167,9 @@ __global__ __launch_bounds__(kMaxStreamThreads,
   Row y;
   for_each_four(stream, [&](int i, int column) {
     x[i] = load_four(values + column);
+    if (!job.is_first) {
+      bring_near(sums + column);
+    }
     y[i] = add_parts(load_four(results + column), job, column, 1);
     store_four(results + column, {});
   });
@@ -151,7 +205,9 @@ void launch_kernel(Queue& queue, const Embedding& job, const LaunchShape& shape)
 }
 
 void launch_kernel(Queue& queue, const AddAndNormalize& job, const LaunchShape& shape) {
-  queue.launch(add_and_normalize_kernel, shape, job);
+  const bool are_many = shape.blocks.x > knob("MANY", AddAndNormalize::kManyTokens) &&
+                        shape.threads <= AddAndNormalize::kThreadsOfMany;
+  queue.launch(are_many ? add_and_normalize_many_kernel : add_and_normalize_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const SumParts& job, const LaunchShape& shape) {

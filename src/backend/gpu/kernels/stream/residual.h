@@ -83,6 +83,9 @@ struct StoredParts {
 struct AddAndNormalize {
   static constexpr const char* kName = "add and normalize";
   static constexpr KernelSet kKernels = KernelSet::portable;
+  // Past so many, a kernel with fewer registers serves blocks of up to so many threads.
+  static constexpr int kManyTokens = 256;
+  static constexpr int kThreadsOfMany = 512;
 
   ResidualStream stream;
   DeviceNorm norm;

@@ -49,7 +49,8 @@ __global__ __launch_bounds__(kMaxStreamThreads, 1) void spread_result_kernel(
 __global__ __launch_bounds__(kMaxStreamThreads,
                              1) void mix_streams_kernel(const __grid_constant__ MixStreams job) {
   const ResidualStream& stream = job.stream;
-  wait_then_start_next();
+  start_next_kernel();
+  wait_for_inputs();
   for_each_four(stream, [&](int /*i*/, int column) {
     float4 mixed = {};
 #pragma unroll 4
