@@ -34,9 +34,9 @@ constexpr std::array<Defaults, 4> kDefaults{{
      Tier::neon},
     {"cuda",
      {.fused_max_width = 16384,
-      .fused_max_tokens = 3,
+      .fused_max_tokens = 4,
       .gather_max_tokens = 1,
-      .vector_max_tokens = 2},
+      .vector_max_tokens = 1},
      Tier::sm80,
      Tier::sm90},
     // Estimates. Without tensor cores a band of rows costs more, so single rows win for longer.

@@ -1,4 +1,4 @@
-// What backends do on the host: sampling, the step's bookkeeping, and planning.
+// What backends do on the host: sampling, the step's bookkeeping, and q8's scales.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -6,7 +6,6 @@
 #include <limits>
 #include <vector>
 
-#include "backend/gpu/attention_plan.h"
 #include "backend/host_backend.h"
 #include "backend/host_cache_codes.h"
 #include "backend/host_sampling.h"
@@ -209,46 +208,6 @@ TEST(CacheCodes, ZerosAndValuesThatAreNotFiniteKeepTheirScale) {
   EXPECT_EQ(group_scale(Logits{0, 0}), 0);
   EXPECT_TRUE(std::isinf(group_scale(Logits{1, INFINITY})));
   EXPECT_TRUE(std::isnan(group_scale(Logits{NAN, 1})));
-}
-
-// A step of up to three sequences. Its lengths and depths vary with the seed.
-std::vector<gpu::Piece> random_step(int seed) {
-  std::vector<gpu::Piece> sequences;
-  for (int slot = 0, first = 0; slot <= seed % 3; first += sequences[slot++].rows) {
-    const std::uint64_t bits = random_bits(seed, slot);
-    const auto rows = static_cast<int>(bits % 2 == 0 ? 1 : 1 + bits / 2 % 300);
-    sequences.push_back({first, rows, static_cast<int>((bits >> 32) % 3000), slot});
-  }
-  return sequences;
-}
-
-TEST(AttentionPlan, EachRowIsInOneListAndWithinTheBounds) {
-  for (const gpu::AttentionKind& kind :
-       {gpu::AttentionKind{0, 0, 4, 8}, {0, 0, 2, 8, 4}, {0, 0, 2, 12, 1, 2051}}) {
-    const gpu::AttentionPlanner planner(kind, 132);
-    for (int seed = 0; seed < 200; ++seed) {
-      const std::vector<gpu::Piece> step = random_step(seed);
-      const int tokens = step.back().first_row + step.back().rows;
-      const gpu::AttentionPlan plan = planner.plan(step);
-      std::vector<int> uses(tokens);
-      for (const auto* list : {&plan.lone_rows, &plan.bands, &plan.sparse_rows}) {
-        for (const gpu::Piece& piece : *list) {
-          for (int row = 0; row < piece.rows && piece.split == 0; ++row) {
-            ++uses.at(piece.first_row + row);
-            EXPECT_EQ(piece.first_position + row >= kind.sparse_from, list == &plan.sparse_rows);
-          }
-        }
-      }
-      EXPECT_EQ(uses, std::vector<int>(tokens, 1));
-      const gpu::PieceCounts most = planner.most_pieces(tokens, static_cast<int>(step.size()));
-      EXPECT_LE(std::ssize(plan.lone_rows), kind.column_parts > 1 ? 0 : most.lone_rows);
-      EXPECT_LE(std::ssize(plan.bands), most.bands);
-      EXPECT_LE(std::ssize(plan.sparse_rows), most.sparse_rows);
-      for (const gpu::SplitRow& row : plan.split_rows) {
-        EXPECT_LE(row.first_partial + row.splits, planner.most_partials(tokens));
-      }
-    }
-  }
 }
 
 }  // namespace

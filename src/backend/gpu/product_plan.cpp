@@ -60,12 +60,23 @@ int wanted_warps(const Features& card, const Product& product) {
   if (product.ending == Ending::residual) {
     // An SM has the shared memory for two blocks of eight warps, or three of six.
     const bool needs_three = strips > 2 * card.multiprocessors && ranks <= 2;
-    return product.is_routed() ? std::clamp(ranks, knob("DW", needs_three ? 6 : 8), kMost) : kMost;
+    return product.is_routed() ? std::clamp(ranks, knob("DW", needs_three ? 6 : 8), kMost)
+                               : knob("DD", kMost);
   }
   // Each warp repeats the top-k and starts its ring empty, so strips are split only to fill SMs.
   if (product.is_routed() && product.reads_stream &&
       strips * ranks > kWarpsThatFillAnSm * card.multiprocessors) {
     return 1;
+  }
+  if (product.is_routed() && product.reads_stream) {
+    // The blocks of `down` can load early only if their registers fit beside these.
+    constexpr int kWarpsOfSm = 2 * kMost;
+    const int down_blocks = ceil_div(product.weights.columns() / kStripRows, card.multiprocessors);
+    const int left = kWarpsOfSm - down_blocks * std::clamp(ranks, 8, kMost);
+    return knob("WR", std::clamp(left / ceil_div(strips * ranks, card.multiprocessors), 2, 4));
+  }
+  if (product.mode == ProductMode::picked) {
+    return knob("WH", 4);
   }
   constexpr int kMostTilesOfSmallBlocks = 64;
   if (!product.is_routed() && strips <= card.multiprocessors &&
@@ -102,7 +113,8 @@ ProductPlan plan_vector(const Features& card, const Product& product) {
       .blocks = {adds ? 1 : product.routing.token_rows, product.tokens, weights.strips},
       .threads = job.ranks * job.slices * kWarpLanes,
       .shared_bytes = shared_bytes(),
-      .is_spread = adds && (product.is_routed() ? knob("SR", 0) : knob("SD", 1))};
+      .is_spread = adds && product.tokens * weights.strips <= card.multiprocessors &&
+                   (product.is_routed() ? knob("SR", 0) : knob("SD", 1))};
   return card.has_tensor_cores ? ProductPlan{job, shape}
                                : ProductPlan{PlainVectorProduct{job}, shape};
 }
@@ -121,7 +133,9 @@ std::optional<ProductPlan> plan_octet(const Features& card, const Product& produ
   }
   const int bundle = bundle_tiles(weights);
   job.slice_tiles = round_up(
-      ceil_div(weights.strip_tiles, knob("OW", OctetProduct::kMaxWarps) / job.block_strips),
+      ceil_div(weights.strip_tiles,
+               knob(product.ending == Ending::residual ? "OWR" : "OW", OctetProduct::kMaxWarps) /
+                   job.block_strips),
       bundle);
   job.slices = ceil_div(weights.strip_tiles, job.slice_tiles);
   job.slice_bytes = std::min(job.slice_tiles / bundle, kRingBundles) * bundle_bytes(weights);
@@ -133,11 +147,12 @@ std::optional<ProductPlan> plan_octet(const Features& card, const Product& produ
   if (shared_bytes + kStaticBytes > card.shared_bytes) {
     return std::nullopt;
   }
-  return ProductPlan{job,
-                     {.blocks = {ceil_div(weights.strips, job.block_strips)},
-                      .threads = warps * kWarpLanes,
-                      .shared_bytes = shared_bytes,
-                      .is_spread = knob("SO", 1) != 0}};
+  return ProductPlan{
+      job,
+      {.blocks = {ceil_div(weights.strips, job.block_strips)},
+       .threads = warps * kWarpLanes,
+       .shared_bytes = shared_bytes,
+       .is_spread = knob(product.ending == Ending::residual ? "SOR" : "SO", 1) != 0}};
 }
 
 // The batch product.
@@ -239,7 +254,8 @@ ProductPlan plan_batch(const Features& card, const Product& product) {
            block.warps * kWarpLanes,
            job.sums_offset + sum_bytes,
            slices,
-           knob("SB", 0) != 0}};
+           !product.is_routed() && groups * most_bands(product, job.band_rows) * slices <=
+                                       knob("SB", 1) * card.multiprocessors}};
 }
 
 ProductPlan plan_plain_batch(const Product& product) {
@@ -314,7 +330,10 @@ ProductPlan plan_tiled(const Features& card, const Product& product) {
   return {job,
           {{ceil_div(product.weights.strips, shape.warps * shape.warp_strips),
             most_bands(product, shape.band_rows), product.column_parts},
-           shape.warps * kWarpLanes}};
+           shape.warps * kWarpLanes,
+           0,
+           1,
+           !product.is_routed() && knob("ST", 1)}};
 }
 
 }  // namespace
@@ -339,12 +358,6 @@ int column_parts(const Features& card, Product product) {
 }
 
 ProductPlan plan_product(const Features& card, const Product& product) {
-  if (product.tokens == 2 && knob("O2", 0) && card.has_tensor_cores &&
-      product.last_strip_out == nullptr) {
-    if (const auto plan = plan_octet(card, product)) {
-      return *plan;
-    }
-  }
   if (product.path == ProductPath::vector) {
     return plan_vector(card, product);
   }

@@ -158,9 +158,10 @@ void Queue::launch_in_tensor_tier(const void* kernel, const LaunchShape& shape, 
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes;
   const std::int64_t blocks = std::int64_t{shape.blocks.x} * shape.blocks.y * shape.blocks.z;
-  if (shape.is_spread && features.has_wgmma && blocks <= card_.multiprocessors) {
-    // Over half of an SM's shared memory, which leaves the kernels around it the other half.
-    config.dynamicSmemBytes = std::max(shape.shared_bytes, most_bytes / 2 - static_bytes);
+  if (shape.is_spread && features.has_wgmma) {
+    // So much shared memory that an SM has no room for more than its share of the blocks.
+    const auto share = static_cast<int>(ceil_div<std::int64_t>(blocks, card_.multiprocessors));
+    config.dynamicSmemBytes = std::max(shape.shared_bytes, most_bytes / (share + 1) - static_bytes);
   }
   config.stream = stream();
   config.attrs = attributes.data();

@@ -156,10 +156,12 @@ class DeviceAttention final : public DeviceOperation {
     const int blocks = job.kv_heads * job.blocks_of_group();
     const int page_bytes = 2 * kPageTokens * cached_head_bytes(job.head_size, job.cache_type);
     const bool is_one_wave = blocks * pieces <= pass.card().multiprocessors;
-    pass.launch(DecodeAttention{job, is_one_wave ? bytes_ahead / page_bytes : 0},
-                {.blocks = {blocks, pieces},
-                 .threads = kHeadsOfBlock * kWarpLanes,
-                 .is_spread = pieces > knob("AS", 1)});
+    pass.launch(
+        DecodeAttention{job, is_one_wave ? bytes_ahead / page_bytes : 0,
+                        is_one_wave || !knob("PA", 1) ? 0 : pass.card().multiprocessors / blocks},
+        {.blocks = {blocks, pieces},
+         .threads = kHeadsOfBlock * kWarpLanes,
+         .is_spread = is_one_wave && pieces > knob("AS", 1)});
   }
 
   static void attend_bands(Pass& pass, const AttentionPieces& job, int pieces) {

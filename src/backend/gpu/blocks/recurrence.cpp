@@ -11,12 +11,15 @@ namespace {
 
 DeviceConvolution place_convolution(const Convolution& source, Placer& placer) {
   const int channels = source.channels();
-  if (source.width > kTaps || source.dilation > 1 || channels % kWarpLanes != 0) {
+  if (source.width > kTaps || channels % kWarpLanes != 0) {
     fail(
-        "the GPU runs convolutions of up to {} adjacent taps on a multiple of 32 channels, but the "
+        "the GPU runs convolutions of up to {} taps on a multiple of 32 channels, but the "
         "model "
         "has {} on {}: use --device cpu",
         kTaps, source.width, channels);
+  }
+  if (source.dilation > 1) {
+    fail("the GPU runs a dilated convolution only after n-grams: use --device cpu");
   }
   std::vector<float> taps(std::int64_t{kTaps} * channels);
   for (int channel = 0; channel < channels; ++channel) {

@@ -94,7 +94,8 @@ struct DecodeAttention : AttentionPieces {
   static constexpr const char* kName = "decode attention";
   static constexpr KernelSet kKernels = KernelSet::tensor;
 
-  int pages_ahead = 0;  // That a block brings into L2 before its inputs are ready.
+  int pages_ahead = 0;   // That a block brings into L2 before its inputs are ready.
+  int pieces_ahead = 0;  // If not zero, it also brings some of the piece that much later.
 };
 
 // For prepared sparse rows, with the same blocks.

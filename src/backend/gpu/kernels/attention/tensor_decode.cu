@@ -15,6 +15,20 @@ struct SharedMemory {
   float gates[kHeadsOfBlock][kHeadSize];
 };
 
+// By one warp: the first pages of a block that starts when this one ends.
+template <class Layout>
+__device__ void prefetch_later_piece(const DecodeAttention& job, int kv_head) {
+  constexpr int kPages = 3;
+  if (const unsigned later = blockIdx.y + job.pieces_ahead; later < gridDim.y) {
+    const Piece piece = job.pieces[later];
+    const int first = first_visible(job, piece.first_position) + lane_index() * kPageTokens;
+    const int positions = min(piece.first_position - first, kPageTokens);
+    if (lane_index() < kPages && piece.splits == 1 && positions > kPageTokens / 2) {
+      prefetch_to_l2(Layout::keys(job, piece.slot, kv_head, first), 2 * Layout::kBytes);
+    }
+  }
+}
+
 template <class Layout>
 __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
     const __grid_constant__ DecodeAttention job) {
@@ -37,18 +51,29 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
     return Layout::keys(job, piece.slot, kv_head, min(wanted, position));
   };
 
-  // Before the wait: the first round's keys and values, and some more pages into L2.
-  const PositionRange range = range_of<Reader::kPositions>(job, piece, position);
-  Reader reader(first_visible(job, position), range.end);
-  int first = range.begin + warp * Reader::kPositions;
+  // The splits take rounds in turns. Before the wait: the first round's keys and values, and some
+  // more pages into L2.
+  const int begin = first_visible(job, position);
+  const int stride = piece.splits * kRoundPositions;
+  const int first_round =
+      begin / Reader::kPositions * Reader::kPositions + piece.split * kRoundPositions;
+  Reader reader(begin, position);
+  int first = first_round + warp * Reader::kPositions;
   const std::uint8_t* keys = keys_at(first);
   std::uint8_t* new_keys = keys_at(position);
   reader.load_keys(reader.in_page(keys, first));
   reader.load_values(reader.in_page(keys, first));
-  keys = keys_at(first + kRoundPositions);
-  const int ahead = range.begin + kRoundPositions + threadIdx.x * kPageTokens;
-  if (threadIdx.x < job.pages_ahead && ahead < range.end) {
-    prefetch_to_l2(keys_at(ahead), 2 * Layout::kBytes);
+  keys = keys_at(first + stride);
+  if (threadIdx.x < job.pages_ahead) {
+    const int further = threadIdx.x * kPageTokens;
+    const int ahead =
+        first_round + (1 + further / kRoundPositions) * stride + further % kRoundPositions;
+    if (ahead < position) {
+      prefetch_to_l2(keys_at(ahead), 2 * Layout::kBytes);
+    }
+  }
+  if (job.pieces_ahead > 0 && warp == kWarps - 1) {
+    prefetch_later_piece<Layout>(job, kv_head);
   }
   const Vector query_gain = Vector::gain_of(job.query_norm);
   const Vector key_gain = Vector::gain_of(job.key_norm);
@@ -105,12 +130,12 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
 
   // The cached positions, which the warps take in turns.
 #pragma unroll 1
-  for (; first < range.end; first += kRoundPositions) {
-    const std::uint8_t* keys_after_next = keys_at(first + 2 * kRoundPositions);
+  for (; first < position; first += stride) {
+    const std::uint8_t* keys_after_next = keys_at(first + 2 * stride);
     reader.score(shared.queries[lane_index() / 4], scale, first);
-    reader.load_keys(reader.in_page(keys, first + kRoundPositions));
+    reader.load_keys(reader.in_page(keys, first + stride));
     reader.add_values();
-    reader.load_values(reader.in_page(keys, first + kRoundPositions));
+    reader.load_values(reader.in_page(keys, first + stride));
     keys = keys_after_next;
   }
   reader.store(shared.partials[warp]);
