@@ -372,7 +372,7 @@ void check_pieces(const AttentionPlan& plan, const std::vector<Piece>& rows, int
     RC_ASSERT((merge.splits == 0 || merges.emplace(merge.row, merge).second));
   }
   std::set<int> partials;
-  for (const std::vector<Piece>* pieces : {&plan.lone_rows, &plan.bands}) {
+  for (const std::vector<Piece>* pieces : {&plan.lone_rows, &plan.bands, &plan.sparse_rows}) {
     for (const Piece& piece : *pieces) {
       for (int index = 0; index < piece.rows; ++index) {
         const int row = piece.first_row + index;
@@ -400,6 +400,10 @@ TEST(AttentionPlanner, CoversEveryRowOnceWithinItsBounds) {
     AttentionKind kind{.kv_heads = *from_to(1, 8), .group = *from_to(1, 16)};
     if (*one_in(3)) {
       (*one_in(2) ? kind.window : kind.segment) = *from_to(1, 9000);
+    } else if (*one_in(3)) {
+      kind.sparse_from = *from_to(1, 700);
+    } else if (*one_in(3)) {
+      kind.column_parts = 4;
     }
     const AttentionPlanner planner(kind, *from_to(1, 170));
     for (int step = 0; step < 10; ++step) {
@@ -418,6 +422,16 @@ TEST(AttentionPlanner, CoversEveryRowOnceWithinItsBounds) {
       const PieceCounts most = planner.most_pieces(tokens, static_cast<int>(sequences.size()));
       RC_ASSERT(std::ssize(plan.lone_rows) <= most.lone_rows);
       RC_ASSERT(std::ssize(plan.bands) <= most.bands);
+      RC_ASSERT(std::ssize(plan.sparse_rows) <= most.sparse_rows);
+      RC_ASSERT((kind.column_parts == 1 || plan.lone_rows.empty()));
+      const auto is_sparse = [&](const Piece& row) {
+        return row.first_position >= kind.sparse_from;
+      };
+      const auto starts_sparse_row = [&](const Piece& piece) {
+        return piece.rows == 1 && piece.split == 0 && is_sparse(piece);
+      };
+      RC_ASSERT(std::ranges::count_if(plan.sparse_rows, starts_sparse_row) ==
+                std::ranges::count_if(rows, is_sparse));
       RC_ASSERT(std::ssize(plan.split_rows) <= most.split_rows);
       check_pieces(plan, rows, planner.most_partials(tokens));
     }

@@ -83,6 +83,9 @@ int wanted_warps(const Features& card, const Product& product) {
       product.weights.strip_tiles > kMostTilesOfSmallBlocks) {
     return kMost;
   }
+  if (product.ending == Ending::store && !product.is_routed() && strips <= kRouterStrips) {
+    return knob("WRO", 8);
+  }
   const bool is_small_store =
       product.ending == Ending::store && !product.is_routed() && strips <= kMostStripsOfLargeBlocks;
   return is_small_store ? knob("WS", 8) : product.is_routed() ? knob("WR", 4) : knob("WD", 4);
