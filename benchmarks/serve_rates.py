@@ -9,6 +9,9 @@ It starts the server itself, on a free loopback port, and passes it any flag not
 decode       Tokens a second over all streams, for one stream and for --streams. The clock runs
              only while all of them decode. Compare it with
              `moerun bench --synthetic CONFIG -p 0 --depth 128 -n STEPS --streams S`.
+one_deep     The same for --streams, of which one starts from a cached prompt of --prefix tokens.
+batch        Tokens a second, in and out, when --streams requests come at once, each with a new
+             prompt of --prompt tokens and a reply of a quarter of that.
 first_token  Milliseconds from sending a chat request to its first token, when its system message
              of --prefix tokens is cached and its user message of 32 is new.
 
@@ -74,13 +77,20 @@ def stream_all(port: int, requests: list[bytes]) -> tuple[float, list[Arrivals],
     return start, arrivals, answers[-1]
 
 
-def decode_rate(port: int, vocab_size: int, streams: int, steps: int) -> float:
+def completions(prompts: list[list[int]], tokens: int) -> list[bytes]:
+    fields: dict[str, object] = {"max_tokens": tokens}
+    return [request("/v1/completions", fields | {"prompt": prompt}) for prompt in prompts]
+
+
+def batch_rate(port: int, prompts: list[list[int]]) -> float:
+    tokens = len(prompts[0]) // 4
+    start, arrivals, _ = stream_all(port, completions(prompts, tokens))
+    return sum(len(prompt) + tokens for prompt in prompts) / (max(map(max, arrivals)) - start)
+
+
+def decode_rate(port: int, prompts: list[list[int]], steps: int) -> float:
     """From the first token of the last stream to start, to the last of the first to end."""
-    prompts = [random.choices(range(vocab_size), k=DEPTH) for _ in range(streams)]
-    fields: dict[str, object] = {"max_tokens": steps + 1}
-    _, arrivals, _ = stream_all(
-        port, [request("/v1/completions", fields | {"prompt": prompt}) for prompt in prompts]
-    )
+    _, arrivals, _ = stream_all(port, completions(prompts, steps + 1))
     # A step's tokens reach the streams one after another, so each stream is timed by its own.
     first, last = max(times[0] for times in arrivals), min(times[-1] for times in arrivals)
     shared = [[when for when in times if first <= when <= last] for times in arrivals]
@@ -117,12 +127,25 @@ def measure(port: int, options: argparse.Namespace) -> None:
     config = options.config
     shapes = json.loads(config.read_text())
     vocab_size = shapes.get("text_config", shapes)["vocab_size"]
-    for count in (1, options.streams):
-        rates = [decode_rate(port, vocab_size, count, options.steps) for _ in range(RUNS + 1)]
-        test = {"test": "decode", "tokens": options.steps, "depth": DEPTH, "streams": count}
+    streams, steps, runs = options.streams, options.steps, range(RUNS + 1)
+
+    def prompts(count: int, length: int = DEPTH) -> list[list[int]]:
+        return [random.choices(range(vocab_size), k=length) for _ in range(count)]
+
+    def report_rates(test: dict[str, object], rates: list[float]) -> None:
         report({"model": config.stem} | test, "tokens_per_s", rates)
+
+    for count in (1, streams):
+        rates = [decode_rate(port, prompts(count), steps) for _ in runs]
+        report_rates({"test": "decode", "tokens": steps, "depth": DEPTH, "streams": count}, rates)
+    deep = prompts(1, options.prefix)
+    stream_all(port, completions(deep, 1))
+    rates = [decode_rate(port, deep + prompts(streams - 1), steps) for _ in runs]
+    report_rates({"test": "one_deep", "depth": options.prefix, "streams": streams}, rates)
+    rates = [batch_rate(port, prompts(streams, options.prompt)) for _ in runs]
+    report_rates({"test": "batch", "prompt": options.prompt, "streams": streams}, rates)
     prefix = letters(options.prefix)
-    waits = [first_token(port, prefix) for _ in range(RUNS + 1)]
+    waits = [first_token(port, prefix) for _ in runs]
     test = {"test": "first_token", "cached_tokens": min(cached for _, cached in waits[1:])}
     report({"model": config.stem} | test, "milliseconds", [wait for wait, _ in waits])
 
@@ -137,6 +160,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=32, help="default: 32")
     parser.add_argument("--steps", type=int, default=64, help="to decode; default: 64")
     parser.add_argument("--prefix", type=int, default=16000, help="in tokens; default: 16000")
+    parser.add_argument("--prompt", type=int, default=1024, help="in tokens; default: 1024")
     options, further = parser.parse_known_args()
     command = [options.binary.resolve(), "serve", "--synthetic", options.config, "--port", "0"]
     command += ["--device", options.device, "--parallel", str(options.streams)]

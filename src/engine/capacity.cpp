@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/gpu/knob.h"
 #include "base/fail.h"
 #include "base/size_text.h"
 #include "engine/placement.h"
@@ -25,7 +26,7 @@ Capacity outline_of(const MemoryBudget& budget, const Demand& demand) {
   Capacity outline{.context = 1, .pages = 1, .step_tokens = kHostStepTokens};
   outline.cache_type = demand.cache_type;
   if (is_gpu(budget.device().kind)) {
-    outline.step_tokens = kGpuStepTokens;
+    outline.step_tokens = knob("STEP", kGpuStepTokens);
     outline.stages = split_over_cards(budget);
   }
   return outline;

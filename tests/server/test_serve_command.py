@@ -176,8 +176,10 @@ def test_what_cannot_start_exits_with_the_reason(moerun, scripted, server, tmp_p
 def test_the_benchmark_of_rates_runs(moerun, scripted):
     script = Path(__file__).parents[2] / "benchmarks/serve_rates.py"
     command = [sys.executable, script, moerun, scripted / "config.json", "--device", "reference"]
-    command += ["--streams", "2", "--steps", "200", "--prefix", "300", "--context", "512"]
+    command += ["--streams", "2", "--steps", "200", "--prefix", "300", "--prompt", "40"]
+    command += ["--context", "512"]
     lines = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()
-    one, two, first_token = map(json.loads, lines)
+    one, two, deep, batch, first_token = map(json.loads, lines)
+    assert deep["tokens_per_s"] > 0 and batch["tokens_per_s"] > 0
     assert (one["streams"], two["streams"]) == (1, 2) and two["tokens_per_s"] > 0
     assert 300 <= first_token["cached_tokens"] < 350

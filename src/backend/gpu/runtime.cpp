@@ -5,6 +5,7 @@
 
 #include "backend/gpu/features.h"
 #include "base/fail.h"
+#include "base/numeric.h"
 #include "base/size_text.h"
 
 namespace moerun::gpu {
