@@ -5,7 +5,6 @@
 #include <cstdlib>
 #include <limits>
 
-#include "backend/gpu/knob.h"
 #include "base/fail.h"
 #include "base/parse_number.h"
 
@@ -34,7 +33,7 @@ constexpr std::array<Defaults, 4> kDefaults{{
      Tier::neon},
     {"cuda",
      {.fused_max_width = 16384,
-      .fused_max_tokens = 4,
+      .fused_max_tokens = 3,
       .gather_max_tokens = 1,
       .vector_max_tokens = 1},
      Tier::sm80,
@@ -99,7 +98,8 @@ Tier tier_under(Tier ceiling, Tier best, const Defaults& defaults) {
 
 // Empty if the step is fused.
 std::string_view why_not_fused(const KernelPolicy& policy, int expert_width, int tokens) {
-  if (tokens > policy.fused_max_tokens) {
+  const bool goes_longer = policy.fuses_narrow_longer && expert_width <= kNarrowExpert;
+  if (tokens - (goes_longer ? 1 : 0) > policy.fused_max_tokens) {
     return "too many tokens to fuse";
   }
   if (!policy.fused) {
@@ -168,11 +168,11 @@ KernelPolicy make_policy(DeviceKind device, Tier best_tier, const KernelOverride
   }
   KernelPolicy policy{tuned.value_or(defaults.crossovers)};
   policy.device = device;
-  policy.fused_max_tokens = knob("FMT", policy.fused_max_tokens);
   policy.tier = overrides.tier ? tier_under(*overrides.tier, best_tier, defaults) : best_tier;
   policy.fused = overrides.fused.value_or(true);
   policy.grouped = overrides.grouped.value_or(true);
   policy.tuned = tuned.has_value();
+  policy.fuses_narrow_longer = device == DeviceKind::cuda && !tuned;
   policy.width_overridden = overrides.fused_max_width.has_value();
   policy.fused_max_width = overrides.fused_max_width.value_or(policy.fused_max_width);
   return policy;

@@ -64,13 +64,17 @@ constexpr std::array<CrossoverField, 4> kCrossoverFields{{
     {"vector_max_tokens", &Crossovers::vector_max_tokens},
 }};
 
+// A layer has many such experts, so a few tokens seldom share one, and grouping saves little.
+constexpr int kNarrowExpert = 1024;
+
 struct KernelPolicy : Crossovers {
   DeviceKind device = DeviceKind::reference;
   Tier tier = Tier::portable;
   bool fused = false;
   bool grouped = false;
-  bool tuned = false;             // Whether the crossovers were measured on this device.
-  bool width_overridden = false;  // Whether a variable set fused_max_width.
+  bool tuned = false;                // Whether the crossovers were measured on this device.
+  bool width_overridden = false;     // Whether a variable set fused_max_width.
+  bool fuses_narrow_longer = false;  // Whether narrow experts are fused for one more token.
 
   auto operator<=>(const KernelPolicy&) const = default;
 };

@@ -137,6 +137,7 @@ KernelPolicy fit_crossovers(KernelPolicy policy, std::span<const SweepPoint> poi
       of_one_token.push_back(point);
     }
   }
+  policy.fuses_narrow_longer = false;  // A tuning file has one limit for all widths.
   // One token alone decides the width, and the limit on tokens stays above zero: no gain for many
   // streams may take the fused path from one stream.
   fit(policy, &Crossovers::fused_max_width, widths, of_one_token);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "backend/gpu/knob.h"
 #include "base/fail.h"
 #include "base/size_text.h"
 #include "engine/placement.h"
@@ -16,7 +15,10 @@ namespace {
 // memory and the wait for a cancellation. With experts on the host, a step must outlast the link.
 constexpr int kHostStepTokens = 512;
 constexpr int kGpuStepTokens = 4096;
-constexpr int kOffloadStepTokens = 8192;
+constexpr int kLongStepTokens = 8192;
+
+// Beside the weights. Long steps fill the experts' bands better, which gains about 3%.
+constexpr std::int64_t kRoomForLongSteps = 32'000'000'000;
 
 // The most of a card that a longer context takes from the experts, unless the user asks.
 constexpr std::int64_t kLongContextBytes = 2'800'000'000;
@@ -26,7 +28,8 @@ Capacity outline_of(const MemoryBudget& budget, const Demand& demand) {
   Capacity outline{.context = 1, .pages = 1, .step_tokens = kHostStepTokens};
   outline.cache_type = demand.cache_type;
   if (is_gpu(budget.device().kind)) {
-    outline.step_tokens = knob("STEP", kGpuStepTokens);
+    const bool is_roomy = budget.total() - weight_bytes(budget.model()) >= kRoomForLongSteps;
+    outline.step_tokens = is_roomy ? kLongStepTokens : kGpuStepTokens;
     outline.stages = split_over_cards(budget);
   }
   return outline;
@@ -173,8 +176,7 @@ Capacity plan_offloaded(const MemoryBudget& budget, const Demand& demand, Contex
     return budget.bytes(tried) > least + room / 2 ||
            budget.bytes(capacity_for(contexts.low)) > budget.total();
   };
-  for (outline.step_tokens = kOffloadStepTokens;
-       outline.step_tokens > kPageTokens && is_too_long();) {
+  for (outline.step_tokens = kLongStepTokens; outline.step_tokens > kPageTokens && is_too_long();) {
     outline.step_tokens /= 2;
   }
   const std::int64_t with_steps = budget.bytes(tried);

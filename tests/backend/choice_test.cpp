@@ -42,7 +42,10 @@ TEST(KernelChoice, DefaultsFuseOneTokenAndGroupAPrompt) {
       EXPECT_EQ(path_of(policy, 512, width), MoePath::grouped);
     }
     EXPECT_EQ(path_of(policy, policy.fused_max_tokens), MoePath::fused);
-    EXPECT_EQ(path_of(policy, policy.fused_max_tokens + 1), MoePath::grouped);
+    EXPECT_EQ(path_of(policy, policy.fused_max_tokens + 1, kNarrowExpert + 1), MoePath::grouped);
+    EXPECT_EQ(path_of(policy, policy.fused_max_tokens + 1, kNarrowExpert),
+              device == DeviceKind::cuda ? MoePath::fused : MoePath::grouped);
+    EXPECT_EQ(path_of(policy, policy.fused_max_tokens + 2, kNarrowExpert), MoePath::grouped);
     EXPECT_EQ(choose_product_path(policy, policy.vector_max_tokens), ProductPath::vector);
     EXPECT_EQ(choose_product_path(policy, policy.vector_max_tokens + 1), ProductPath::tiled);
   }
@@ -206,7 +209,9 @@ RC_GTEST_FIXTURE_PROP(AnyPolicy, AVariableBeatsATunedValueWhichBeatsTheDefault, 
 }
 
 RC_GTEST_FIXTURE_PROP(AnyPolicy, AStepWithinBothLimitsFusesUnlessThatIsForbidden, ()) {
-  const bool is_within = width <= policy.fused_max_width && tokens <= policy.fused_max_tokens;
+  const int more = device == DeviceKind::cuda && !tuned && width <= kNarrowExpert ? 1 : 0;
+  const bool is_within =
+      width <= policy.fused_max_width && tokens - more <= policy.fused_max_tokens;
   const bool is_fused = path_of(policy, tokens, width) == MoePath::fused;
   RC_ASSERT(is_fused == (is_within && overrides.fused.value_or(true)));
 }

@@ -5,7 +5,6 @@
 #include <functional>
 #include <queue>
 
-#include "backend/gpu/knob.h"
 #include "base/numeric.h"
 
 namespace moerun::gpu {
@@ -27,8 +26,7 @@ bool is_split(const Piece& piece) {
 AttentionPlanner::AttentionPlanner(const AttentionKind& kind, int multiprocessors)
     : kind_(kind),
       multiprocessors_(multiprocessors),
-      decode_{kind.kv_heads * ceil_div(kind.group, kHeadsOfBlock),
-              knob("DSP", kDecodeStartPositions)},
+      decode_{kind.kv_heads * ceil_div(kind.group, kHeadsOfBlock), kDecodeStartPositions},
       band_{kind.kv_heads * kind.column_parts, kBandStartPositions} {}
 
 AttentionPlan AttentionPlanner::plan(std::span<const Piece> sequences) const {

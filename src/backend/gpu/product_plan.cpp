@@ -37,63 +37,72 @@ int load_percent(const Features& card, int blocks) {
   return static_cast<int>(std::int64_t{blocks} * 100 / card.multiprocessors);
 }
 
-// So that the kernel after it can load meanwhile. A router's is read before the wait, so it cannot.
+// So that the kernel after it can load meanwhile. A router's scores are read before a wait, so it
+// cannot. Nor does gate and up gain by it.
 bool starts_next_early(const Product& product) {
   const bool may_be_router =
       product.ending == Ending::store && product.weights.strips <= kRouterStrips;
-  const bool wants = product.ending == Ending::gated       ? knob("EG", 0)
-                     : product.ending == Ending::activated ? knob("EA", 1)
-                                                           : true;
-  return product.order == Order::alone && !product.is_routed() && !may_be_router && wants;
+  return product.order == Order::alone && !product.is_routed() && !may_be_router &&
+         product.ending != Ending::gated;
+}
+
+// Whether L2 can hold so many bytes of weights that are fetched ahead.
+bool has_room_ahead(const Features& card, std::int64_t bytes) {
+  return card.has_bulk_copies && bytes <= std::int64_t{card.l2_bytes} * knob("PFB", 45) / 100;
 }
 
 // The vector product.
 
+constexpr int kMostWarps = VectorProduct::kMaxSlices;
+
+int warps_of_down(const Features& card, int strips, int ranks) {
+  // An SM has the shared memory for two blocks of eight warps, or three of six.
+  const bool needs_three = strips > 2 * card.multiprocessors && ranks <= 2;
+  return std::clamp(ranks, needs_three ? 6 : 8, kMostWarps);
+}
+
+// Each warp repeats the top-k and starts its ring empty, so strips are split only to fill SMs.
+int warps_of_routed_up(const Features& card, const Product& product) {
+  constexpr int kBlocksThatFillAnSm = 6;
+  constexpr int kWarpsOfSm = 2 * kMostWarps;
+  const int blocks = ceil_div(product.weights.strips * result_rows(product), card.multiprocessors);
+  if (blocks > kBlocksThatFillAnSm) {
+    return 1;
+  }
+  // The blocks of `down` can load early only if their registers fit beside these.
+  const int down_strips = product.weights.columns() / kStripRows;
+  const int of_down = ceil_div(down_strips, card.multiprocessors) *
+                      warps_of_down(card, down_strips, product.routing.token_rows);
+  return std::clamp((kWarpsOfSm - of_down) / blocks, 2, 4);
+}
+
 // A phase that memory bounds wants small blocks, so that all are resident at once. One that only
 // waits for its input wants each warp to have few tiles.
 int wanted_warps(const Features& card, const Product& product) {
-  constexpr int kMostStripsOfLargeBlocks = 512;
-  const int kWarpsThatFillAnSm = knob("FILL", 6);
-  constexpr int kMost = VectorProduct::kMaxSlices;
-  const int ranks = product.routing.token_rows;
   const int strips = product.weights.strips;
+  const int tiles = product.weights.strip_tiles;
   if (product.ending == Ending::residual) {
-    // An SM has the shared memory for two blocks of eight warps, or three of six.
-    const bool needs_three = strips > 2 * card.multiprocessors && ranks <= 2;
-    return product.is_routed() ? std::clamp(ranks, knob("DW", needs_three ? 6 : 8), kMost)
-                               : knob("DD", kMost);
+    return product.is_routed() ? warps_of_down(card, strips, product.routing.token_rows)
+                               : kMostWarps;
   }
-  // Each warp repeats the top-k and starts its ring empty, so strips are split only to fill SMs.
-  if (product.is_routed() && product.reads_stream &&
-      strips * ranks > kWarpsThatFillAnSm * card.multiprocessors) {
-    return 1;
-  }
-  if (product.is_routed() && product.reads_stream) {
-    // The blocks of `down` can load early only if their registers fit beside these.
-    constexpr int kWarpsOfSm = 2 * kMost;
-    const int down_blocks = ceil_div(product.weights.columns() / kStripRows, card.multiprocessors);
-    const int left = kWarpsOfSm - down_blocks * std::clamp(ranks, 8, kMost);
-    return knob("WR", std::clamp(left / ceil_div(strips * ranks, card.multiprocessors), 2, 4));
+  if (product.is_routed()) {
+    return product.reads_stream ? knob("WR", warps_of_routed_up(card, product)) : 4;
   }
   if (product.mode == ProductMode::picked) {
-    return knob("WH", 4);
+    return 2;  // An output head has blocks to spare, so each may as well last.
   }
-  constexpr int kMostTilesOfSmallBlocks = 64;
-  if (!product.is_routed() && strips <= card.multiprocessors &&
-      product.weights.strip_tiles > kMostTilesOfSmallBlocks) {
-    return kMost;
+  constexpr int kFewStrips = 4;
+  constexpr int kManyTiles = 64;
+  if (strips <= kFewStrips || (strips <= card.multiprocessors && tiles > kManyTiles)) {
+    return kMostWarps;
   }
-  if (product.ending == Ending::store && !product.is_routed() && strips <= kRouterStrips) {
-    return knob("WRO", 8);
-  }
-  const bool is_small_store =
-      product.ending == Ending::store && !product.is_routed() && strips <= kMostStripsOfLargeBlocks;
-  return is_small_store ? knob("WS", 8) : product.is_routed() ? knob("WR", 4) : knob("WD", 4);
+  constexpr int kMostStripsOfLargeBlocks = 512;
+  const bool has_long_strips = strips <= kMostStripsOfLargeBlocks && tiles > kManyTiles / 2;
+  return product.ending == Ending::store && (strips <= kRouterStrips || has_long_strips) ? 8 : 4;
 }
 
 ProductPlan plan_vector(const Features& card, const Product& product) {
-  const int kMaxSharedBytes = (card.has_wgmma ? knob("VS", 96) : 96)
-                              << 10;  // Every card with tensor tiers gives a block this.
+  constexpr int kMaxSharedBytes = 96 << 10;  // Every card with tensor tiers gives a block this.
   const PackedMatrix& weights = product.weights;
   const int bundle = bundle_tiles(weights);
   const int place_bytes =
@@ -111,13 +120,16 @@ ProductPlan plan_vector(const Features& card, const Product& product) {
     job.slice_bytes = std::min(job.slice_tiles / bundle, kRingBundles) * place_bytes;
     --warps;
   } while (shared_bytes() > kMaxSharedBytes);
+  job.prefetches = adds && (product.is_routed() || knob("PFD", 0)) && weights.places == nullptr &&
+                   product.tokens == 1 && has_room_ahead(card, job.ranks * weights.expert_bytes());
+  job.strips_ahead = knob("PFA", card.multiprocessors);
   job.slices_inverse = ceil_div(256, job.slices);
   const LaunchShape shape{
       .blocks = {adds ? 1 : product.routing.token_rows, product.tokens, weights.strips},
       .threads = job.ranks * job.slices * kWarpLanes,
       .shared_bytes = shared_bytes(),
-      .is_spread = adds && product.tokens * weights.strips <= card.multiprocessors &&
-                   (product.is_routed() ? knob("SR", 0) : knob("SD", 1))};
+      .is_spread =
+          adds && !product.is_routed() && product.tokens * weights.strips <= card.multiprocessors};
   return card.has_tensor_cores ? ProductPlan{job, shape}
                                : ProductPlan{PlainVectorProduct{job}, shape};
 }
@@ -127,35 +139,32 @@ ProductPlan plan_vector(const Features& card, const Product& product) {
 // Nothing if the batch product has enough blocks as it is, or the input does not fit.
 std::optional<ProductPlan> plan_octet(const Features& card, const Product& product) {
   constexpr int kStaticBytes = 1 << 10;
+  constexpr int kMostBlockStrips = OctetProduct::kMaxWarps / 2;
   const PackedMatrix& weights = product.weights;
   OctetProduct job{product};
-  job.block_strips = ceil_div(weights.strips, card.multiprocessors * knob("OB", 1));
-  if (product.mode != ProductMode::dense || product.tokens > knob("OT", OctetProduct::kRows) ||
-      !OctetProduct::takes(weights.format.decoder) || job.block_strips > knob("OS", 8)) {
+  job.block_strips = ceil_div(weights.strips, card.multiprocessors);
+  if (product.mode != ProductMode::dense || product.tokens > OctetProduct::kRows ||
+      !OctetProduct::takes(weights.format.decoder) || job.block_strips > kMostBlockStrips) {
     return std::nullopt;
   }
   const int bundle = bundle_tiles(weights);
-  job.slice_tiles = round_up(
-      ceil_div(weights.strip_tiles,
-               knob(product.ending == Ending::residual ? "OWR" : "OW", OctetProduct::kMaxWarps) /
-                   job.block_strips),
-      bundle);
+  job.slice_tiles =
+      round_up(ceil_div(weights.strip_tiles, OctetProduct::kMaxWarps / job.block_strips), bundle);
   job.slices = ceil_div(weights.strip_tiles, job.slice_tiles);
   job.slice_bytes = std::min(job.slice_tiles / bundle, kRingBundles) * bundle_bytes(weights);
   job.row_bytes = weights.strip_tiles * kInputTileBytes + BatchProduct::kRowPadding;
   job.uses_bulk_copies = card.has_bulk_copies;
-  job.starts_next_early = starts_next_early(product) && knob("OE", 1);
+  job.starts_next_early = starts_next_early(product);
   const int warps = job.block_strips * job.slices;
   const int shared_bytes = product.tokens * job.row_bytes + warps * job.slice_bytes;
   if (shared_bytes + kStaticBytes > card.shared_bytes) {
     return std::nullopt;
   }
-  return ProductPlan{
-      job,
-      {.blocks = {ceil_div(weights.strips, job.block_strips)},
-       .threads = warps * kWarpLanes,
-       .shared_bytes = shared_bytes,
-       .is_spread = knob(product.ending == Ending::residual ? "SOR" : "SO", 1) != 0}};
+  return ProductPlan{job,
+                     {.blocks = {ceil_div(weights.strips, job.block_strips)},
+                      .threads = warps * kWarpLanes,
+                      .shared_bytes = shared_bytes,
+                      .is_spread = true}};
 }
 
 // The batch product.
@@ -213,9 +222,7 @@ int dense_band_rows(const Features& card, int rows, int blocks_of_band) {
 ProductPlan plan_batch(const Features& card, const Product& product) {
   constexpr int kStaticBytes = 2 << 10;
   const PackedMatrix& weights = product.weights;
-  const BatchBlock block = product.is_routed() ? BatchBlock{knob("BW", 4), knob("BR", 2),
-                                                            knob("BL", 6), knob("BS", 35) << 10}
-                                               : kDenseBlock;
+  const BatchBlock& block = product.is_routed() ? kRoutedBlock : kDenseBlock;
   const int bundle = bundle_tiles(weights);
   const int bundles = ceil_div(weights.strip_tiles, bundle);
 
@@ -252,13 +259,10 @@ ProductPlan plan_batch(const Features& card, const Product& product) {
   const int room = budget - ring_bytes - sum_bytes;
   job.panel_bytes = std::clamp(room, least_panel, panel_of(job.slice_tiles));
   job.sums_offset = job.panel_bytes + ring_bytes;
+  const Blocks blocks{groups, most_bands(product, job.band_rows), slices};
   return {job,
-          {{groups, most_bands(product, job.band_rows), slices},
-           block.warps * kWarpLanes,
-           job.sums_offset + sum_bytes,
-           slices,
-           !product.is_routed() && groups * most_bands(product, job.band_rows) * slices <=
-                                       knob("SB", 1) * card.multiprocessors}};
+          {blocks, block.warps * kWarpLanes, job.sums_offset + sum_bytes, slices,
+           !product.is_routed() && blocks.x * blocks.y * blocks.z <= card.multiprocessors}};
 }
 
 ProductPlan plan_plain_batch(const Product& product) {
@@ -273,7 +277,7 @@ ProductPlan plan_plain_batch(const Product& product) {
 
 // Whether blocks of this size are enough for most SMs.
 bool fills(const Features& card, const Product& product, int band_rows, int strips) {
-  const int kMostPercent = knob("TF", 70);
+  const int kMostPercent = product.is_routed() ? 70 : knob("TF", 55);
   const int blocks = ceil_div(result_rows(product), band_rows) *
                      ceil_div(product.weights.strips, strips) * product.column_parts;
   return load_percent(card, blocks) >= kMostPercent;
@@ -283,7 +287,7 @@ bool fills(const Features& card, const Product& product, int band_rows, int stri
 // for a matrix as tall as an output head, which gives each SM several blocks.
 int least_rows(const Features& card, const Product& product) {
   if (product.is_routed()) {
-    const int kLeastRowsOfExpert = knob("LEAST", 11);
+    constexpr int kLeastRowsOfExpert = 11;
     return kLeastRowsOfExpert;
   }
   constexpr int kStripsOfSmIfTall = 32;
@@ -330,13 +334,15 @@ ProductPlan plan_tiled(const Features& card, const Product& product) {
   TiledProduct job{product, tiled_kind(card, product)};
   job.part_tiles = product.weights.strip_tiles / product.column_parts;
   const TiledShape& shape = kTiledShapes[static_cast<int>(job.kind)];
-  return {job,
-          {{ceil_div(product.weights.strips, shape.warps * shape.warp_strips),
-            most_bands(product, shape.band_rows), product.column_parts},
-           shape.warps * kWarpLanes,
-           0,
-           1,
-           !product.is_routed() && knob("ST", 1)}};
+  const Blocks blocks{ceil_div(product.weights.strips, shape.warps * shape.warp_strips),
+                      most_bands(product, shape.band_rows), product.column_parts};
+  job.prefetches_strips =
+      !product.is_routed() && knob("PS", 1) &&
+      blocks.x * blocks.y * blocks.z <= shape.blocks_on_sm * card.multiprocessors &&
+      has_room_ahead(card, product.weights.expert_bytes());
+  return {
+      job,
+      {.blocks = blocks, .threads = shape.warps * kWarpLanes, .is_spread = !product.is_routed()}};
 }
 
 }  // namespace
@@ -350,7 +356,7 @@ int column_parts(const Features& card, Product product) {
   if (product.is_routed() || product.factor.is_pending() || is_tiled(card, product)) {
     return 1;
   }
-  for (int parts = knob("CP", 2); parts <= kMostColumnParts; parts *= 2) {
+  for (int parts = 2; parts <= kMostColumnParts; parts *= 2) {
     product.column_parts = parts;
     if (product.weights.strip_tiles % (parts * kSpanTiles) == 0 &&
         product.tokens * parts <= kMostRowsOfColumnParts && is_tiled(card, product)) {

@@ -156,12 +156,11 @@ class DeviceAttention final : public DeviceOperation {
     const int blocks = job.kv_heads * job.blocks_of_group();
     const int page_bytes = 2 * kPageTokens * cached_head_bytes(job.head_size, job.cache_type);
     const bool is_one_wave = blocks * pieces <= pass.card().multiprocessors;
-    pass.launch(
-        DecodeAttention{job, is_one_wave ? bytes_ahead / page_bytes : 0,
-                        is_one_wave || !knob("PA", 1) ? 0 : pass.card().multiprocessors / blocks},
-        {.blocks = {blocks, pieces},
-         .threads = kHeadsOfBlock * kWarpLanes,
-         .is_spread = is_one_wave && pieces > knob("AS", 1)});
+    pass.launch(DecodeAttention{job, is_one_wave ? bytes_ahead / page_bytes : 0,
+                                is_one_wave ? 0 : pass.card().multiprocessors / blocks},
+                {.blocks = {blocks, pieces},
+                 .threads = kHeadsOfBlock * kWarpLanes,
+                 .is_spread = is_one_wave && pieces > 1});
   }
 
   static void attend_bands(Pass& pass, const AttentionPieces& job, int pieces) {
@@ -194,7 +193,7 @@ class DeviceAttention final : public DeviceOperation {
     if (rows == 0) {
       return;
     }
-    const bool is_few = rows * job.heads <= pass.card().multiprocessors * knob("MF", 1);
+    const bool is_few = rows * job.heads <= pass.card().multiprocessors;
     job.columns = is_few ? MergeSplits::kFewColumns : MergeSplits::kManyColumns;
     pass.launch(job,
                 {{job.head_size / job.columns, job.heads, rows}, MergeSplits::kWarps * kWarpLanes});

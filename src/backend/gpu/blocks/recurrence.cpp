@@ -168,8 +168,7 @@ class DeviceRecurrence final : public DeviceOperation {
     pass.launch(job, {{job.heads, runs, parts},
                       job.head_rows / parts * kRowLanes,
                       0,
-                      needs_cluster ? parts : 1,
-                      knob("RS", 0) != 0});
+                      needs_cluster ? parts : 1});
   }
 
   static void run_scan(Pass& pass, const Recurrence& core) {

@@ -1,7 +1,6 @@
 #include "backend/backend.h"
 #include "backend/gpu/kernels/formats/decoders.cuh"
 #include "backend/gpu/kernels/stream/row.cuh"
-#include "backend/gpu/knob.h"
 
 namespace moerun::gpu {
 namespace {
@@ -205,7 +204,7 @@ void launch_kernel(Queue& queue, const Embedding& job, const LaunchShape& shape)
 }
 
 void launch_kernel(Queue& queue, const AddAndNormalize& job, const LaunchShape& shape) {
-  const bool are_many = shape.blocks.x > knob("MANY", AddAndNormalize::kManyTokens) &&
+  const bool are_many = shape.blocks.x > AddAndNormalize::kManyTokens &&
                         shape.threads <= AddAndNormalize::kThreadsOfMany;
   queue.launch(are_many ? add_and_normalize_many_kernel : add_and_normalize_kernel, shape, job);
 }
