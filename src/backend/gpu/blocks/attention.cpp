@@ -150,17 +150,21 @@ class DeviceAttention final : public DeviceOperation {
     if (pieces == 0) {
       return;
     }
-    // Memory is nearly idle while a few tokens are projected, and L2 can spare a part.
-    const int kPartsOfL2 = knob("L2P", 8);
-    const int bytes_ahead = pass.card().l2_bytes / kPartsOfL2 / pass.card().multiprocessors;
+    const Features& card = pass.card();
     const int blocks = job.kv_heads * job.blocks_of_group();
-    const int page_bytes = 2 * kPageTokens * cached_head_bytes(job.head_size, job.cache_type);
-    const bool is_one_wave = blocks * pieces <= pass.card().multiprocessors;
-    pass.launch(DecodeAttention{job, is_one_wave ? bytes_ahead / page_bytes : 0,
-                                is_one_wave ? 0 : pass.card().multiprocessors / blocks},
-                {.blocks = {blocks, pieces},
-                 .threads = kHeadsOfBlock * kWarpLanes,
-                 .is_spread = is_one_wave && pieces > 1});
+    const bool is_one_wave = blocks * pieces <= card.multiprocessors;
+    DecodeAttention decode{job};
+    if (card.has_bulk_copies && is_one_wave) {
+      // Memory is nearly idle while a few tokens are projected, and L2 can spare a part.
+      const int kPartsOfL2 = knob("L2P", 8);
+      const int page_bytes = 2 * kPageTokens * cached_head_bytes(job.head_size, job.cache_type);
+      decode.pages_ahead = card.l2_bytes / kPartsOfL2 / (blocks * pieces) / page_bytes;
+    } else if (card.has_bulk_copies) {
+      decode.pieces_ahead = card.multiprocessors / blocks;
+    }
+    pass.launch(decode, {.blocks = {blocks, pieces},
+                         .threads = kHeadsOfBlock * kWarpLanes,
+                         .is_spread = is_one_wave && pieces > 1});
   }
 
   static void attend_bands(Pass& pass, const AttentionPieces& job, int pieces) {
