@@ -84,19 +84,21 @@ def model_flags(model: str, weights: str, folder: str) -> list[str | Path]:
     return [file]
 
 
-def time_row(bench: list[str | Path], row: Row, tier: str, results: Path) -> None:
+def time_row(bench: list[str | Path], row: Row, tiers: list[str], results: Path) -> None:
+    """A second tier is another arm of the same run, since loading can take longer than timing."""
     device = [] if "--device" in row["flags"] else ["--device", "cuda"]
+    arm = ["--vs", f"MOERUN_KERNEL_TIER={tiers[1]}"] if len(tiers) > 1 else []
     done = subprocess.run(
-        [*bench, *device, *row["flags"].split(), "--json"],
-        env=os.environ | {"MOERUN_KERNEL_TIER": tier},
+        [*bench, *device, *row["flags"].split(), "--json", *arm],
+        env=os.environ | {"MOERUN_KERNEL_TIER": tiers[0]},
         capture_output=True,
         text=True,
     )
     if done.returncode != 0:
         print(f"{name_of(row)}: {done.stderr.strip()}", file=sys.stderr)
-        return
     with results.open("a") as file:
-        print(json.dumps({"row": name_of(row)} | json.loads(done.stdout)), file=file)
+        for line in done.stdout.splitlines():
+            print(json.dumps({"row": name_of(row)} | json.loads(line)), file=file)
 
 
 def time_rows(binary: str, rows: list[Row], tiers: list[str], results: Path) -> None:
@@ -107,8 +109,7 @@ def time_rows(binary: str, rows: list[Row], tiers: list[str], results: Path) -> 
         with tempfile.TemporaryDirectory() as folder:
             bench = [binary, "bench", *model_flags(model, weights, folder)]
             for row in of_source:
-                for tier in tiers:
-                    time_row(bench, row, tier, results)
+                time_row(bench, row, tiers, results)
 
 
 def judge(row: Row, tier: str, score: Score | None) -> bool:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Rewrites the tables of docs/performance.md and its chart, from the scorecard's results.
+"""Rewrites the docs' tables of rates, and the chart beside the first page, from the scorecard.
 
 A page has each topic's table between <!-- table TOPIC --> and <!-- /table -->.
 """
@@ -16,6 +16,7 @@ from scorecard import Row, Score, read_scores, read_targets
 
 ROOT = Path(__file__).resolve().parents[1]
 TABLE = re.compile(r"(<!-- table (\w+) -->).*?(<!-- /table -->)", re.DOTALL)
+PAGES = [ROOT / page for page in ("docs/performance.md", "docs/memory.md", "benchmarks/README.md")]
 PEERS = {"llama.cpp": "llama_cpp", "vLLM": "vllm"}
 
 # The chart's panels, by the flags of the rows that each shows.
@@ -113,30 +114,33 @@ def chart(scores: list[Score]) -> str:
     return "\n".join([opening, backdrop, *parts, "</svg>\n"])
 
 
-def write_report(results: Path, page: Path) -> None:
-    before = page.read_text(encoding="utf-8")
-    if not TABLE.search(before):
-        raise ValueError(f"{page} needs <!-- table TOPIC --> and then <!-- /table -->")
-    rows = read_targets()
-    scores = read_scores(results, rows)
-    lines = list(zip(rows, scores, read_scores(results, rows, "sm80"), strict=True))
-
-    def rewritten(match: re.Match[str]) -> str:
+def rewritten(page: Path, lines: list[tuple[Row, Score | None, Score | None]]) -> str:
+    def table_of(match: re.Match[str]) -> str:
         of_topic = [cells_of(*line) for line in lines if line[0]["topic"] == match[2]]
         if not of_topic:
             raise ValueError(f"{page} asks for the topic {match[2]}, which no target has")
         return f"{match[1]}\n\n{table(of_topic)}\n\n{match[3]}"
 
-    after = TABLE.sub(rewritten, before)
-    picture = chart([score for score in scores if score])
-    page.with_suffix(".svg").write_text(picture, encoding="utf-8")
-    page.write_text(after, encoding="utf-8")
+    after, tables = TABLE.subn(table_of, page.read_text(encoding="utf-8"))
+    if tables == 0:
+        raise ValueError(f"{page} needs <!-- table TOPIC --> and then <!-- /table -->")
+    return after
+
+
+def write_report(results: Path, pages: list[Path]) -> None:
+    rows = read_targets()
+    scores = read_scores(results, rows)
+    lines = list(zip(rows, scores, read_scores(results, rows, "sm80"), strict=True))
+    texts = {page: rewritten(page, lines) for page in pages}
+    texts[pages[0].with_suffix(".svg")] = chart([score for score in scores if score])
+    for file, content in texts.items():
+        file.write_text(content, encoding="utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=ROOT / "benchmarks/results.jsonl")
-    parser.add_argument("--page", type=Path, default=ROOT / "docs/performance.md")
+    parser.add_argument("--page", type=Path, nargs="+", default=PAGES)
     args = parser.parse_args()
     try:
         write_report(args.results, args.page)

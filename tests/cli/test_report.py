@@ -19,7 +19,10 @@ DECODE = {
 PREFILL = DECODE | {"row": "qwen3-30b-a3b synthetic -p 4096 -n 0", "device": "NVIDIA H200"}
 FAKE_BENCH = """#!/bin/sh
 test -f "$3" || exit 1
-echo '{"device": "H200", "tokens_per_s": 1e6, "tier": "'$MOERUN_KERNEL_TIER'", "gpu_shared": false}'
+for last; do :; done
+for tier in $MOERUN_KERNEL_TIER ${last#MOERUN_KERNEL_TIER=}; do
+  echo '{"device": "H200", "tokens_per_s": 1e6, "tier": "'$tier'", "gpu_shared": false}'
+done
 """
 
 
