@@ -1,5 +1,6 @@
 #include "model/calibration.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <numeric>
@@ -75,7 +76,13 @@ float routed_share(const RoutedExperts& block) {
   if (block.rule == RouterRule::sigmoid_on_input) {
     return 0.6F * std::sqrt(count);
   }
-  return 1 / (block.rule == RouterRule::sigmoid_of_chosen ? std::sqrt(count) : std::cbrt(count));
+  if (block.rule == RouterRule::sigmoid_of_chosen) {
+    // Likewise, where there are so many experts that rounding often swaps one.
+    constexpr float kMostExpertsThatSeldomSwap = 64;
+    const float crowding = static_cast<float>(block.count()) / kMostExpertsThatSeldomSwap;
+    return std::clamp(crowding, 1.0F, 3.0F) / std::sqrt(count);
+  }
+  return 1 / std::cbrt(count);
 }
 
 // `scale` is what the block multiplies its result by. This form serves a kind with no needs of its

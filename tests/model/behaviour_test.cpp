@@ -125,10 +125,19 @@ std::vector<Linear*> block_outputs(ModelDescription& model) {
   return linears_of(model, true);
 }
 
-constexpr std::array kRoutedConfigs = {
-    "gpt-oss-20b",           "granite-3.1-1b-a400m", "granite-4.0-h-tiny", "lfm2-8b-a1b",
-    "llama-4-scout-17b-16e", "mixtral-8x7b",         "phi-3.5-moe",        "qwen3-30b-a3b",
-    "qwen3.5-35b-a3b",       "gemma-4-26b-a4b"};
+constexpr std::array kRoutedConfigs = {"gpt-oss-20b",
+                                       "granite-3.1-1b-a400m",
+                                       "granite-4.0-h-tiny",
+                                       "lfm2-8b-a1b",
+                                       "llama-4-scout-17b-16e",
+                                       "mixtral-8x7b",
+                                       "phi-3.5-moe",
+                                       "qwen3-30b-a3b",
+                                       "qwen3.5-35b-a3b",
+                                       "gemma-4-26b-a4b",
+                                       "glm-4.5-air",
+                                       "minimax-m2.7",
+                                       "nemotron-3-nano-30b-a3b"};
 
 class Synthetic : public ::testing::TestWithParam<const char*> {};
 
