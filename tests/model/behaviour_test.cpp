@@ -28,9 +28,12 @@ constexpr Format kF32 = Format::floats(FloatType::f32);
 ModelDescription narrow_model(const std::string& name, int layers) {
   Json config = read_json_file("configs/" + name + ".json");
   Json& text = config.contains("text_config") ? config["text_config"] : config;
+  if (text.value("shared_intermediate_size", 0) > 0) {
+    text["shared_intermediate_size"] = 128;
+  }
   text.update(parse_json(R"({"hidden_size": 256, "num_attention_heads": 4,
       "num_key_value_heads": 2, "intermediate_size": 64, "moe_intermediate_size": 64,
-      "shared_intermediate_size": 128, "shared_expert_intermediate_size": 64, "mamba_n_heads": 8,
+      "shared_expert_intermediate_size": 64, "mamba_n_heads": 8,
       "linear_num_key_heads": 2, "linear_num_value_heads": 4, "mamba_num_heads": 8, "n_groups": 2,
       "moe_shared_expert_intermediate_size": 128, "num_global_key_value_heads": 1,
       "ple_embed_dim": 512, "hc_lowrank": 64})",
@@ -125,19 +128,10 @@ std::vector<Linear*> block_outputs(ModelDescription& model) {
   return linears_of(model, true);
 }
 
-constexpr std::array kRoutedConfigs = {"gpt-oss-20b",
-                                       "granite-3.1-1b-a400m",
-                                       "granite-4.0-h-tiny",
-                                       "lfm2-8b-a1b",
-                                       "llama-4-scout-17b-16e",
-                                       "mixtral-8x7b",
-                                       "phi-3.5-moe",
-                                       "qwen3-30b-a3b",
-                                       "qwen3.5-35b-a3b",
-                                       "gemma-4-26b-a4b",
-                                       "glm-4.5-air",
-                                       "minimax-m2.7",
-                                       "nemotron-3-nano-30b-a3b"};
+constexpr std::array kRoutedConfigs = {
+    "gpt-oss-20b",           "granite-3.1-1b-a400m", "granite-4.0-h-tiny", "lfm2-8b-a1b",
+    "llama-4-scout-17b-16e", "mixtral-8x7b",         "phi-3.5-moe",        "qwen3-30b-a3b",
+    "qwen3.5-35b-a3b",       "gemma-4-26b-a4b"};
 
 class Synthetic : public ::testing::TestWithParam<const char*> {};
 
@@ -186,7 +180,7 @@ TEST_P(Synthetic, PredictionsVaryAndAreNotTheInput) {
 INSTANTIATE_TEST_SUITE_P(Routed, Synthetic, ::testing::ValuesIn(kRoutedConfigs));
 INSTANTIATE_TEST_SUITE_P(UnevenlyRouted, Synthetic,
                          ::testing::Values("nemotron-3-nano-30b-a3b", "nemotron-3-super-120b-a12b",
-                                           "qwen3.8-flash-next"));
+                                           "qwen3.8-flash-next", "glm-4.5-air", "minimax-m2.7"));
 INSTANTIATE_TEST_SUITE_P(Dense, Synthetic,
                          ::testing::Values("smollm2-135m-instruct", "qwen3.5-27b", "gemma-4-31b"));
 
