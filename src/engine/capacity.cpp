@@ -144,13 +144,36 @@ struct ContextRange {
   int high;
 };
 
-Capacity plan_resident(const MemoryBudget& budget, const Demand& demand, ContextRange contexts) {
-  const Capacity outline = outline_of(budget, demand);
+Capacity plan_resident(const MemoryBudget& budget, const Capacity& outline, const Demand& demand,
+                       ContextRange contexts) {
   if (demand.parallel > 0) {
     return PoolPlanner(budget, outline, demand.parallel).plan(contexts.low, contexts.high);
   }
   const auto fits = [&](int context) { return budget.fits(capacity_at(context, outline, demand)); };
   return capacity_at(largest_that(fits, contexts.low, contexts.high), outline, demand);
+}
+
+// Each sequence's rings hold a window and a whole step. So a model with windows gives up long steps
+// and further sequences for an agent's context, as does one that has no experts to move instead.
+Capacity plan_resident(const MemoryBudget& budget, Demand demand, ContextRange contexts) {
+  const bool has_windows = std::ranges::any_of(
+      budget.model().operations(), [](const Operation* own) { return cache_need(*own).reach > 0; });
+  const bool economizes = !budget.is_host() && (has_windows || !has_routed_experts(budget.model()));
+  Capacity outline = outline_of(budget, demand);
+  Capacity best = plan_resident(budget, outline, demand, contexts);
+  const auto context_of = [&](const Capacity& plan) {
+    return budget.fits(plan) ? plan.context : 0;
+  };
+  while (economizes && context_of(best) < std::min(kAgentContext, contexts.high) &&
+         (outline.step_tokens > kHostStepTokens || demand.parallel > 1)) {
+    outline.step_tokens = std::max(outline.step_tokens / 2, kHostStepTokens);
+    demand.parallel = ceil_div(demand.parallel, 2);
+    Capacity tried = plan_resident(budget, outline, demand, contexts);
+    if (context_of(tried) > context_of(best)) {
+      best = std::move(tried);
+    }
+  }
+  return best;
 }
 
 // Every byte that the cache or the scratch takes is one less for experts, so a pool has just one

@@ -332,7 +332,7 @@ TEST_P(Conformance, AttentionForgetsWrongDrafts) {
 TEST_P(Conformance, AttentionWithAQuantizedCache) {
   constexpr CacheType kType = CacheType::q8;
   const Schedule deep = then_one_by_one({{{0, 600}}, {{0, 3}}}, 2);
-  for (const int size : {64, 128, 256}) {
+  for (const int size : {64, 128, 256, 512}) {
     check(*this, {.heads = 6, .head_size = size, .cache_type = kType});
     check(*this, {.kv_heads = 1,
                   .head_size = size,

@@ -324,6 +324,28 @@ TEST_P(Conformance, NgramEmbeddings) {
   check_schedule(*this, with_ngrams(*this, 3, 48, kBf16), alone());
 }
 
+TEST_P(Conformance, RarerBlocksOverStagesAndOnTheHostGiveTheSameBits) {
+  if (!on_gpu()) {
+    GTEST_SKIP() << "only GPUs have stages";
+  }
+  ModelDescription model = routed_model(*this);
+  const auto experts_of = [&](int layer) -> RoutedExperts& {
+    return std::get<RoutedExperts>(feed_forward_branch(model, layer).operation);
+  };
+  const Operation plain = experts_of(2);
+  set_activation(experts_of(0).experts, Curve::relu_squared, false);
+  experts_of(1).router_norm = random_norm(kHidden, 1);
+  experts_of(1).expert_scales = random_values(kRoutedExperts, 1, 2);
+  experts_of(3).latent = Latent{random_linear({1, kHidden, kHidden}, kQ8, true, 3),
+                                random_linear({1, kHidden, kHidden}, kQ4, true, 4)};
+  check_stages(*this, model, offloading_steps(), {{{{0, 8}, 0}}, {{{0, 3}, 5}, {{3, 8}, 3}}});
+
+  const std::vector<Operation> operations{attention_with(64, 100, 1), ngrams_of(4, 32, kQ8), plain,
+                                          plain};
+  check_stages(*this, with_streams(*this, 4, 64, kQ8, operations).model, offloading_steps(),
+               {{{{0, 4}, 3}}, {{{0, 1}}, {{1, 2}}, {{2, 3}, 4}, {{3, 4}}}});
+}
+
 TEST_P(Conformance, NgramEmbeddingsRepeatAndAreRestored) {
   const Subject subject = with_ngrams(*this, 4, 32, Format::centred(8));
   check_repeats(*this, subject.model, mixed());

@@ -100,13 +100,10 @@ TEST_P(Conformance, SparseAttentionOfEveryShape) {
 }
 
 TEST_P(Conformance, SparseAttentionWithUnusualGroupsAndHeads) {
-  if (on_gpu()) {
-    GTEST_SKIP() << "the GPU has kernels for the usual head sizes alone";
-  }
   for (const int size : {1, 2, 8, 64}) {
-    const Case test{.head_size = 40,
+    const Case test{.head_size = on_gpu() ? 64 : 40,
                     .index_heads = 3,
-                    .index_size = 12,
+                    .index_size = on_gpu() ? 24 : 12,
                     .group_size = size,
                     .budget = std::max(1, 72 / size)};
     check_schedule(*this, subject_of(*this, test), mixed());
@@ -134,6 +131,16 @@ TEST_P(Conformance, SparseAttentionChoosesByItsScores) {
     wrong += relative_error(row, expected.subspan(first, width)) <= subject.limit ? 0 : 1;
   }
   EXPECT_LT(wrong, got.tokens.size() / 10);
+}
+
+// A GPU then has room for the scores of only some rows at once.
+TEST_P(Conformance, SparseAttentionIsTheSameInALongContext) {
+  const ModelDescription model = subject_of(*this, {.budget = 9, .is_coarse = false}).model;
+  const Schedule schedule{{{0, 200}, {1, 70}}};
+  Capacity capacity = capacity_for(schedule);
+  const std::vector<float> expected = logits_of(*load(model, capacity), model, schedule);
+  capacity.context = 1 << 20;
+  EXPECT_EQ(logits_of(*load(model, capacity), model, schedule), expected);
 }
 
 TEST_P(Conformance, SparseAttentionIgnoresNansLeftInItsPages) {

@@ -381,24 +381,11 @@ TEST_P(Families, DraftsChangeNoReply) {
 }
 
 // Tests on a GPU skip what it refuses, so this holds the list of those.
-TEST(DeviceThatRuns, IsTheCpuForTheConfigsThatAGpuRefuses) {
-  const std::map<std::string, std::string> reasons{{"gemma-4-26b-a4b", "GELU"},
-                                                   {"gemma-4-31b", "attention heads of 512"},
-                                                   {"minimax-m2.7", "norms over all heads"},
-                                                   {"nemotron-3-nano-30b-a3b", "squared ReLU"},
-                                                   {"nemotron-3-super-120b-a12b", "latent experts"},
-                                                   {"qwen3.8-flash-next", "sparse attention"}};
+TEST(DeviceThatRuns, IsTheGpuForEveryConfig) {
   const Device card = imagined_device(std::int64_t{24} << 30);
   for (const auto& file : std::filesystem::directory_iterator("configs")) {
-    SCOPED_TRACE(file.path());
     const Device device = device_that_runs(load_synthetic(file.path(), 8), card);
-    const auto reason = reasons.find(file.path().stem());
-    if (reason == reasons.end()) {
-      EXPECT_EQ(device.kind, card.kind) << device.why_no_gpu;
-    } else {
-      EXPECT_EQ(device.kind, DeviceKind::cpu);
-      EXPECT_NE(device.why_no_gpu.find(reason->second), std::string::npos) << device.why_no_gpu;
-    }
+    EXPECT_EQ(device.kind, card.kind) << file.path() << device.why_no_gpu;
   }
 }
 

@@ -46,6 +46,18 @@ TEST(Placement, TenGigabytesServeAnAgentsContext) {
   }
 }
 
+TEST(Placement, AModelWithWideWindowsGivesUpStepsAndSequencesForItsContext) {
+  const ModelDescription& model = model_of("gemma-4-31b");
+  EXPECT_GE(served(imagined_device(32 * kGigabyte), "gemma-4-31b").context, 32768);
+  for (const auto& [gigabytes, demand] :
+       {std::pair(24, Demand{.positions = {1}, .growth = 32768}), {80, serving_demand(32)}}) {
+    const Device device = imagined_device(gigabytes * kGigabyte);
+    Demand asked = demand;
+    asked.context = gigabytes == 24 ? 32768 : 131072;
+    EXPECT_TRUE(fits_in_memory(device, model, plan_capacity(device, model, asked))) << gigabytes;
+  }
+}
+
 TEST(Placement, ExpertsThatStayOnTheCardTakeNoneOfTheHost) {
   Device device = imagined_device(22 * kGigabyte);
   device.host_free_bytes = 60 * kGigabyte;

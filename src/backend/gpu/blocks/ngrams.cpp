@@ -3,6 +3,7 @@
 #include "backend/gpu/kernels/stream/ngrams.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "backend/gpu/blocks/operation.h"
 #include "base/fail.h"
@@ -35,10 +36,22 @@ class TableReader {
   [[nodiscard]] Bf16* found() const { return reinterpret_cast<Bf16*>(found_.get()); }
 
   [[nodiscard]] HostCall call() {
-    return {[](void* reader) { static_cast<TableReader*>(reader)->read(); }, this};
+    return {[](void* reader) { static_cast<TableReader*>(reader)->read_or_spoil(); }, this};
   }
 
  private:
+  // The driver calls this, so it must not throw. If the file can no longer be read, the step's
+  // logits are not finite, which ends its requests with a word about damaged weights.
+  void read_or_spoil() noexcept {
+    try {
+      read();
+    } catch (const std::exception&) {
+      for (int token = 0; token < listed()[0]; ++token) {
+        found()[std::int64_t{token} * width_] = to_bf16(NAN);
+      }
+    }
+  }
+
   // A row may have to come from the disk, so even one token's are read side by side.
   void read() {
     std::vector<int> rows;
