@@ -128,6 +128,7 @@ void write_shards(const std::filesystem::path& folder, const std::vector<OutputT
   std::vector<Shard> shards =
       split(Shard(ordered).first(ordered.size() - draft_head.size()), shard_bytes);
   std::vector<std::string> names;
+  names.reserve(shards.size() + 1);
   for (std::size_t i = 0; i < shards.size(); ++i) {
     names.push_back(shards.size() == 1 && draft_head.empty()
                         ? kSingleWeights
