@@ -31,6 +31,7 @@ else()
   include(cmake/cuda.cmake)
 endif()
 
+include(cmake/xgrammar.cmake)
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)

@@ -36,6 +36,21 @@ foreach(package libbsd-dev libcli11-dev libedit-dev libfmt-dev libjs-markdown-it
   endif()
 endforeach()
 
+# And those of xgrammar and of what it includes. picojson's is at the top of its header.
+file(READ ${xgrammar_source}/3rdparty/picojson/picojson.h notice LIMIT 4000)
+string(FIND "${notice}" "*/" end)
+string(SUBSTRING "${notice}" 0 ${end} notices)
+foreach(file NOTICE LICENSE 3rdparty/dlpack/LICENSE)
+  file(READ ${xgrammar_source}/${file} notice)
+  string(APPEND notices "\n\n${notice}")
+endforeach()
+set(notice ${PROJECT_BINARY_DIR}/licenses/xgrammar)
+file(WRITE ${notice} "${notices}")
+install(FILES ${notice} DESTINATION ${CMAKE_INSTALL_DOCDIR}/licenses)
+if(SKBUILD)
+  install(FILES ${notice} DESTINATION ${SKBUILD_METADATA_DIR}/licenses COMPONENT wheel)
+endif()
+
 set(CPACK_GENERATOR DEB TGZ)
 set(CPACK_INSTALL_CMAKE_PROJECTS ${PROJECT_BINARY_DIR} moerun native /)
 set(CPACK_PACKAGE_FILE_NAME moerun-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})

@@ -152,12 +152,16 @@ void define_prompts(nb::class_<Runner>& runners) {
              prompt.tokens = tokens;
              return prompt;
            })
-      .def("chat_prompt", [](const Runner& runner, const nb::bytes& bytes) {
-        const std::string request = from_bytes(bytes);
-        return released([&] {
-          return runner.chat_prompt(
-              blaming_caller([&] { return parse_json(request, "the chat"); }));
-        });
+      .def(
+          "chat_prompt",
+          [](const Runner& runner, const nb::bytes& bytes,
+             const std::optional<std::string>& schema) {
+            const std::string text = from_bytes(bytes);
+            return released([&] { return runner.library_prompt(text, schema); });
+          },
+          nb::arg(), nb::arg().none())
+      .def("constrain", [](const Runner& runner, ChatPrompt& prompt, const std::string& schema) {
+        released([&] { runner.constrain_answer(prompt, schema, "schema"); });
       });
 }
 

@@ -4,9 +4,9 @@ import json
 import logging
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any, Self, SupportsIndex, TypedDict, Unpack
+from typing import Any, Protocol, Self, SupportsIndex, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,14 @@ Tokens = Iterable[SupportsIndex]
 
 INT32 = range(-(2**31), 2**31)
 UINT64 = range(2**64)
+
+
+class PydanticClass(Protocol):
+    def model_json_schema(self) -> dict[str, Any]: ...
+    def model_validate_json(self, json_data: str, /) -> Any: ...
+
+
+Schema = Mapping[str, Any] | PydanticClass
 
 
 class Options(TypedDict, total=False):
@@ -77,6 +85,17 @@ def json_objects(name: str, items: Iterable[Mapping[str, Any]]) -> list[dict[str
     if not all(isinstance(item, Mapping) for item in listed):
         raise TypeError(f"{name} must be a list of dicts")
     return [dict(item) for item in listed]
+
+
+def read_schema(schema: Schema | None) -> tuple[str | None, Callable[[str], Any]]:
+    """Its JSON, and what turns an answer into a value."""
+    if schema is None:
+        return None, json.loads
+    if isinstance(schema, Mapping):
+        return json.dumps(dict(schema), allow_nan=False), json.loads
+    if not hasattr(schema, "model_json_schema"):
+        raise TypeError(f"schema must be a dict or a pydantic class, not {type(schema).__name__}")
+    return json.dumps(schema.model_json_schema(), allow_nan=False), schema.model_validate_json
 
 
 class Model:
@@ -157,15 +176,23 @@ class Model:
         """The tokens' text, with U+FFFD for a part of a character."""
         return self._runner.detokenize(token_list(tokens))
 
-    def generate(self, prompt: str | Tokens, **options: Unpack[Options]) -> Reply:
+    def generate(
+        self, prompt: str | Tokens, *, schema: Schema | None = None, **options: Unpack[Options]
+    ) -> Reply:
         """Continues a text or token ids, with no chat template."""
-        return self._reply(self._runner.token_prompt(self._tokens(prompt)), options)
+        schema_text, parse = read_schema(schema)
+        checked = self._runner.token_prompt(self._tokens(prompt))
+        if schema_text is not None:
+            self._runner.constrain(checked, schema_text)
+        return self._reply(checked, options, parse)
 
     def chat(
         self,
         messages: str | Iterable[Mapping[str, Any]],
         *,
         tools: Iterable[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        schema: Schema | None = None,
         think: bool | None = None,
         reasoning_effort: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -178,11 +205,13 @@ class Model:
         request = {
             "messages": json_objects("messages", messages),
             "tools": json_objects("tools", tools or []),
+            "tool_choice": tool_choice,
             "reasoning_effort": reasoning_effort,
             "chat_template_kwargs": {**(chat_template_kwargs or {}), **thinking},
         }
         text = json.dumps(request, ensure_ascii=False, allow_nan=False)
-        return self._reply(self._runner.chat_prompt(text.encode()), options)
+        schema_text, parse = read_schema(schema)
+        return self._reply(self._runner.chat_prompt(text.encode(), schema_text), options, parse)
 
     def logits(self, prompt: str | Tokens) -> NDArray[np.float32]:
         """[tokens, vocab_size], where row i predicts the token after token i."""
@@ -211,7 +240,7 @@ class Model:
             return self.tokenize(prompt, add_special=True)
         return token_list(prompt)
 
-    def _reply(self, prompt: _core.Prompt, options: Options) -> Reply:
+    def _reply(self, prompt: _core.Prompt, options: Options, parse: Callable[[str], Any]) -> Reply:
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
@@ -221,4 +250,4 @@ class Model:
         stop = given.pop("stop", [])
         stops = [string("stop", text) for text in ([stop] if isinstance(stop, str) else stop)]
         parameters = {name: real(name, value) for name, value in given.items()}
-        return Reply(self._runner.reply(prompt, parameters, top_k, seed, max_tokens, stops))
+        return Reply(self._runner.reply(prompt, parameters, top_k, seed, max_tokens, stops), parse)

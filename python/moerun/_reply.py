@@ -3,7 +3,7 @@
 import secrets
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -28,7 +28,8 @@ class Reply:
     It holds its place in the model until it ends, is closed or is no longer referred to.
     """
 
-    def __init__(self, stream: _core.Stream) -> None:
+    def __init__(self, stream: _core.Stream, parse: Callable[[str], Any]) -> None:
+        self._parse = parse
         self._stream = stream
         self._lock = threading.RLock()  # A signal handler may close the reply.
         self._unread: deque[Event] = deque()
@@ -69,6 +70,16 @@ class Reply:
         """Waits for the end, and returns the whole answer."""
         deque(self.events(), maxlen=0)
         return "".join(self._texts["content"])
+
+    def parse(self) -> Any:
+        """Waits for the end, and returns the answer as the schema's class, or else as plain JSON.
+
+        Raises a ValueError if the reply was cut off.
+        """
+        answer = self.read()
+        if self.finish != "stop":
+            raise ValueError(f"the answer is not whole: its finish is {self.finish!r}")
+        return self._parse(answer)
 
     def close(self) -> None:
         """Cancels the reply, after the current step. Any thread may call it."""

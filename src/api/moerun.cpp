@@ -79,17 +79,24 @@ std::span<Item> span_of(Item* items, std::size_t count, const char* name) {
   return {count == 0 ? items : required(items, name), count};
 }
 
-ChatPrompt prompt_of(const Runner& runner, moerun_prompt_kind kind, const char* text) {
+ChatPrompt prompt_of(const Runner& runner, moerun_prompt_kind kind, const char* text,
+                     const std::optional<std::string>& schema) {
+  const auto constrained = [&](ChatPrompt prompt) {
+    if (schema) {
+      runner.constrain_answer(prompt, *schema, "schema");
+    }
+    return prompt;
+  };
   switch (kind) {
     case MOERUN_PROMPT_MESSAGE: {
       Json request;
       request["messages"][0] = {{"role", "user"}, {"content", text}};
-      return runner.chat_prompt(std::move(request));
+      return constrained(runner.chat_prompt(std::move(request)));
     }
     case MOERUN_PROMPT_CHAT:
-      return runner.chat_prompt(blaming_caller([&] { return parse_json(text, "the request"); }));
+      return runner.library_prompt(text, schema);
     case MOERUN_PROMPT_RAW:
-      return runner.raw_prompt(text);
+      return constrained(runner.raw_prompt(text));
   }
   throw BadArgument(fmt::format("{} is not a kind of prompt", static_cast<int>(kind)));
 }
@@ -205,9 +212,10 @@ moerun_status moerun_generate(moerun_model* model, moerun_prompt_kind kind, cons
   return guarded([&] {
     const InterruptionScope scope = required(model, "model")->until_cancelled();
     const Runner& runner = model->runner;
-    ReplyStream reply =
-        runner.reply(prompt_of(runner, kind, required(prompt, "prompt")),
-                     api::reply_options(api::completed(options, runner.default_sampling())));
+    const moerun_generate_options chosen = api::completed(options, runner.default_sampling());
+    ReplyStream reply = runner.reply(
+        prompt_of(runner, kind, required(prompt, "prompt"), api::optional_text(chosen.schema)),
+        api::reply_options(chosen));
     deliver(reply, required(callback, "callback"), user);
   });
 }

@@ -98,6 +98,7 @@ typedef struct moerun_generate_options {
   float frequency_penalty;
   uint64_t seed;            /* By default MOERUN_RANDOM_SEED, which draws one for each call. */
   const char* const* stops; /* NULL, or stop strings and then a NULL. */
+  const char* schema;       /* NULL, or a JSON schema that the answer is held to. */
 } moerun_generate_options;
 
 /* Fills in all but `size`, from the checkpoint's generation_config.json. */
@@ -106,7 +107,8 @@ moerun_status moerun_default_options(const moerun_model* model, moerun_generate_
 typedef enum moerun_prompt_kind {
   MOERUN_PROMPT_MESSAGE = 0, /* One message of the user's, which the chat template wraps. */
   MOERUN_PROMPT_CHAT = 1,    /* An OpenAI chat request in JSON, of which `messages`, `tools`,
-                                `reasoning_effort` and `chat_template_kwargs` count. */
+                                `tool_choice`, `response_format`, `reasoning_effort` and
+                                `chat_template_kwargs` count. */
   MOERUN_PROMPT_RAW = 2      /* A text to continue, with no template. */
 } moerun_prompt_kind;
 

@@ -15,7 +15,7 @@ namespace {
 // A new field must not land in what was padding, where an older caller leaves anything.
 static_assert(sizeof(moerun_load_options) == offsetof(moerun_load_options, draft) + sizeof(void*));
 static_assert(sizeof(moerun_generate_options) ==
-              offsetof(moerun_generate_options, stops) + sizeof(void*));
+              offsetof(moerun_generate_options, schema) + sizeof(void*));
 
 // Beyond any release, so most likely never set.
 constexpr std::size_t kMaxStructBytes = 1024;
@@ -52,7 +52,8 @@ moerun_generate_options defaults_of(const SamplingRule& rule) {
           .presence_penalty = rule.presence_penalty,
           .frequency_penalty = rule.frequency_penalty,
           .seed = MOERUN_RANDOM_SEED,
-          .stops = nullptr};
+          .stops = nullptr,
+          .schema = nullptr};
 }
 
 }  // namespace

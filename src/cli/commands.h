@@ -24,6 +24,7 @@ struct ChatOptions : ConversationOptions {
 struct GenerateOptions : ChatOptions {
   std::optional<std::string> prompt;
   std::vector<std::string> files;
+  std::optional<std::string> schema_file;
   bool raw = false;
 };
 

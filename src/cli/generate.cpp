@@ -40,8 +40,10 @@ std::string whole_prompt(const GenerateOptions& options) {
 int generate(const GenerateOptions& options) {
   const std::string text = whole_prompt(options);
   Speaker speaker(options, options.raw);
-  const ChatPrompt prompt =
-      options.raw ? speaker.raw_prompt(text) : speaker.prompt_for({Turn{text}});
+  ChatPrompt prompt = options.raw ? speaker.raw_prompt(text) : speaker.prompt_for({Turn{text}});
+  if (options.schema_file) {
+    speaker.constrain(prompt, *options.schema_file);
+  }
   const std::int64_t prompt_tokens = std::ssize(prompt.tokens);
   speaker.load({.positions = {prompt_tokens},
                 .growth = options.max_tokens.value_or(kMaxContext) - 1,

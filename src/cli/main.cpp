@@ -116,6 +116,8 @@ class Program {
     add_value(command, "--file", "FILE", "Put its text before the prompt; may repeat, or be -",
               [&](const std::string& name) { options.files.push_back(name); })
         ->take_all();
+    add_value(command, "--schema", "FILE", "Hold the answer to this JSON schema",
+              text_into(options.schema_file));
     CLI::Option* raw =
         command.add_flag("--raw", options.raw, "Continue the text, with no template");
     add_device_flags(command, options.model);

@@ -31,6 +31,10 @@ class Speaker {
     return runner_.raw_prompt(text);
   }
 
+  void constrain(ChatPrompt& prompt, const std::string& schema_file) const {
+    runner_.constrain_answer(prompt, read_file(schema_file), schema_file);
+  }
+
   // Loads the weights, and returns the context in tokens.
   int load(const Demand& demand);
 

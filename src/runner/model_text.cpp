@@ -25,7 +25,13 @@ std::vector<TokenId> find_header(const ChatFormat& chat) {
 }  // namespace
 
 Tokenizer load_tokenizer(const Setup& setup) {
-  return setup.options.synthetic ? Tokenizer::of_bytes() : Tokenizer::load(setup.checkpoint);
+  if (!setup.options.synthetic) {
+    return Tokenizer::load(setup.checkpoint);
+  }
+  const auto file =
+      std::filesystem::path(*setup.options.synthetic).replace_filename("tokenizer.json");
+  return std::filesystem::exists(file) ? Tokenizer::of_json(read_file(file), file)
+                                       : Tokenizer::of_bytes();
 }
 
 ModelText::ModelText(const Setup& setup, const std::optional<std::string>& chat_template)

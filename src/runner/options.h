@@ -88,6 +88,10 @@ struct ReplyOptions {
   std::optional<int> top_logprobs{};
   bool prompt_logprobs = false;
   std::string cache_scope{};
+  std::vector<TokenBias> biases{};
+  int min_tokens = 0;
+
+  bool ignores_eos = false;  // The model's own stop tokens, unless the reply is constrained.
 };
 
 struct ConversationOptions : ReplyOptions {

@@ -74,8 +74,7 @@ void ReplyStream::parse(Choice& choice, Delta& delta) const {
     choice.parser.emplace(text_->tokenizer, format_, options_.stops);
   }
   ReplyParser& parser = *choice.parser;
-  if (delta.keeps_token && delta.event.finish != Finish::stop_token &&
-      delta.event.finish != Finish::dead_end) {
+  if (delta.shows_token()) {
     delta.pieces = parser.add(text_->shown(delta.event.token));
   }
   delta.ending = parser.stopped() ? Ending::stop_token : ending_of(delta);

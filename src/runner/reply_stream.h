@@ -49,6 +49,11 @@ struct Delta {
   std::vector<ReplyEvent> pieces{};
   Ending ending = Ending::none;  // Anything else is in the choice's last delta.
   std::string stop_string{};     // That ended it, if one did.
+
+  // Whether the event's token is a part of the text.
+  [[nodiscard]] bool shows_token() const {
+    return keeps_token && event.finish != Finish::stop_token && event.finish != Finish::dead_end;
+  }
 };
 
 // One thread at a time may use it. Destroying it cancels the reply.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/interruption.h"
+#include "text/grammar/compiler.h"
 
 namespace moerun {
 namespace {
@@ -28,11 +29,38 @@ void add_defaults(Json& request, const ConversationOptions& defaults) {
   }
 }
 
+class GrammarConstraint final : public Constraint {
+ public:
+  explicit GrammarConstraint(std::shared_ptr<const CompiledGrammar> grammar)
+      : matcher_(std::move(grammar)) {}
+
+  void fill_mask(std::span<MaskWord> mask) override { matcher_.fill_mask(mask); }
+  bool accept(TokenId token) override { return matcher_.accept(token); }
+  void take_back(int tokens) override { matcher_.take_back(tokens); }
+
+ private:
+  GrammarMatcher matcher_;
+};
+
+// Those that can end a constrained reply. A model that has none lends its last token.
+std::vector<TokenId> closing_tokens(const ModelText& text, int vocab_size) {
+  std::vector<TokenId> tokens = text.config.stop_tokens;
+  if (text.chat) {
+    std::ranges::copy(text.chat->stop_tokens(), std::back_inserter(tokens));
+  }
+  std::erase_if(tokens, [&](TokenId token) { return token < 0 || token >= vocab_size; });
+  return tokens.empty() ? std::vector{vocab_size - 1} : tokens;
+}
+
 }  // namespace
 
 Runner::Runner(const ModelOptions& options, const std::optional<std::string>& chat_template,
                Teller tell)
-    : setup_(options, std::move(tell)), text_(std::make_shared<ModelText>(setup_, chat_template)) {}
+    : setup_(options, std::move(tell)),
+      text_(std::make_shared<ModelText>(setup_, chat_template)),
+      grammars_(
+          std::make_shared<GrammarCompiler>(text_->tokenizer, setup_.model.vocab_size,
+                                            closing_tokens(*text_, setup_.model.vocab_size))) {}
 
 Runner Runner::open(const ModelOptions& options, const std::optional<std::string>& chat_template,
                     int parallel) {
@@ -95,6 +123,41 @@ ChatPrompt Runner::checked(ChatPrompt prompt) const {
   return prompt;
 }
 
+void Runner::constrain(ChatPrompt& prompt, const ReplyDemand& demand) const {
+  prompt.grammar =
+      blaming_caller([&] { return make_reply_grammar(demand, prompt.reply, text_->tokenizer); });
+  prompt.reply.has_exact_calls = demand.binds_content();
+}
+
+void Runner::constrain_answer(ChatPrompt& prompt, std::string_view schema,
+                              const std::string& name) const {
+  const Json parsed = blaming_caller([&] { return parse_json(schema, name); });
+  constrain(prompt, {.answer = {{ReplyDemand::Form::schema, Field(parsed, "", name)}}});
+}
+
+ChatPrompt Runner::library_prompt(std::string_view request,
+                                  const std::optional<std::string>& schema) const {
+  const Json chat = blaming_caller([&] { return parse_json(request, "the request"); });
+  const Json answer = blaming_caller([&] { return parse_json(schema.value_or("{}"), "schema"); });
+  ChatPrompt prompt = chat_prompt(chat);
+  ReplyDemand demand;
+  blaming_caller([&] {
+    const Field fields(chat);
+    demand.read_format(fields["response_format"]);
+    demand.read_functions(fields["tools"]);
+    demand.read_tool_choice(fields["tool_choice"]);
+    if (schema) {
+      demand.set_answer({ReplyDemand::Form::schema, Field(answer, "", "schema")});
+    }
+  });
+  constrain(prompt, demand);
+  return prompt;
+}
+
+bool Runner::must_compile(const ChatPrompt& prompt, const ReplyOptions& options) const {
+  return prompt.grammar && !grammars_->has(*prompt.grammar, options.cache_scope);
+}
+
 void Runner::check_prompt(std::span<const TokenId> tokens) const {
   blaming_caller([&] { moerun::check_prompt(tokens, context(), setup_.model.vocab_size); });
 }
@@ -104,10 +167,14 @@ Request Runner::request_for(const ChatPrompt& prompt, const ReplyOptions& option
   Request request;
   request.prompt = prompt.tokens;
   request.max_tokens = options.keeps_tokens ? options.max_tokens.value_or(kMaxContext) : 1;
-  for (const auto* tokens :
-       {&text_->config.stop_tokens, &prompt.stop_tokens, &options.stop_tokens}) {
-    std::ranges::copy(*tokens, std::back_inserter(request.stop_tokens));
+  request.stop_tokens = options.stop_tokens;
+  if (!options.ignores_eos) {
+    for (const auto* tokens : {&text_->config.stop_tokens, &prompt.stop_tokens}) {
+      std::ranges::copy(*tokens, std::back_inserter(request.stop_tokens));
+    }
   }
+  request.min_tokens = options.min_tokens;
+  request.biases = options.biases;
   request.top_logprobs = options.top_logprobs;
   request.prompt_logprobs = options.prompt_logprobs;
   if (reuses_prefixes_) {
@@ -122,10 +189,18 @@ Request Runner::request_for(const ChatPrompt& prompt, const ReplyOptions& option
 ReplyStream Runner::reply(std::span<const ChatPrompt> prompts, const ReplyOptions& options) const {
   check_options(options);
   const SamplingRule rule = text_->sampling(options.sampling);
+  std::shared_ptr<const CompiledGrammar> grammar;
+  if (const ReplyGrammar* source = prompts.front().grammar.get()) {
+    grammar = blaming_caller([&] { return grammars_->compile(*source, options.cache_scope); });
+  }
   std::vector<Request> choices;
   for (const ChatPrompt& prompt : prompts) {
     Request request = request_for(prompt, options);
     request.sampling = rule;
+    if (grammar) {
+      request.make_constraint = [grammar] { return std::make_unique<GrammarConstraint>(grammar); };
+      std::ranges::copy(grammars_->stop_tokens(), std::back_inserter(request.stop_tokens));
+    }
     for (int copy = 0; copy < options.copies; ++copy) {
       choices.emplace_back(request).sampling.seed += copy;
     }

@@ -15,6 +15,9 @@
 
 namespace moerun {
 
+class GrammarCompiler;
+struct ReplyDemand;
+
 // The one path from a request to a reply, for the server, the commands and the libraries.
 //
 // Once it is loaded, any number of threads may use it. Its methods throw a BadArgument for what the
@@ -56,11 +59,25 @@ class Runner {
                                        const ConversationOptions& defaults = {}) const;
   [[nodiscard]] ChatPrompt raw_prompt(std::string_view text) const;
 
+  // Holds the reply to the demand. The grammar is compiled later, by `reply`.
+  void constrain(ChatPrompt& prompt, const ReplyDemand& demand) const;
+
+  // Holds its answer to a schema in JSON, which errors call `name`.
+  void constrain_answer(ChatPrompt& prompt, std::string_view schema, const std::string& name) const;
+
+  // The prompt of a chat request in JSON, held to its `tool_choice`, its strict tools, and its
+  // `response_format` or the schema.
+  [[nodiscard]] ChatPrompt library_prompt(std::string_view request,
+                                          const std::optional<std::string>& schema) const;
+
+  // Whether `reply` has a grammar to compile first, which may take seconds.
+  [[nodiscard]] bool must_compile(const ChatPrompt& prompt, const ReplyOptions& options) const;
+
   // Throws unless these tokens can run.
   void check_prompt(std::span<const TokenId> tokens) const;
 
   // Queues the reply, which may outlive the runner. The choices of each prompt stand together, and
-  // all are read in the first prompt's format.
+  // all are read in the first prompt's format, and follow its grammar.
   [[nodiscard]] ReplyStream reply(std::span<const ChatPrompt> prompts,
                                   const ReplyOptions& options) const;
   [[nodiscard]] ReplyStream reply(const ChatPrompt& prompt, const ReplyOptions& options) const {
@@ -77,6 +94,7 @@ class Runner {
 
   Setup setup_;
   std::shared_ptr<const ModelText> text_;
+  std::shared_ptr<const GrammarCompiler> grammars_;
   Capacity capacity_;
   int parallel_ = 1;
   bool reuses_prefixes_ = false;

@@ -194,17 +194,6 @@ Generation chat_generation(const ApiRequest& request, Json conversation,
   return generation;
 }
 
-bool allows_tools(const Field& tool_choice) {
-  if (!tool_choice) {
-    return true;
-  }
-  const std::string kind = (tool_choice.is_text() ? tool_choice : tool_choice["type"]).text();
-  if (kind != "auto" && kind != "none") {
-    tool_choice.reject(fmt::format("other than auto or none {}", kUnconstrained));
-  }
-  return kind == "auto";
-}
-
 Json text_part(const std::string& text) {
   return {{"type", "text"}, {"text", text}};
 }

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "server/generation.h"
+#include "server/demands.h"
 
 namespace moerun::server {
 
@@ -17,10 +17,6 @@ ChatPrompt chat_prompt(const ApiRequest& request, Json conversation);
 // Throws an ApiError if the prompt does not fit. `limit_name` is as for `read_options`.
 Generation chat_generation(const ApiRequest& request, Json conversation,
                            std::string_view limit_name);
-
-// Whether a `tool_choice`, given as a word or as an object with a type, lets the model call tools.
-// Throws an ApiError if it forces a call.
-bool allows_tools(const Field& tool_choice);
 
 // Pieces of a conversation.
 Json text_part(const std::string& text);

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/interruption.h"
+#include "base/parse_number.h"
 #include "text/utf8.h"
 
 namespace moerun::server {
@@ -14,6 +15,7 @@ namespace {
 constexpr std::size_t kMaxStops = 64;
 constexpr std::size_t kMaxStopBytes = 1024;
 constexpr std::size_t kMaxSaltBytes = 1024;
+constexpr std::size_t kMaxLogitBiases = 900;  // The rest of kMaxBiases is for `min_tokens`.
 
 // A text is tried in pieces of this size if it has more than 8 bytes for each token of the context.
 constexpr std::size_t kPieceBytes = 64 << 10;
@@ -56,6 +58,27 @@ std::vector<TokenId> read_stop_tokens(const ServedModel& model, const Field& lis
     list.reject(fmt::format("takes up to {} token ids", kMaxStops));
   }
   return list ? token_ids(model, list) : std::vector<TokenId>();
+}
+
+std::vector<TokenBias> read_biases(const ServedModel& model, const Field& object) {
+  if (object.json().empty()) {
+    return {};
+  }
+  const int highest = model.runner.setup().model.vocab_size - 1;
+  const std::string form =
+      fmt::format("an object with up to {} token ids from 0 to {}", kMaxLogitBiases, highest);
+  if (!object.json().is_object() || object.json().size() > kMaxLogitBiases) {
+    object.must_be(form);
+  }
+  std::vector<TokenBias> biases;
+  for (const auto& [name, bias] : object.json().items()) {
+    const std::optional<int> token = parse_number<int>(name);
+    if (!token || *token < 0 || *token > highest || std::to_string(*token) != name) {
+      object.must_be(form);
+    }
+    biases.push_back({*token, static_cast<float>(object.member(name, bias).number(-100, 100))});
+  }
+  return biases;
 }
 
 // Nothing for llama.cpp's -1.
@@ -113,6 +136,9 @@ ReplyOptions read_options(const ApiRequest& request, std::string_view limit_name
     options.stops = read_stops(stops);
   }
   options.stop_tokens = read_stop_tokens(request.model, body["stop_token_ids"]);
+  options.biases = read_biases(request.model, body["logit_bias"]);
+  options.min_tokens = body["min_tokens"] ? body["min_tokens"].integer(0) : 0;
+  options.ignores_eos = body["ignore_eos"].flag_or(false);
   options.cache_scope = read_scope(request);
   return options;
 }

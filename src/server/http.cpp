@@ -93,8 +93,8 @@ struct HttpServer::Parts {
   Timer drain{loop.get_executor()};
 
   // By Lane. Large requests take much memory to read, and so are read one at a time.
-  std::array<asio::thread_pool, 3> workers{asio::thread_pool(3), asio::thread_pool(1),
-                                           asio::thread_pool(1)};
+  std::array<asio::thread_pool, 4> workers{asio::thread_pool(3), asio::thread_pool(1),
+                                           asio::thread_pool(1), asio::thread_pool(2)};
 };
 
 HttpServer::HttpServer(const std::string& host, int port, const HttpLimits& limits)

@@ -108,7 +108,7 @@ class HttpHandler {
 };
 
 // Each kind of work has workers of its own, so that none waits behind another kind.
-enum class Lane : std::uint8_t { small_requests, large_requests, answers };
+enum class Lane : std::uint8_t { small_requests, large_requests, answers, grammars };
 
 class HttpServer {
  public:

@@ -27,7 +27,8 @@ std::size_t memory_of(const Generation& generation, std::size_t parallel) {
   for (const ChatPrompt& prompt : generation.prompts) {
     const std::size_t numbers = prompt.tokens.size() + prompt.message_ends.size();
     bytes +=
-        options.copies * (kChoiceBytes + options.cache_scope.size() + 2 * sizeof(int) * numbers);
+        options.copies * (kChoiceBytes + options.cache_scope.size() +
+                          sizeof(TokenBias) * options.biases.size() + 2 * sizeof(int) * numbers);
     bytes += prompt.reply.tools ? memory_to_keep(*prompt.reply.tools) : 0;
     longest = std::max(longest, prompt.tokens.size());
   }

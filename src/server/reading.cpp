@@ -30,31 +30,49 @@ void Reading::abandon() {
   take_body();
 }
 
+Reading::Result Reading::read_body(const ServedModel& model, HttpBody body) {
+  memory_ = std::move(body.memory);
+  memory_.budget().trim_heaps();
+  const std::size_t parsed_bytes = memory_to_parse(body.bytes);
+  reserve(memory_, memory_.bytes() + parsed_bytes);
+  const Json json = parse_request(std::move(body.bytes));
+  memory_.resize(parsed_bytes);
+  const ApiRequest request{model, Field(json), key_, memory_};
+  refuse_fields(request.body, route_.api);
+  if (route_.generate == nullptr) {
+    return {.response = json_response(200, json_text(route_.query(request)))};
+  }
+  Generation generation = route_.generate(request);
+  if (!generation.refusal &&
+      model.runner.must_compile(generation.prompts.front(), generation.options)) {
+    generation_ = std::move(generation);
+    lane_ = Lane::grammars;
+    return {.goes_on = true};
+  }
+  return {.job = std::make_shared<Job>(request, std::move(generation))};
+}
+
 Reading::Result Reading::read(const ServedModel& model) {
   std::optional<HttpBody> body = take_body();
-  if (!body) {
+  if (!body && !generation_) {
     return {};
   }
-  memory_ = std::move(body->memory);
-  memory_.budget().trim_heaps();
   const InterruptionScope scope([this] { return is_abandoned_.load(); });
   Result result;
   try {
-    const std::size_t parsed_bytes = memory_to_parse(body->bytes);
-    reserve(memory_, memory_.bytes() + parsed_bytes);
-    const Json json = parse_request(std::move(body->bytes));
-    memory_.resize(parsed_bytes);
-    const ApiRequest request{model, Field(json), key_, memory_};
-    refuse_fields(request.body, route_.api);
-    if (route_.generate != nullptr) {
-      result.job = std::make_shared<Job>(request, route_.generate(request));
-    } else {
-      result.response = json_response(200, json_text(route_.query(request)));
+    if (body) {
+      result = read_body(model, std::move(*body));
+    } else if (std::optional<Generation> waiting = std::exchange(generation_, std::nullopt)) {
+      const Json nothing;
+      result.job = std::make_shared<Job>(ApiRequest{model, Field(nothing), key_, memory_},
+                                         std::move(*waiting));
     }
   } catch (const std::exception&) {
     result.response = error_response(current_api_error(), dialect_);
   }
-  body.reset();
+  if (result.goes_on) {
+    return result;
+  }
   memory_.resize(result.response.body.capacity());
   memory_.budget().trim_heaps();
   return result;

@@ -18,13 +18,14 @@ class Reading {
 
   [[nodiscard]] Lane lane() const { return lane_; }
 
-  // Either a job that has been queued, or the whole answer.
+  // A job that has been queued, or the whole answer, unless there is more to do.
   struct Result {
     std::shared_ptr<Job> job{};
     HttpResponse response{};
+    bool goes_on = false;  // In another lane.
   };
 
-  // On a worker, once.
+  // On a worker of its lane.
   Result read(const ServedModel& model);
 
   // From any thread, when the client has left. A body that waits is freed at once, and one that is
@@ -33,6 +34,7 @@ class Reading {
 
  private:
   std::optional<HttpBody> take_body();
+  Result read_body(const ServedModel& model, HttpBody body);
 
   const Route& route_;
   Dialect dialect_;
@@ -41,7 +43,8 @@ class Reading {
   std::atomic<bool> is_abandoned_ = false;
   std::mutex mutex_;
   std::optional<HttpBody> body_;
-  Reservation memory_;  // While it is read, and then for the answer.
+  std::optional<Generation> generation_;  // While its grammar waits to be compiled.
+  Reservation memory_;                    // While it is read, and then for the answer.
 };
 
 }  // namespace moerun::server

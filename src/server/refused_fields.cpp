@@ -29,7 +29,6 @@ struct Refusal {
   unsigned apis = kGenerations;
 };
 
-constexpr std::string_view kText = R"([{"type": "text"}])";
 constexpr std::string_view kFalse = "[false]";
 constexpr std::string_view kTrue = "[true]";
 constexpr std::string_view kZero = "[0, false]";
@@ -38,28 +37,12 @@ constexpr std::string_view kOff = "[-1, 0]";
 
 // A field that only tunes one of these, such as mirostat_tau, needs no row.
 constexpr auto kRefusals = std::to_array<Refusal>({
-    {"response_format", kUnconstrained, kText},
-    {"text.format", kUnconstrained, kText},
-    {"output_config.format", kUnconstrained, kText},
-    {"output_format", kUnconstrained, kText},
-    {"structured_outputs", kUnconstrained},
-    {"json_schema", kUnconstrained},
-    {"grammar", kUnconstrained},
-    {"guided_json", kUnconstrained},
-    {"guided_regex", kUnconstrained},
-    {"guided_choice", kUnconstrained},
-    {"guided_grammar", kUnconstrained},
-    {"structural_tag", kUnconstrained},
-    {"allowed_token_ids", kUnconstrained},
-    {"bad_words", kUnconstrained},
-    {"thinking_token_budget", kUnconstrained, "[-1]"},
-    {"thinking_budget_tokens", kUnconstrained, "[-1]"},
-    {"reasoning_budget", kUnconstrained, "[-1]"},
-    {"reasoning_budget_tokens", kUnconstrained, "[-1]"},
-
-    {"logit_bias", kPlain},
-    {"min_tokens", kPlain, kZero},
-    {"ignore_eos", kPlain, kFalse},
+    {"structural_tag", kPlain},
+    {"structured_outputs.structural_tag", kPlain},
+    {"structured_outputs.whitespace_pattern", kPlain},
+    {"structured_outputs.disable_any_whitespace", kPlain, kFalse},
+    {"allowed_token_ids", "is not supported: use 'logit_bias'"},
+    {"bad_words", "is not supported: use 'logit_bias'"},
 
     {"best_of", kSampler, kOne},
     {"use_beam_search", kSampler, kFalse},

@@ -15,7 +15,6 @@ enum class Api : std::uint8_t { chat, completions, responses, messages, tokenize
 void refuse_fields(const Field& object, Api api);
 
 // The ends of complaints.
-constexpr std::string_view kUnconstrained = "is not supported: output cannot be constrained yet";
 constexpr std::string_view kStateless =
     "is not supported: nothing is stored, so send the whole input";
 constexpr std::string_view kClientTool =

@@ -167,12 +167,21 @@ void Server::handle(const HttpRequest& request, HttpBody body,
     reading->abandon();
   };
   exchange->watch(on_gone, {});
+  read(reading, being_read, exchange, request.record);
+}
+
+void Server::read(const std::shared_ptr<Reading>& reading, int& being_read,
+                  const std::shared_ptr<HttpExchange>& exchange,
+                  const std::shared_ptr<RequestRecord>& record) {
   auto work = [this, reading, &being_read, client = std::weak_ptr(exchange),
-               record = request.record]() -> HttpServer::Task {
+               record]() -> HttpServer::Task {
     return [this, reading, &being_read, client, record, result = reading->read(*model_)]() mutable {
       const std::shared_ptr<HttpExchange> same = client.lock();
       if (same == nullptr || same->gone()) {
         return;
+      }
+      if (result.goes_on) {
+        return read(reading, being_read, same, record);
       }
       --being_read;
       if (result.job) {

@@ -19,6 +19,8 @@
 
 namespace moerun::server {
 
+class Reading;
+
 struct ServerOptions {
   std::string host;
   int port = 0;
@@ -50,6 +52,9 @@ class Server : private HttpHandler {
   HttpResponse refuse(const HttpRequest& request, int status, const std::string& why) override;
   void complete(const HttpRequest& request, HttpResponse& head) override;
 
+  void read(const std::shared_ptr<Reading>& reading, int& being_read,
+            const std::shared_ptr<HttpExchange>& exchange,
+            const std::shared_ptr<RequestRecord>& record);
   void run_engine(const std::shared_ptr<const ServedModel>& model, const std::stop_token& stop);
   [[nodiscard]] HttpResponse answer_get(const Route& route) const;
 

@@ -23,3 +23,5 @@ moerun_library(moerun_chat
     reply/literal_grammar.cpp reply/literal_reader.cpp reply/output.cpp reply/schema.cpp
     reply/tagged_reader.cpp reply/text_stream.cpp
   LINKS moerun_tokenizer moerun_jinja)
+
+add_subdirectory(grammar)

@@ -149,6 +149,8 @@ ChatPrompt ChatFormat::prompt(const Json& request) const {
   const auto& [source, renderer, conventions] = *parts_;
   const Syntax& syntax = syntax_of(conventions.markup);
   chat::Normal normal = chat::normalize(request, conventions, renderer);
+  const bool shuns_thinking =
+      field(field(normal.request, "chat_template_kwargs"), "enable_thinking") == false;
   chat::Rendering rendering = renderer.render(normal.request);
   std::string& text = rendering.text;
   const bool continues_content = normal.continues == chat::Continues::content;
@@ -163,6 +165,9 @@ ChatPrompt ChatFormat::prompt(const Json& request) const {
   ChatPrompt prompt;
   prompt.reply.may_think = conventions.may_think && !continues_content;
   prompt.reply.is_thinking = prompt.reply.may_think && ends_in_reasoning(text, syntax);
+  prompt.reply.expects_reasoning = prompt.reply.may_think && !shuns_thinking &&
+                                   source.find(syntax.reasoning_end) != std::string::npos &&
+                                   !reply::trim_end(text).ends_with(syntax.reasoning_end);
   if (normal.continues == chat::Continues::reasoning) {
     if (!std::exchange(prompt.reply.is_thinking, true)) {
       text.append(syntax.reasoning_start).append(syntax.reasoning_label);
@@ -176,6 +181,10 @@ ChatPrompt ChatFormat::prompt(const Json& request) const {
   prompt.reply.starts_text = !prompt.reply.continues;
   prompt.reply.tools = parameter_schemas(field(request, "tools"));
   return prompt;
+}
+
+const std::vector<TokenId>& ChatFormat::stop_tokens() const {
+  return parts_->conventions.stop_tokens;
 }
 
 const std::string& ChatFormat::source() const {

@@ -14,6 +14,8 @@
 
 namespace moerun {
 
+struct ReplyGrammar;
+
 struct ChatPrompt {
   std::vector<TokenId> tokens;
   // The lengths of the prefixes that later prompts are likely to share, where recurrent state is
@@ -24,8 +26,9 @@ struct ChatPrompt {
   // prompt up to one of them, and parts from it in the next message. They rise, within the same
   // bounds.
   std::vector<int> message_ends;
-  std::vector<TokenId> stop_tokens;  // Besides those of generation_config.json.
-  ReplyFormat reply;                 // For its ReplyParser.
+  std::vector<TokenId> stop_tokens;             // Besides those of generation_config.json.
+  ReplyFormat reply;                            // For its ReplyParser.
+  std::shared_ptr<const ReplyGrammar> grammar;  // If the reply is constrained.
 };
 
 // A chat template with its tokenizer, and what they show of the model's conventions. Cheap to copy,
@@ -58,6 +61,9 @@ class ChatFormat {
   // Throws an Error that names the field for bad input, for tools if the model has no way to call
   // them, and with the template's message if that rejects the conversation.
   [[nodiscard]] ChatPrompt prompt(const Json& request) const;
+
+  // Those of each prompt.
+  [[nodiscard]] const std::vector<TokenId>& stop_tokens() const;
 
   // The template's source.
   [[nodiscard]] const std::string& source() const;

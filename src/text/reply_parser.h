@@ -23,6 +23,8 @@ struct ReplyFormat {
   bool continues = false;    // The prompt ends amid that reasoning, or else amid the content.
   // The schema of each tool's parameters, by the tool's name. If null, nothing is a call.
   std::shared_ptr<const Json> tools{};
+  bool expects_reasoning = false;  // The template knows of it, and the prompt has not closed it.
+  bool has_exact_calls = false;    // A grammar holds them to their markup, so nothing else is one.
 };
 
 struct ReplyEvent {

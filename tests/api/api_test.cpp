@@ -86,6 +86,15 @@ TEST_F(Api, DescribesTheModel) {
   EXPECT_EQ(info->context, kContext);
 }
 
+TEST_F(Api, HoldsTheAnswerToASchema) {
+  options_.schema = R"({"enum": ["a b"]})";
+  const Outcome outcome = generate();
+  EXPECT_EQ(outcome.text, R"("a b")");
+  EXPECT_EQ(outcome.last.finish, MOERUN_FINISH_STOP);
+  options_.schema = R"({"type": 3})";
+  expect_refusal(generate().status, "schema: type is 3");
+}
+
 TEST_F(Api, TokenizesAndDetokenizesWithinTheRoomGiven) {
   std::array<int32_t, 6> tokens{};
   tokens.fill(-7);

@@ -11,8 +11,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
+import pydantic
 import pytest
 import scripted_model
 from embedding import run
@@ -342,3 +344,30 @@ def test_the_examples_run(search_path, scripted):
     assert answers == f"{HELLO}\nIt is four.\n"
     table = run(sys.executable, examples / "next_token.py", scripted, ENDLESS, env=search_path)
     assert table.startswith("1.000\t'tick '\n")
+
+
+def test_a_schema_is_a_dict_or_a_pydantic_class(model):
+    class Pet(pydantic.BaseModel):
+        kind: Literal["cat"]
+        legs: int = pydantic.Field(ge=4, le=4)
+
+    assert model.chat("h", schema=Pet, think=False).parse() == Pet(kind="cat", legs=4)
+    assert model.generate("h", schema={"enum": [[1]]}).parse() == [1]
+    with pytest.raises(ValueError, match="max_tokens"):
+        model.chat("h", schema=Pet, max_tokens=2).parse()
+    with pytest.raises(ValueError, match="schema: items.not cannot be enforced"):
+        model.chat("h", schema={"items": {"not": {}}})
+    with pytest.raises(TypeError, match="pydantic"):
+        model.chat("h", schema="{}")
+
+
+def test_a_call_can_be_forced(model):
+    reply = model.chat(
+        "h",
+        tools=[{"function": {"name": "now"}}],
+        tool_choice={"type": "function", "name": "now"},
+        think=False,
+    )
+    assert {(event.kind, event.tool, event.text) for event in reply.events()} == {
+        ("tool_call", "now", "{}")
+    }

@@ -1,5 +1,6 @@
 """`generate`: sampling, stopping and the template."""
 
+import json
 import os
 import re
 import signal
@@ -158,6 +159,11 @@ def endless(moerun, endless_model):
             yield process
         finally:
             process.kill()
+
+
+def test_a_schema_holds_the_answer(generate, write):
+    schema = write("schema.json", '{"properties": {"a": {"const": 1}}, "required": ["a"]}')
+    assert json.loads(generate("--schema", schema, "-n", 200).stdout) == {"a": 1}
 
 
 def test_ctrl_c_ends_the_reply_cleanly(endless):

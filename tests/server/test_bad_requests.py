@@ -34,7 +34,7 @@ from serving import (
         (COMPLETIONS, "prompt", []),
         (COMPLETIONS, "prompt", ""),
         (COMPLETIONS, "suffix", "end"),
-        (COMPLETIONS, "guided_json", {"type": "object"}),
+        (COMPLETIONS, "guided_json", {"type": "thing"}),
         (RESPONSES, "max_output_tokens", -1),
         (RESPONSES, "previous_response_id", "resp_1"),
         (RESPONSES, "text", {"format": {"type": "json_schema"}}),

@@ -8,17 +8,7 @@ CONVERSATIONS = [CHAT, RESPONSES, MESSAGES]
 
 # A value that asks for something, and values that do not.
 REFUSED = {
-    "logit_bias": ({"5": 100}, {}, []),
-    "min_tokens": (5, 0),
-    "ignore_eos": (True, False),
-    "grammar": ('root ::= "a"', ""),
-    "json_schema": ({"type": "object"}, {}),
-    "guided_json": ({"type": "object"}, {}),
-    "guided_choice": (["a"], []),
-    "guided_regex": ("a+", ""),
-    "structured_outputs": ({"choice": ["a"]}, {}, {"json": None}),
-    "response_format": ({"type": "json_object"}, {"type": "text"}),
-    "output_format": ({"type": "json_schema", "schema": {}}, {}),
+    "structural_tag": ({"type": "structural_tag"}, {}),
     "documents": ([{"title": "a", "text": "b"}], []),
     "bad_words": (["a"], []),
     "best_of": (2, 1),

@@ -21,7 +21,7 @@ class ChatReply : public ChoicesReply {
     if (!std::exchange(choice.has_begun, true)) {
       send_change(delta.choice, {{"role", "assistant"}, {"content", ""}});
     }
-    if (scores_ && delta.keeps_token && delta.event.finish != Finish::stop_token) {
+    if (scores_ && delta.shows_token()) {
       add_to_list(choice.scores, score_with_rivals(delta.event));
     }
     for (const ReplyEvent& piece : delta.pieces) {
@@ -124,6 +124,11 @@ Generation chat_completions(const ApiRequest& request) {
   conversation["messages"] = body["messages"].json();
   Generation generation =
       chat_generation(request, std::move(conversation), "max_completion_tokens");
+  ReplyDemand offer;
+  if (allows_tools(body["tool_choice"])) {
+    offer.read_functions(body["tools"]);
+  }
+  constrain(request, generation, std::move(offer.tools));
 
   const int rivals = body["top_logprobs"] ? body["top_logprobs"].integer(0, kMaxTopLogprobs) : 0;
   const bool scores = body["logprobs"].flag_or(rivals > 0);

@@ -7,6 +7,7 @@
 
 #include "server/api/api.h"
 #include "server/api/choices_reply.h"
+#include "server/demands.h"
 
 namespace moerun::server {
 namespace {
@@ -184,6 +185,7 @@ Generation completions(const ApiRequest& request) {
     }
     echoes.push_back(echo_of(request, entry, tokens, options));
   }
+  constrain(request, generation);
   generation.reply = std::make_unique<CompletionReply>(request, std::move(echoes), options);
   return generation;
 }

@@ -156,6 +156,17 @@ Json read_tools(const Field& tools) {
   return list;
 }
 
+std::vector<ReplyDemand::Tool> callable_tools(const Field& body) {
+  std::vector<ReplyDemand::Tool> tools;
+  for (const Field& tool :
+       allows_tools(body["tool_choice"]) ? body["tools"].items() : std::vector<Field>()) {
+    if (tool["type"].text_or("custom") == "custom") {
+      tools.push_back({tool["name"].text(), tool["input_schema"], tool["strict"].flag_or(false)});
+    }
+  }
+  return tools;
+}
+
 // Drops the reasoning of all but the assistant's last turns. Each follows a user's message.
 void keep_last_reasoning(Json& messages, int turns) {
   bool has_reasoned = false;
@@ -217,6 +228,7 @@ Json read_conversation(const ApiRequest& request) {
 Generation messages(const ApiRequest& request) {
   const Field& body = request.body;
   Generation generation = chat_generation(request, read_conversation(request), "max_tokens");
+  constrain(request, generation, callable_tools(body));
   generation.reply = make_messages_reply(body["stream"].flag_or(false), request.model.name(),
                                          body["thinking"]["display"].text_or("") != "omitted");
   return generation;

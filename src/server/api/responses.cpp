@@ -133,6 +133,9 @@ class Conversation {
 
   void apply_update(const Field& item) {
     refuse_fields(item, Api::responses);
+    if (const Field format = item["text"]["format"]; format["type"].text_or("text") != "text") {
+      format.reject("is not supported here: give it in the request's own 'text'");
+    }
     if (const Field tools = item["tools"]; !tools.json().empty()) {
       tools.reject("is not supported: list the tools that the model may call in 'tools'");
     }
@@ -192,6 +195,7 @@ class Toolbox {
 
   Json functions = Json::array();
   OfferedTools offered;
+  std::vector<ReplyDemand::Tool> callable;  // In the order of `functions`.
 
  private:
   void add(const Field& tools, const std::string& name_space) {
@@ -214,6 +218,12 @@ class Toolbox {
     const std::size_t place = places_.try_emplace(name, places_.size()).first->second;
     functions[place] = function_tool(name, tool["description"].text_or(""), schema);
     offered[name] = meaning;
+    static const Json no_tool;
+    static const Json any_input = custom_schema(Field(no_tool));
+    const ReplyDemand::Tool own{name, meaning.is_custom ? Field(any_input) : tool["parameters"],
+                                tool["strict"].flag_or(false)};
+    callable.resize(places_.size(), own);
+    callable[place] = own;
   }
 
   std::map<std::string, std::size_t> places_;  // In `functions`.
@@ -222,7 +232,7 @@ class Toolbox {
 Json settings_of(const ServedModel& model, const Field& body) {
   Json settings = {{"model", model.name()}};
   settings["parallel_tool_calls"] = body["parallel_tool_calls"].flag_or(true);
-  settings["tool_choice"] = allows_tools(body["tool_choice"]) ? "auto" : "none";
+  settings["tool_choice"] = body["tool_choice"] ? body["tool_choice"].json() : Json("auto");
   settings["tools"] = body["tools"] ? body["tools"].json() : Json::array();
   return settings;
 }
@@ -262,6 +272,7 @@ Generation responses(const ApiRequest& request) {
   Generation generation;
   try {
     generation = chat_generation(request, std::move(conversation), "max_output_tokens");
+    constrain(request, generation, std::move(tools.callable));
   } catch (const ApiError& error) {
     // Codex recognises an overflow only in a stream that has begun.
     if (!streams || error.code != kOverflowCode) {

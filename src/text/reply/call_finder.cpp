@@ -12,6 +12,9 @@ namespace {
 std::vector<std::string> starts_of(const Context& context) {
   const Syntax& syntax = context.syntax();
   std::vector<std::string> starts = context.block_starts();
+  if (context.format().has_exact_calls) {
+    return starts;
+  }
   if (syntax.form == CallForm::python) {
     starts.emplace_back("[");
   } else if (syntax.form == CallForm::braced) {
@@ -90,9 +93,10 @@ void CallFinder::read_all(std::string_view text) {
 }
 
 void CallFinder::read_text(char byte) {
-  if (byte == '{' && is_active_ && context_.syntax().is_bare && !has_text_) {
+  const char first_of_bare = context_.format().has_exact_calls ? '[' : '{';
+  if (byte == first_of_bare && is_active_ && context_.syntax().is_bare && !has_text_) {
     add_text(starts_.release());
-    return start_block("{");
+    return start_block({&byte, 1});
   }
   std::string text;
   const std::optional<std::string_view> start = starts_.add(byte, text);

@@ -51,7 +51,7 @@ class TaggedReader final : public Reader, private CallSink {
       finder_->finish(end);
     }
     // Calls that are the last thing said were meant. After a cut, more might have followed.
-    if (end == ReplyEnd::natural && !drafts_.empty()) {
+    if (end == ReplyEnd::natural && !drafts_.empty() && !context_.format().has_exact_calls) {
       give(std::exchange(drafts_, {}));
     } else {
       give_up_drafts();
