@@ -9,7 +9,7 @@
 namespace moerun {
 namespace {
 
-// Beside the bytes that a step reads. docs/drafts.md has the steps that they were fitted to.
+// Beside the bytes that a step reads. They are estimates, from the rates of a few streams.
 struct DeviceCosts {
   double bytes;  // The share of a step's time that grows with them.
   double row;
