@@ -1,4 +1,4 @@
-// The file in which `tune` keeps the crossovers of each device. docs/tuning.md has its format.
+// The file in which `tune` keeps the crossovers of each device. README.md has its format.
 #pragma once
 
 #include <filesystem>

@@ -1,4 +1,4 @@
-// How models mark up their reasoning and calls, as data. docs/chat-templates.md shows each.
+// How models mark up their reasoning and calls, as data. README.md, here, shows each.
 #pragma once
 
 #include <array>
