@@ -46,11 +46,6 @@ bool starts_next_early(const Product& product) {
          product.ending != Ending::gated;
 }
 
-// Whether L2 can hold so many bytes of weights that are fetched ahead.
-bool has_room_ahead(const Features& card, std::int64_t bytes) {
-  return card.has_bulk_copies && bytes <= std::int64_t{card.l2_bytes} * knob("PFB", 45) / 100;
-}
-
 // The vector product.
 
 constexpr int kMostWarps = VectorProduct::kMaxSlices;
@@ -89,15 +84,15 @@ int wanted_warps(const Features& card, const Product& product) {
     return product.reads_stream ? knob("WR", warps_of_routed_up(card, product)) : 4;
   }
   if (product.mode == ProductMode::picked) {
-    return 2;  // An output head has blocks to spare, so each may as well last.
+    return knob("WH", 2);  // An output head has blocks to spare, so each may as well last.
   }
-  constexpr int kFewStrips = 4;
+  const int kFewStrips = knob("FS", 4);
   constexpr int kManyTiles = 64;
   if (strips <= kFewStrips || (strips <= card.multiprocessors && tiles > kManyTiles)) {
     return kMostWarps;
   }
   constexpr int kMostStripsOfLargeBlocks = 512;
-  const bool has_long_strips = strips <= kMostStripsOfLargeBlocks && tiles > kManyTiles / 2;
+  const bool has_long_strips = strips <= kMostStripsOfLargeBlocks && tiles > knob("LS", 32);
   return product.ending == Ending::store && (strips <= kRouterStrips || has_long_strips) ? 8 : 4;
 }
 
@@ -120,9 +115,6 @@ ProductPlan plan_vector(const Features& card, const Product& product) {
     job.slice_bytes = std::min(job.slice_tiles / bundle, kRingBundles) * place_bytes;
     --warps;
   } while (shared_bytes() > kMaxSharedBytes);
-  job.prefetches = adds && (product.is_routed() || knob("PFD", 0)) && weights.places == nullptr &&
-                   product.tokens == 1 && has_room_ahead(card, job.ranks * weights.expert_bytes());
-  job.strips_ahead = knob("PFA", card.multiprocessors);
   job.slices_inverse = ceil_div(256, job.slices);
   const LaunchShape shape{
       .blocks = {adds ? 1 : product.routing.token_rows, product.tokens, weights.strips},
@@ -277,10 +269,10 @@ ProductPlan plan_plain_batch(const Product& product) {
 
 // Whether blocks of this size are enough for most SMs.
 bool fills(const Features& card, const Product& product, int band_rows, int strips) {
-  const int kMostPercent = product.is_routed() ? 70 : knob("TF", 55);
+  const int most_percent = product.is_routed() ? 70 : 55;
   const int blocks = ceil_div(result_rows(product), band_rows) *
                      ceil_div(product.weights.strips, strips) * product.column_parts;
-  return load_percent(card, blocks) >= kMostPercent;
+  return load_percent(card, blocks) >= most_percent;
 }
 
 // Where it overtakes the batch product, at the shapes of Qwen3, Qwen3.5 and gpt-oss. That is sooner
@@ -336,10 +328,6 @@ ProductPlan plan_tiled(const Features& card, const Product& product) {
   const TiledShape& shape = kTiledShapes[static_cast<int>(job.kind)];
   const Blocks blocks{ceil_div(product.weights.strips, shape.warps * shape.warp_strips),
                       most_bands(product, shape.band_rows), product.column_parts};
-  job.prefetches_strips =
-      !product.is_routed() && knob("PS", 1) &&
-      blocks.x * blocks.y * blocks.z <= shape.blocks_on_sm * card.multiprocessors &&
-      has_room_ahead(card, product.weights.expert_bytes());
   return {
       job,
       {.blocks = blocks, .threads = shape.warps * kWarpLanes, .is_spread = !product.is_routed()}};

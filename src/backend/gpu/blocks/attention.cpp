@@ -156,7 +156,7 @@ class DeviceAttention final : public DeviceOperation {
     DecodeAttention decode{job};
     if (card.has_bulk_copies && is_one_wave) {
       // Memory is nearly idle while a few tokens are projected, and L2 can spare a part.
-      const int kPartsOfL2 = knob("L2P", 8);
+      constexpr int kPartsOfL2 = 8;
       const int page_bytes = 2 * kPageTokens * cached_head_bytes(job.head_size, job.cache_type);
       decode.pages_ahead = card.l2_bytes / kPartsOfL2 / (blocks * pieces) / page_bytes;
     } else if (card.has_bulk_copies) {

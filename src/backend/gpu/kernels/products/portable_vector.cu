@@ -23,7 +23,6 @@ class PlainSlice {
 
   __device__ void start_weights(const std::uint8_t* strip) { source_ = strip; }
 
-  __device__ static void prefetch(const std::uint8_t* /*strip*/, bool /*is_own*/) {}
   __device__ static void start_input() {}
   __device__ static void await_input() {}
 

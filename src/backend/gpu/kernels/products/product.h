@@ -85,8 +85,6 @@ struct Product {
   Bf16* inner = nullptr;  // [rows, the feed-forward's width]
   DeviceActivation activation;
 
-  bool prefetches_strips = false;  // For a dense tiled product whose blocks all start at once.
-
   // For a vector product alone: if set, the last strip's sums are stored there, [rows, kStripRows].
   float* last_strip_out = nullptr;
 
@@ -123,10 +121,6 @@ struct VectorProduct : Product {
   int slice_bytes = 0;     // And its shared memory.
   bool uses_bulk_copies = false;
   bool starts_next_early = false;  // So that a mixer or a router can load meanwhile.
-  // With a residual ending, before the wait: whether a block brings into L2 what its rings do not
-  // hold, and also the strip that much later, whose block may not have room to start early.
-  bool prefetches = false;
-  int strips_ahead = 0;
 };
 
 struct PlainVectorProduct : VectorProduct {

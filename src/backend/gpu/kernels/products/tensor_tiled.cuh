@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "backend/gpu/kernels/common/sm90.cuh"
 #include "backend/gpu/kernels/common/wgmma.cuh"
 #include "backend/gpu/kernels/formats/decoders.cuh"
 #include "backend/gpu/kernels/products/bands.cuh"
@@ -190,26 +189,12 @@ class BandProduct {
   float sums_[S::kStrips][kTokens / 2] = {};
 };
 
-// A block that is alone on its SM has too few buffers in flight to hide memory's latency.
-template <class S>
-__device__ void prefetch_strips(const Product& job) {
-  const PackedMatrix& weights = job.weights;
-  const int strip = blockIdx.x * S::kWarps * S::kStrips + threadIdx.x;
-  const int bytes = weights.format.bytes_of(job.part_tiles);
-  if (threadIdx.x < S::kWarps * S::kStrips && strip < weights.strips) {
-    prefetch_to_l2(weights.strip_at(0, strip) + blockIdx.z * bytes, bytes);
-  }
-}
-
 template <class S>
 __global__ __launch_bounds__(S::kThreads, S::kBlocksOnSm) void tiled_kernel(
     const __grid_constant__ Product job) {
   if constexpr (kCompilesWgmma || !S::kWgmma) {
     auto* buffers = dynamic_shared<std::uint8_t, kSwizzleBytes>();
     auto& rows = *reinterpret_cast<BandRows<S::kTokens>*>(buffers + S::kBuffers * S::kBufferBytes);
-    if (job.prefetches_strips && blockIdx.y == 0) {
-      prefetch_strips<S>(job);
-    }
     wait_then_start_next();
     const Band band = find_band<S::kTokens>(job);
     if (band.count == 0) {

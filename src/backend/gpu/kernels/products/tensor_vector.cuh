@@ -40,14 +40,6 @@ class RingSlice {
     }
   }
 
-  __device__ void prefetch(const std::uint8_t* strip, bool is_own) const {
-    const int first = is_own ? kRingBundles * kBundle : 0;
-    if (lane_index() == 0 && first < tiles_) {
-      prefetch_to_l2(strip + Decoder::bytes_of(first_tile_ + first, weights_.format),
-                     Decoder::bytes_of(tiles_ - first, weights_.format));
-    }
-  }
-
   __device__ void start_input() const {
 #pragma unroll
     for (int bundle = 0; bundle < kRingBundles; ++bundle) {

@@ -3,7 +3,6 @@
 //
 //   aim_at(row)                   says where the input is
 //   start_weights(strip)          and start_input() may begin to load them
-//   prefetch(strip, is_own)       may bring into L2 what start_weights has not asked for
 //   await_input()                 is called if the input was started last
 //   multiply()                    returns the sums of the lane's two rows, which each
 //                                 group of four lanes then adds up
@@ -266,13 +265,6 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
 
   // The first expert's load before the wait, and the stream after it.
   start_expert(first_rank, /*is_first=*/true);
-  if (job.prefetches) {
-    const int expert = from_lane(choice, first_rank);
-    slice.prefetch(job.weights.strip_at(expert, strip), /*is_own=*/true);
-    if (const int later = strip + job.strips_ahead; later < job.weights.strips) {
-      slice.prefetch(job.weights.strip_at(expert, later), /*is_own=*/false);
-    }
-  }
   const int at = token * job.stream.stride + column;
   const float* stored = computed_now(job.stream.values + at);
   const Squares own_squares(job.factor, token);
