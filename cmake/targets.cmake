@@ -5,11 +5,32 @@ function(moerun_configure target)
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow>)
 endfunction()
 
+# Parsing these headers is a fifth of a clean build, so they are precompiled once for all. A compiler
+# cache does better without, and so do other compilers, which refuse them under any other flag.
+function(moerun_share_headers target)
+  if(CMAKE_CXX_COMPILER_LAUNCHER OR NOT CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    return()
+  endif()
+  if(NOT TARGET moerun_headers)
+    file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/headers.cpp CONTENT "")
+    add_library(moerun_headers OBJECT ${PROJECT_BINARY_DIR}/headers.cpp)
+    target_link_libraries(moerun_headers PRIVATE nlohmann_json::nlohmann_json)
+    target_precompile_headers(moerun_headers PRIVATE
+      <algorithm> <chrono> <filesystem> <functional> <map> <numeric> <optional> <set> <span>
+      <variant> <nlohmann/json.hpp>)
+  endif()
+  target_precompile_headers(${target} REUSE_FROM moerun_headers)
+endfunction()
+
+# OWN_HEADERS is for a library whose sources are not all C++ with the usual flags.
 function(moerun_library name)
-  cmake_parse_arguments(ARG "" "" "SOURCES;LINKS" ${ARGN})
+  cmake_parse_arguments(ARG OWN_HEADERS "" "SOURCES;LINKS" ${ARGN})
   add_library(${name} STATIC ${ARG_SOURCES})
   moerun_configure(${name})
   target_link_libraries(${name} PUBLIC ${ARG_LINKS})
+  if(NOT ARG_OWN_HEADERS)
+    moerun_share_headers(${name})
+  endif()
 endfunction()
 
 # With the C++ runtime linked in, a program built on Debian 12 runs on any later distribution.

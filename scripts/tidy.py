@@ -18,10 +18,12 @@ def cuda_toolkit(build: Path) -> Path | None:
     return Path(nvcc[1]).resolve().parent.parent if nvcc else None
 
 
-def flags(source: Path, command: str | None, build: Path, toolkit: Path | None) -> list[str] | None:
+def flags(source: Path, command: str | None, toolkit: Path | None) -> list[str] | None:
     """How clang-tidy can parse a source, given the build's command for it. None if it cannot."""
     if source.suffix == ".cpp" and command:
-        return ["-p", str(build)]
+        # clang cannot read GCC's precompiled headers.
+        words = shlex.split(re.sub(r" -Winvalid-pch -include \S+| -o \S+ -c \S+$", "", command))
+        return ["--", *words[1:]]
     if toolkit is None:
         return None
     if source.suffix == ".cpp":
@@ -39,7 +41,7 @@ def main() -> int:
     toolkit = cuda_toolkit(build)
 
     def check(source: Path) -> str:
-        arguments = flags(source, commands.get(source.resolve()), build, toolkit)
+        arguments = flags(source, commands.get(source.resolve()), toolkit)
         if arguments is None:
             return "left out for want of CUDA"
         run = subprocess.run(

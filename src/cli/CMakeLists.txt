@@ -12,6 +12,10 @@ moerun_program(moerun
           pull.cpp quantize.cpp remove.cpp reply_view.cpp serve.cpp settings.cpp speaker.cpp
           text_input.cpp timing.cpp tokenize.cpp trace.cpp transcript.cpp tune.cpp
   LINKS moerun_bench moerun_runner moerun_server CLI11::CLI11 ${line_editing})
+# The precompiled headers suit -fPIC alone, and CMake gives a program -fPIE.
+moerun_share_headers(moerun)
+set_target_properties(moerun PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+target_compile_options(moerun PRIVATE -fPIC)
 # With libbsd's arc4random in place of glibc 2.36's, the program also runs on Ubuntu 22.04.
 target_link_options(moerun PRIVATE LINKER:-u,arc4random)
 # CLI11 is slow to optimize, and runs once.

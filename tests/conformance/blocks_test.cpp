@@ -340,7 +340,7 @@ TEST_P(Conformance, RarerBlocksOverStagesAndOnTheHostGiveTheSameBits) {
                                 random_linear({1, kHidden, kHidden}, kQ4, true, 4)};
   check_stages(*this, model, offloading_steps(), {{{{0, 8}, 0}}, {{{0, 3}, 5}, {{3, 8}, 3}}});
 
-  const std::vector<Operation> operations{attention_with(64, 100, 1), ngrams_of(4, 32, kQ8), plain,
+  const std::vector<Operation> operations{attention_with(64, 100, 1), ngrams_of(4, 64, kQ8), plain,
                                           plain};
   check_stages(*this, with_streams(*this, 4, 64, kQ8, operations).model, offloading_steps(),
                {{{{0, 4}, 3}}, {{{0, 1}}, {{1, 2}}, {{2, 3}, 4}, {{3, 4}}}});

@@ -1,6 +1,6 @@
 # What plans memory and kernels is in every build.
 file(GLOB blocks CONFIGURE_DEPENDS blocks/*.cpp)
-moerun_library(moerun_gpu
+moerun_library(moerun_gpu OWN_HEADERS
   SOURCES
     ${blocks} attention_plan.cpp draft_head.cpp expert_caches.cpp head.cpp pass.cpp plan.cpp product_plan.cpp stage_model.cpp step_lists.cpp
     weight_placer.cpp kernels/formats/packed_matrix.cpp

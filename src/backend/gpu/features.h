@@ -31,6 +31,7 @@ struct Features {
   bool has_wgmma;
   int multiprocessors;
   int copying_multiprocessors = 0;  // Of those, held by experts on their way from the host.
+  bool next_is_large = false;  // Whether the next kernel needs most of an SM's registers to start.
   int l2_bytes;
   // Of a block. Hopper's own kernels aside, it is what an RTX 30 has, so that any card tests that.
   int shared_bytes;

@@ -27,6 +27,7 @@ Pass::Pass(const PassSetting& setting, const StageTables& tables, const DeviceNo
   if (tables.has_branch_sums) {
     start_.branch_results = scratch_rows<float>(stream.stride);
     branch_sums_ = scratch_rows<float>(stream.stride);
+    router_input_ = scratch_rows<Bf16>(stream.stride);
   }
   shared_scratch_bytes_ = setting_.workspace.used();
 }
@@ -84,6 +85,9 @@ void Pass::complete_norm() {
 }
 
 const Bf16* Pass::normed_by(const DeviceNorm& norm) {
+  if (has_router_input_) {
+    return router_input_;
+  }
   ResidualStream stream = start_.stream;
   stream.normed = scratch_rows<Bf16>(stream.stride);
   launch(AddAndNormalize{stream, norm, {}}, stream_shape());
@@ -133,6 +137,7 @@ void Pass::begin_branch(const BranchFrame& frame) {
 
 void Pass::end_branch(const Product& product) {
   norm_ = frame_.next;
+  has_router_input_ = frame_.next_router.gain != nullptr;
   if (product.tokens == 0) {
     spread(SpreadResult::Way::unused, {}, frame_.next_mix);
     return;
@@ -159,7 +164,9 @@ void Pass::end_branch(const Product& product) {
                      frame_.is_last,
                      frame_.after_branch,
                      frame_.after_block,
-                     frame_.stream_scale},
+                     frame_.stream_scale,
+                     frame_.next_router,
+                     router_input_},
          stream_shape());
 }
 

@@ -38,7 +38,8 @@ struct BranchFrame {
   DeviceNorm after_block;
   float scale = 1;
   float stream_scale = 1;
-  DeviceNorm next;  // That the next branch, block or head reads the stream through.
+  DeviceNorm next;           // That the next branch, block or head reads the stream through.
+  DeviceNorm next_router{};  // If the next branch of this block has a router with its own norm.
   std::optional<PackedMix> next_mix{};  // That it then mixes several streams with.
 };
 
@@ -105,7 +106,7 @@ class Pass {
   // Applies the stream's pending factor, in a kernel of its own.
   void complete_norm();
 
-  // The stream through another norm than the branch's.
+  // The stream through a router's own norm.
   const Bf16* normed_by(const DeviceNorm& norm);
 
   // The weighted sum of each token's rows of a routed product, whose next_gain is all ones.
@@ -120,6 +121,9 @@ class Pass {
 
   // So many blocks run beside the step's own, for most of it.
   void leave_multiprocessors(int count) { setting_.card.copying_multiprocessors = count; }
+
+  // While set, products are followed by a kernel whose blocks need most of an SM's registers.
+  void leave_registers(bool leaves) { setting_.card.next_is_large = leaves; }
 
   // Launches then go to the other queue.
   void swap_queues() { std::swap(setting_.queues[0], setting_.queues[1]); }
@@ -172,6 +176,8 @@ class Pass {
   Streams streams_;
   std::int64_t stream_bytes_ = 0;
   float* branch_sums_ = nullptr;
+  Bf16* router_input_ = nullptr;
+  bool has_router_input_ = false;  // Whether the branch before wrote it.
   std::uint8_t* staging_ = nullptr;
   std::int64_t shared_scratch_bytes_ = 0;
   DeviceNorm norm_;  // That the stream's `normed` was made with.

@@ -81,19 +81,20 @@ int wanted_warps(const Features& card, const Product& product) {
                                : kMostWarps;
   }
   if (product.is_routed()) {
-    return product.reads_stream ? knob("WR", warps_of_routed_up(card, product)) : 4;
+    return product.reads_stream ? warps_of_routed_up(card, product) : 4;
   }
   if (product.mode == ProductMode::picked) {
-    return knob("WH", 2);  // An output head has blocks to spare, so each may as well last.
+    return 2;  // An output head has blocks to spare, so each may as well last.
   }
-  const int kFewStrips = knob("FS", 4);
+  constexpr int kFewStrips = 4;
   constexpr int kManyTiles = 64;
   if (strips <= kFewStrips || (strips <= card.multiprocessors && tiles > kManyTiles)) {
     return kMostWarps;
   }
   constexpr int kMostStripsOfLargeBlocks = 512;
-  const bool has_long_strips = strips <= kMostStripsOfLargeBlocks && tiles > knob("LS", 32);
-  return product.ending == Ending::store && (strips <= kRouterStrips || has_long_strips) ? 8 : 4;
+  const bool has_large_blocks =
+      strips <= kMostStripsOfLargeBlocks && (tiles > kManyTiles / 2 || !card.next_is_large);
+  return product.ending == Ending::store && (strips <= kRouterStrips || has_large_blocks) ? 8 : 4;
 }
 
 ProductPlan plan_vector(const Features& card, const Product& product) {

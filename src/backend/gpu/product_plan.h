@@ -1,6 +1,5 @@
 // Picks a product's kernel and shapes its blocks, from the card's features alone.
 #pragma once
-#include "backend/gpu/knob.h"
 
 #include <variant>
 

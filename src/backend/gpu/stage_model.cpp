@@ -19,6 +19,11 @@ const std::optional<StreamMix>& mix_before(const ModelDescription& model, int bl
                                           : model.final_mix;
 }
 
+std::optional<Norm> router_norm_of(const Branch& branch) {
+  const auto* experts = std::get_if<RoutedExperts>(&branch.operation);
+  return experts == nullptr ? std::nullopt : experts->router_norm;
+}
+
 void check_streams(const ModelDescription& model) {
   if (model.hidden_size > kMaxStreamWidth) {
     fail("the GPU runs a hidden_size of up to {}, but the model's is {}: use --device cpu",
@@ -105,6 +110,7 @@ void StageModel::place_blocks(const ModelDescription& model, BlockRange range, P
             .scale = block.scale,
             .stream_scale = block.stream_scale,
             .next = placer.norm(is_last ? norm_before(model, index + 1) : branch[1].norm),
+            .next_router = is_last ? DeviceNorm{} : placer.norm(router_norm_of(branch[1])),
             .next_mix = placer.mix(mix_before(model, index + 1))}});
     }
   }

@@ -128,7 +128,9 @@ class DeviceAttention final : public DeviceOperation {
     block.table_stride = pass.tables().page_stride;
     block.turns = first_pair_ < 0 ? nullptr : pass.start().turns + first_pair_;
     block.turn_stride = pass.start().pairs;
+    pass.leave_registers(true);
     float* const values = pass.project(inputs_);
+    pass.leave_registers(false);
     block.projected = values;
     if (norms_span_heads_) {
       pass.launch(NormAcrossHeads{block, values}, {{pass.tokens(), 2}, NormAcrossHeads::kThreads});

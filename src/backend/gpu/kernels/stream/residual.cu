@@ -151,7 +151,7 @@ __global__ __launch_bounds__(kMaxStreamThreads,
   float* values = own_row(stream.values, stream);
   float* results = own_row(job.results, stream);
   float* sums = own_row(job.sums, stream);
-  for (const float* gain : {job.after_branch.gain, job.after_block.gain}) {
+  for (const float* gain : {job.after_branch.gain, job.after_block.gain, job.router_norm.gain}) {
     for_each_four(stream, [&](int /*i*/, int column) {
       if (gain != nullptr) {
         bring_near(gain + column);
@@ -186,6 +186,13 @@ __global__ __launch_bounds__(kMaxStreamThreads,
     for_each_four(stream, [&](int i, int column) {
       x[i] = (x[i] + y[i] * job.scale) * job.stream_scale;
       store_four(values + column, x[i]);
+    });
+  }
+  if (job.router_norm.gain != nullptr) {
+    for_each_four(stream, [&](int i, int /*column*/) { y[i] = x[i]; });
+    normalize_if_present(stream, job.router_norm, y);
+    for_each_four(stream, [&](int i, int column) {
+      store_rounded(own_row(job.router_input, stream) + column, y[i]);
     });
   }
   next_norm.finish(x);

@@ -110,6 +110,8 @@ struct CloseBranch : AddAndNormalize {
   DeviceNorm after_branch;
   DeviceNorm after_block;
   float stream_scale = 1;
+  DeviceNorm router_norm;  // If the next branch has one, the stream goes through it too.
+  Bf16* router_input = nullptr;
 };
 
 void launch_kernel(Queue& queue, const StartStage& job, const LaunchShape& shape);
