@@ -64,7 +64,7 @@ class ReplyRules {
 
   // Free text that ends at the budget, if there is one.
   Term thoughts(const std::string& end) {
-    const Term text = rules_.text_without({end});
+    Term text = rules_.text_without({end});
     if (!demand_.reasoning_budget) {
       return text;
     }
@@ -77,14 +77,14 @@ class ReplyRules {
   }
 
   Term tagged_reply() {
-    const Term content = tagged_content();
+    Term content = tagged_content();
     if (!format_.is_thinking && !format_.expects_reasoning) {
       return content;
     }
     const Term close = tag(syntax_.reasoning_end);
     const Term rest = demand_.binds_content() ? close + rules_.regex("\n{0,2}") + content
                                               : optional(close + content);
-    const Term reasoning = thoughts(rules_.bytes_of(syntax_.reasoning_end)) + rest;
+    Term reasoning = thoughts(rules_.bytes_of(syntax_.reasoning_end)) + rest;
     if (format_.is_thinking) {
       return reasoning;
     }
@@ -101,7 +101,7 @@ class ReplyRules {
     if (!demand_.binds_content()) {
       return rules_.text_without(tags);
     }
-    const Term calls = demand_.tools.empty() ? rules_.add() : tagged_calls();
+    Term calls = demand_.tools.empty() ? rules_.add() : tagged_calls();
     if (demand_.forces_call) {
       return calls;
     }
@@ -172,7 +172,7 @@ class ReplyRules {
     const Term body = tag("<|message|>");
     const Term next = tag("<|end|>") + tag("<|start|>") + literal("assistant");
     const std::string any_tag(rules_.bytes_of("<|end|>") == "<|end|>" ? "<|" : kTagSign);
-    const Term text = rules_.text_without({any_tag});
+    Term text = rules_.text_without({any_tag});
     if (format_.continues && !format_.is_thinking) {
       return text;
     }
