@@ -118,7 +118,7 @@ def main() -> None:
         config = shutil.copy(options.config, folder)
         text = options.tokenizer.read_bytes()
         text = lzma.decompress(text) if options.tokenizer.suffix == ".xz" else text
-        Path(folder, "tokenizer.json").write_bytes(text)
+        Path(config).with_suffix(".tokenizer.json").write_bytes(text)
         command = [options.binary.resolve(), "serve", "--synthetic", config, "--port", "0"]
         command += ["--parallel", str(options.streams), "--log", "off", *further]
         with subprocess.Popen(

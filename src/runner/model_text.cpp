@@ -29,7 +29,7 @@ Tokenizer load_tokenizer(const Setup& setup) {
     return Tokenizer::load(setup.checkpoint);
   }
   const auto file =
-      std::filesystem::path(*setup.options.synthetic).replace_filename("tokenizer.json");
+      std::filesystem::path(*setup.options.synthetic).replace_extension("tokenizer.json");
   return std::filesystem::exists(file) ? Tokenizer::of_json(read_file(file), file)
                                        : Tokenizer::of_bytes();
 }

@@ -12,7 +12,7 @@
 
 namespace moerun {
 
-// A synthetic model gets the tokenizer.json beside its config, or else one of plain bytes.
+// A synthetic model of NAME.json gets NAME.tokenizer.json, or else one of plain bytes.
 Tokenizer load_tokenizer(const Setup& setup);
 
 struct ModelText {
