@@ -57,7 +57,7 @@ def write(folder: Path, markup: str) -> list[object]:
         "decoder": {"type": "ByteLevel"},
         "model": {"type": "BPE", "vocab": {spelled(p): i for p, i in ids.items()}, "merges": []},
     }
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "config.tokenizer.json").write_text(json.dumps(tokenizer))
     opening = OPENINGS.get(markup, "<think>\n" if "<think>" in MARKUPS[markup] else "")
     template = TEMPLATE.replace("TAGS", " ".join(MARKUPS[markup])).replace("OPENING", opening)
     (folder / "chat.jinja").write_text(template)
@@ -65,7 +65,7 @@ def write(folder: Path, markup: str) -> list[object]:
 
 
 def with_published_tokenizer(folder: Path, packed: Path, vocab_size: int) -> list[object]:
-    (folder / "tokenizer.json").write_bytes(lzma.decompress(packed.read_bytes()))
+    (folder / "config.tokenizer.json").write_bytes(lzma.decompress(packed.read_bytes()))
     return with_weights(folder, vocab_size)
 
 
