@@ -21,14 +21,13 @@ import lzma
 import random
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from http.client import HTTPConnection
 from pathlib import Path
 
-from serve_rates import stream_all
+from serve_rates import served, stream_all
 
 PROMPT_TOKENS = 16
 RECORD = {
@@ -115,26 +114,12 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="default: 3")
     options, further = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
-        config = shutil.copy(options.config, folder)
+        config = Path(shutil.copy(options.config, folder))
         text = options.tokenizer.read_bytes()
         text = lzma.decompress(text) if options.tokenizer.suffix == ".xz" else text
-        Path(config).with_suffix(".tokenizer.json").write_bytes(text)
-        command = [options.binary.resolve(), "serve", "--synthetic", config, "--port", "0"]
-        command += ["--parallel", str(options.streams), "--log", "off", *further]
-        with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-        ) as server:
-            try:
-                assert server.stdout and server.stderr
-                address = server.stdout.readline()
-                for line in server.stderr:
-                    sys.stderr.write(line)
-                    if line.startswith("ready:"):
-                        measure(int(address.rpartition(":")[2]), options)
-                        return
-                sys.exit("the server did not start")
-            finally:
-                server.terminate()
+        config.with_suffix(".tokenizer.json").write_bytes(text)
+        with served(options.binary, config, options.streams, further) as port:
+            measure(port, options)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 DEPTH = 128
@@ -37,6 +38,27 @@ TOKEN_EVENT = b'data: {"id"'
 
 # When a stream's tokens arrived, by time.perf_counter.
 Arrivals = list[float]
+
+
+@contextmanager
+def served(binary: Path, config: Path, streams: int, flags: list[str]) -> Iterator[int]:
+    """The port of a server of the synthetic model, once it is ready."""
+    command: list[str | Path] = [binary.resolve(), "serve", "--synthetic", config, "--port", "0"]
+    command += ["--parallel", str(streams), "--log", "off", *flags]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            assert server.stdout and server.stderr
+            address = server.stdout.readline()
+            for line in server.stderr:
+                sys.stderr.write(line)
+                if line.startswith("ready:"):
+                    yield int(address.rpartition(":")[2])
+                    return
+            sys.exit("the server did not start")
+        finally:
+            server.terminate()
 
 
 def request(path: str, fields: dict[str, object]) -> bytes:
@@ -162,23 +184,9 @@ def main() -> None:
     parser.add_argument("--prefix", type=int, default=16000, help="in tokens; default: 16000")
     parser.add_argument("--prompt", type=int, default=1024, help="in tokens; default: 1024")
     options, further = parser.parse_known_args()
-    command = [options.binary.resolve(), "serve", "--synthetic", options.config, "--port", "0"]
-    command += ["--device", options.device, "--parallel", str(options.streams)]
-    command += ["--log", "off", *further]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as server:
-        try:
-            assert server.stdout and server.stderr
-            address = server.stdout.readline()
-            for line in server.stderr:
-                sys.stderr.write(line)
-                if line.startswith("ready:"):
-                    measure(int(address.rpartition(":")[2]), options)
-                    return
-            sys.exit("the server did not start")
-        finally:
-            server.terminate()
+    flags = ["--device", options.device, *further]
+    with served(options.binary, options.config, options.streams, flags) as port:
+        measure(port, options)
 
 
 if __name__ == "__main__":
