@@ -52,7 +52,11 @@ void ReplyStream::read(const std::function<void(Delta&)>& take) {
   for (const StartEvent& event : news.events.started) {
     status_.cached_tokens += event.request % options_.copies == 0 ? event.cached_tokens : 0;
   }
+  int kept_ahead = 0;  // A step's first events are its kept drafts. A stop string may cut them off.
   for (const TokenEvent& event : news.events.tokens) {
+    kept_ahead += event.kept_drafts;
+    const int own_draft = std::min(kept_ahead, 1);
+    kept_ahead -= own_draft;
     Choice& choice = choices_.at(event.request);
     if (choice.has_ended) {
       continue;
@@ -61,6 +65,7 @@ void ReplyStream::read(const std::function<void(Delta&)>& take) {
     Delta delta{static_cast<int>(event.request), event, options_.keeps_tokens};
     parse(choice, delta);
     count(choice, delta);
+    status_.kept_drafts += own_draft;
     if (delta.ending != Ending::none) {
       end(choice, delta);
     }
@@ -100,7 +105,6 @@ void ReplyStream::parse(Choice& choice, Delta& delta) const {
 void ReplyStream::count(Choice& choice, const Delta& delta) {
   status_.tokens += delta.keeps_token ? 1 : 0;
   status_.drafts += delta.event.drafts;
-  status_.kept_drafts += delta.event.kept_drafts;
   ++choice.silent_tokens;
   if (!delta.pieces.empty()) {
     const int tokens = std::exchange(choice.silent_tokens, 0);

@@ -9,6 +9,7 @@ import socket
 import subprocess
 
 import pytest
+from scripted_model import token_ids
 from serving import APIS, CHAT, COMPLETIONS, read_until, saying, wait_until
 
 HISTOGRAMS = ["time_to_first_token_seconds", "time_per_output_token_seconds", "queue_seconds"]
@@ -199,3 +200,11 @@ def test_drafts_are_counted_and_change_no_text(start, server, scripted):
     for path in APIS:
         usage = server.post(path, saying("e", max_tokens=40, max_output_tokens=40)).json["usage"]
         assert "accepted_prediction_tokens" in json.dumps(usage), path
+
+
+def test_drafts_after_a_stop_string_do_not_count_as_kept(server):
+    prompt = [token_ids()[piece] for piece in (b"tick ", b"tock ")] * 20
+    usage = server.post(COMPLETIONS, {"prompt": prompt, "stop": "tock tick"}).json["usage"]
+    details = usage["completion_tokens_details"]
+    assert (usage["completion_tokens"], details["accepted_prediction_tokens"]) == (3, 2)
+    assert details["rejected_prediction_tokens"] > 0
