@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 from draft_heads import EXPECTED, HEADS, POSITIONS, with_head
-from model_folder import CASES, split_file
+from model_folder import CASES, ModelFolder, split_file
 
 
 @pytest.fixture
@@ -118,3 +118,21 @@ def test_a_family_that_has_none(trace):
     result = trace(CASES / "llama-hf", CASES / "llama-hf/ids.txt")
     assert result.returncode == 1
     assert "llama-hf has no MTP head" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("family", "tensor", "reason"),
+    [
+        ("qwen4_exp", "language_model.mtp.fc_hidden.weight", "several residual streams"),
+        ("minimax_m2", "model.layers.{}.eh_proj.weight", "published no weights"),
+    ],
+)
+def test_a_head_that_is_not_read(moerun, family_cases, tmp_path, family, tensor, reason):
+    model = ModelFolder(family_cases / f"{family}-hf", tmp_path / family)
+    model.configure(num_mtp_modules=3)
+    layers = json.loads(model.config_file.read_text()).get("num_hidden_layers")
+    model.save_last(tensor.format(layers))
+    command = [moerun, "generate", model.path, "--raw", "-p", "a", "-n", "2"]
+    subprocess.run(command, check=True, capture_output=True)
+    result = subprocess.run([*command, "--draft", "mtp"], capture_output=True, text=True)
+    assert result.returncode == 1 and reason in result.stderr

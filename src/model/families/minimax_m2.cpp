@@ -37,7 +37,9 @@ ModelDescription describe_minimax_m2(const ModelSource& source) {
                     model.routed_experts(router, experts));
   }
   model.skip_drafting_layers(config.get<int>("num_mtp_modules", 0));
-  return std::move(model).finish();
+  ModelDescription described = std::move(model).finish();
+  described.why_no_draft_head = "MiniMax has published no weights for the one in its config";
+  return described;
 }
 
 }  // namespace moerun

@@ -58,7 +58,11 @@ ModelDescription describe_hybrid(const ModelSource& source, const TrunkOptions& 
     });
   }
   skip_qwen_extras(source.weights);
-  return std::move(model).finish();
+  ModelDescription described = std::move(model).finish();
+  if (trunk.streams > 1) {
+    described.why_no_draft_head = "a head over several residual streams is not supported";
+  }
+  return described;
 }
 
 Curve read_gate_curve(const Config& config, bool may_be_sigmoid) {
