@@ -74,6 +74,7 @@ void run_until_idle(Engine& engine) {
 struct Runs {
   std::vector<double> rates;
   std::int64_t steps = 0;
+  std::int64_t drafts = 0;
   std::int64_t routed_blocks = 0;
   std::int64_t distinct_experts = 0;
   std::int64_t needed_experts = 0;
@@ -91,6 +92,7 @@ void run_once(Backend& backend, Engine& engine, const BenchTest& test, int vocab
   run_until_idle(engine);
   const BackendReport before = backend.report();
   const std::int64_t steps_before = engine.steps();
+  const std::int64_t drafts_before = engine.statistics().drafts;
 
   const Clock::time_point start = Clock::now();
   engine.resume();
@@ -99,6 +101,7 @@ void run_once(Backend& backend, Engine& engine, const BenchTest& test, int vocab
 
   runs.rates.push_back(static_cast<double>(test.tokens) * test.streams / elapsed.count());
   runs.steps += engine.steps() - steps_before;
+  runs.drafts += engine.statistics().drafts - drafts_before;
   runs.last_report = backend.report();
   runs.routed_blocks += runs.last_report.routed_blocks - before.routed_blocks;
   runs.distinct_experts += runs.last_report.distinct_experts - before.distinct_experts;
@@ -174,6 +177,8 @@ BenchResult summarize(Runs runs, const ModelDescription& model, const Capacity& 
                             static_cast<double>(std::max<std::int64_t>(runs.routed_blocks, 1));
   const double steps_per_stream = static_cast<double>(runs.steps) / result.runs / test.streams;
   result.tokens_per_round = test.tokens / (steps_per_stream * test.streams);
+  result.drafts_per_round =
+      static_cast<double>(runs.drafts) / static_cast<double>(runs.steps * test.streams);
   const int width = test.phase == Phase::decode
                         ? std::max(static_cast<int>(std::lround(result.tokens_per_round)), 1)
                         : capacity.step_tokens;

@@ -33,6 +33,7 @@ struct BenchResult {
   int runs = 0;
   double experts_per_step = 0;
   double tokens_per_round = 0;       // That a stream gains in a step.
+  double drafts_per_round = 0;       // That a step checks for a stream.
   std::int64_t bytes_per_token = 0;  // Of weights, keys, values and recurrent state.
   std::int64_t peak_memory_bytes = 0;
   MoePath moe_path = MoePath::none;

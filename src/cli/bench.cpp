@@ -78,6 +78,7 @@ std::string json_line(const Setup& setup, const Line& line) {
   if (line.test.draft != DraftMode::off) {
     object["draft"] = draft_mode_name(line.test.draft);
     object["tokens_per_round"] = rounded(line.result.tokens_per_round, 1e3);
+    object["drafts_per_round"] = rounded(line.result.drafts_per_round, 1e3);
   }
   if (line.test.accept) {
     object["simulated_acceptance"] = *line.test.accept;

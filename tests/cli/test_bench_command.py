@@ -119,4 +119,6 @@ def test_drafts_are_off_unless_asked_for_and_simulated_ones_say_so(run, bench):
         )
         assert (never["tokens_per_round"], never["simulated_acceptance"]) == (1, 0)
         assert always["tokens_per_round"] > 2
+        assert never["drafts_per_round"] > 0.9
+        assert always["drafts_per_round"] == pytest.approx(always["tokens_per_round"] - 1, abs=2e-3)
     assert "with simulated acceptance" in run(*flags, "auto", "--accept", 0.5).stdout
