@@ -118,7 +118,7 @@ def main() -> None:
         text = options.tokenizer.read_bytes()
         text = lzma.decompress(text) if options.tokenizer.suffix == ".xz" else text
         config.with_suffix(".tokenizer.json").write_bytes(text)
-        with served(options.binary, config, options.streams, further) as port:
+        with served(options.binary, f"--synthetic={config}", options.streams, further) as port:
             measure(port, options)
 
 

@@ -41,9 +41,9 @@ Arrivals = list[float]
 
 
 @contextmanager
-def served(binary: Path, config: Path, streams: int, flags: list[str]) -> Iterator[int]:
-    """The port of a server of the synthetic model, once it is ready."""
-    command: list[str | Path] = [binary.resolve(), "serve", "--synthetic", config, "--port", "0"]
+def served(binary: Path, model: str, streams: int, flags: list[str]) -> Iterator[int]:
+    """The port of a server, once it is ready. `model` is a MODEL, or --synthetic=CONFIG."""
+    command: list[str | Path] = [binary.resolve(), "serve", model, "--port", "0"]
     command += ["--parallel", str(streams), "--log", "off", *flags]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
@@ -185,7 +185,7 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=1024, help="in tokens; default: 1024")
     options, further = parser.parse_known_args()
     flags = ["--device", options.device, *further]
-    with served(options.binary, options.config, options.streams, flags) as port:
+    with served(options.binary, f"--synthetic={options.config}", options.streams, flags) as port:
         measure(port, options)
 
 
