@@ -24,6 +24,8 @@ constexpr std::string_view kAnyNumber =
 // Each character up to a string's least length needs a mask of its own, if it may be an escape.
 constexpr int kFewCharacters = 8;
 
+constexpr int kSchemeLength = 16;  // Of a URI that has a greatest length, with the colon.
+
 constexpr std::string_view kDate =
     R"(([12]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|)"
     R"((0[13578]|1[02])-31)|([12]\d(0[48]|[2468][048]|[13579][26])|2000)-02-29))";
@@ -33,25 +35,35 @@ constexpr std::string_view kHost = R"(([a-zA-Z0-9]+(-[a-zA-Z0-9]+)*\.)+[a-zA-Z][
 constexpr std::string_view kByte = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
 constexpr std::string_view kClock = R"(T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S))";
 
+struct Format {
+  std::string_view name;
+  std::string expression;
+  Count length;  // Of what that matches.
+};
+
 // The usual forms of the formats that validators check. Any other format is only a remark.
-std::string expression_of(std::string_view format) {
-  const std::array<std::pair<std::string_view, std::string>, 10> expressions{{
-      {"date", std::string(kDate)},
-      {"time", std::string(kTime)},
-      {"date-time", fmt::format("{}T{}", kDate, kTime)},
+const Format* format_named(std::string_view name) {
+  static const auto formats = std::to_array<Format>({
+      {"date", std::string(kDate), {10, 10}},
+      {"time", std::string(kTime), {9, 21}},
+      {"date-time", fmt::format("{}T{}", kDate, kTime), {20, 32}},
       {"duration",
-       fmt::format(R"(P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({0})?|{0}|\d+W))", kClock)},
-      {"email", fmt::format(R"([-+\w]+(\.[-+\w]+)*@{})", kHost)},
-      {"hostname", std::string(kHost)},
-      {"ipv4", fmt::format(R"({0}\.{0}\.{0}\.{0})", kByte)},
+       fmt::format(R"(P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({0})?|{0}|\d+W))", kClock),
+       {3}},
+      {"email", fmt::format(R"([-+\w]+(\.[-+\w]+)*@{})", kHost), {6}},
+      {"hostname", std::string(kHost), {4}},
+      {"ipv4", fmt::format(R"({0}\.{0}\.{0}\.{0})", kByte), {7, 15}},
       {"ipv6",
        "([0-9a-f]{1,4}:){7}[0-9a-f]{1,4}|([0-9a-f]{1,4}(:[0-9a-f]{1,4}){0,3})?::"
-       "([0-9a-f]{1,4}(:[0-9a-f]{1,4}){0,2})?"},
-      {"uri", R"([a-z][-+.a-z0-9]*:([-\w.~!$&'()*+,;=:@/?]|%[0-9a-fA-F]{2})+(#[-\w.~/?=&]*)?)"},
-      {"uuid", "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"},
-  }};
-  const auto* found = std::ranges::find(expressions, format, [](auto& one) { return one.first; });
-  return found == expressions.end() ? "" : found->second;
+       "([0-9a-f]{1,4}(:[0-9a-f]{1,4}){0,2})?",
+       {2, 39}},
+      {"uri",
+       R"([a-z][-+.a-z0-9]*:([-\w.~!$&'()*+,;=:@/?]|%[0-9a-fA-F]{2})+(#[-\w.~/?=&]*)?)",
+       {3}},
+      {"uuid", "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}", {36, 36}},
+  });
+  const auto* found = std::ranges::find(formats, name, &Format::name);
+  return found == formats.end() ? nullptr : found;
 }
 
 // xgrammar writes these between anchors, and with the "(...)?" that it misreads.
@@ -150,6 +162,29 @@ bool fit(Pattern::Run& run, const Count& length) {
   return run.least <= run.most.value_or(run.least);
 }
 
+// What follows the opening, if every string of it has that length.
+std::optional<Term> string_of_format(Rules& rules, const Format& format, const Count& length,
+                                     const Quoting& quoting) {
+  const auto term = [&](std::string_view expression, const Term& closer) {
+    return pattern_term(rules, read_pattern(expression, quoting.pattern_use()), closer);
+  };
+  const int most = length.most.value_or(INT32_MAX);
+  if (length.least > format.length.least) {
+    return std::nullopt;
+  }
+  if (most >= format.length.most.value_or(INT32_MAX)) {
+    return term(format.expression, quoting.close);
+  }
+  if (format.name != "uri" || most < 2 * kSchemeLength) {
+    return std::nullopt;
+  }
+  // As pydantic's URLs have it. Only runs of one class can be counted that far.
+  const Term scheme =
+      Term{"[a-z]"} + term(fmt::format("[-+.a-z0-9]{{0,{}}}", kSchemeLength - 2), literal(":"));
+  return scheme + term(fmt::format(R"([-\w.~!$&'()*+,;=:@/?%#]{{1,{}}})", most - kSchemeLength),
+                       quoting.close);
+}
+
 }  // namespace
 
 Term number_term(Rules& rules, const Shape& shape, Types types) {
@@ -197,7 +232,6 @@ Term pattern_term(Rules& rules, const Pattern& pattern, const Term& closer) {
 
 Term string_term(Rules& rules, const Shape& shape, const Quoting& quoting) {
   const Count length = shape.count("minLength", "maxLength");
-  const bool has_length = length.least > 0 || length.most;
   if (length.least > length.most.value_or(length.least)) {
     return rules.add();
   }
@@ -209,10 +243,12 @@ Term string_term(Rules& rules, const Shape& shape, const Quoting& quoting) {
       pattern = pattern_at(given, given.text(), shape, quoting.pattern_use());
     }
   }
-  for (const Field& format : shape.all("format")) {
-    if (const std::string known = expression_of(format.text());
-        !pattern && !has_length && !known.empty()) {
-      pattern = read_pattern(known, quoting.pattern_use());
+  for (const Field& given : shape.all("format")) {
+    if (const Format* format = format_named(given.text()); format != nullptr && !pattern) {
+      if (const std::optional<Term> rest = string_of_format(rules, *format, length, quoting)) {
+        return quoting.open + *rest;
+      }
+      shape.cannot_enforce(given, "it might break minLength or maxLength");
     }
   }
   if (!pattern) {
