@@ -1,6 +1,7 @@
 """Replies that are held to a schema, an expression, a grammar or a call, and biased ones."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
@@ -228,6 +229,39 @@ def test_blanks_are_bounded_and_a_cut_answer_says_length(server):
     assert choice_of(server, **held_to(CITY), max_tokens=3)["finish_reason"] == "length"
 
 
+@pytest.mark.parametrize(
+    ("gbnf", "answer"),
+    [
+        ('root ::= "a" ws "b"\nws ::= | "c"', "ab"),
+        ('root ::= "a" ( # or ) "\n | "c") ("c" | | "c") () ("c" |) b\nb ::= "c" |', "a"),
+        ('root ::= true false\ntrue ::= "true"\nfalse ::= "#|)."', "true#|)."),
+        (r'root ::= "\x41B\[\]\\x" [\]]', "AB[]\\x]"),
+        ('root ::= x.{2}"."\nx ::= "a"', "azz."),
+    ],
+)
+def test_a_grammar_is_read_as_gbnf(random_server, gbnf, answer):
+    bias = {str(ord("c")): -100, str(ord("z")): 100}
+    choice = choice_of(random_server("granite3"), grammar=gbnf, logit_bias=bias, temperature=0)
+    assert (choice["message"]["content"], choice["finish_reason"]) == (answer, "stop")
+
+
+@pytest.mark.parametrize("markup", ["granite3", "qwen3.5", "gemma4"])
+def test_a_format_holds_beside_a_length(random_server, markup):
+    texts = {
+        "day": {"format": "date", "maxLength": 10},
+        "any": {"format": "uri", "minLength": 1},
+        "url": {"format": "uri", "minLength": 1, "maxLength": 32},
+    }
+    tools = [tool("f", {"properties": texts, "required": list(texts)}, strict=True)]
+    fields = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    for seed in range(5):
+        fields |= sampling(markup, seed) | {"thinking_token_budget": 0}
+        call = choice_of(random_server(markup), **fields)["message"]["tool_calls"][0]["function"]
+        check(call["arguments"], tools[0]["function"]["parameters"])
+        values = json.loads(call["arguments"])
+        assert all(re.fullmatch(r"[a-z][-+.a-z0-9]*:[!-~]+", values[key]) for key in ("any", "url"))
+
+
 def nested(levels):
     return {"items": nested(levels - 1)} if levels else {}
 
@@ -267,6 +301,8 @@ def test_a_bad_schema_is_refused_with_its_place(server, schema, words):
         ({"pattern": "^(?=a)\\w+$"}, "pattern"),
         ({"pattern": "^((a{50}){50}){50}$"}, "pattern"),
         ({"pattern": "^a+b+$", "maxLength": 4}, "maxLength"),
+        ({"format": "email", "maxLength": 40}, "format"),
+        ({"format": "date", "minLength": 11}, "format"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_only_if_the_request_is_strict(server, schema, keyword):

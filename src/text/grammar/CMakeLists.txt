@@ -1,5 +1,5 @@
 moerun_library(moerun_grammar
-  SOURCES compiler.cpp demand.cpp pattern.cpp reply_grammar.cpp rules.cpp scalars.cpp shape.cpp
-          value_rules.cpp
+  SOURCES automata.cpp compiler.cpp demand.cpp gbnf.cpp pattern.cpp reply_grammar.cpp rules.cpp
+          scalars.cpp shape.cpp value_rules.cpp
   LINKS moerun_chat)
 target_link_libraries(moerun_grammar PRIVATE xgrammar)

@@ -14,6 +14,7 @@
 
 #include "base/fail.h"
 #include "base/interruption.h"
+#include "text/grammar/automata.h"
 #include "text/grammar/rules.h"
 
 namespace xgrammar {
@@ -57,6 +58,13 @@ Duration thread_time() {
   timespec now{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
   return std::chrono::seconds(now.tv_sec) + Duration(now.tv_nsec);
+}
+
+void check_time(Duration deadline) {
+  check_interruption();
+  if (thread_time() > deadline) {
+    fail("it takes more than {} seconds", kMaxCompileTime.count());
+  }
 }
 
 std::size_t bytes_of(const xgrammar::AdaptiveTokenMask& mask) {
@@ -117,26 +125,20 @@ xgrammar::Grammar read_own_rules(const std::string& text) {
 
 // xgrammar keeps a mask for each place in a grammar. Asking for them one at a time lets the work be
 // given up, which its own loop does not.
-void make_masks(CompiledGrammar& compiled, Duration deadline) {
+void make_masks(CompiledGrammar& compiled, const std::vector<int>& rules, Duration deadline) {
   xgrammar::CompiledGrammar::Impl& parts = *compiled.grammar.ImplPtr();
   std::size_t bytes = 0;
-  for (int rule = 0; rule < parts.grammar->NumRules(); ++rule) {
-    const auto& automaton = parts.grammar->per_rule_fsms[rule];
-    if (!automaton) {
-      fail("a rule has no automaton");
-    }
+  for (const int rule : rules) {
+    const auto& automaton = parts.grammar->per_rule_fsms[rule].value().GetFsm();
     std::unordered_set<int> places;
-    automaton->GetFsm().GetReachableStates(&places);
+    automaton.GetReachableStates(&places);
     for (const int place : places) {
-      if (automaton->GetFsm().IsScanableState(place)) {
+      if (automaton.IsScanableState(place)) {
         bytes +=
             bytes_of(parts.GetAdaptiveTokenMask({rule, parts.grammar->GetRule(rule).body_expr_id,
                                                  place, xgrammar::ParserState::kNoPrevInputPos}));
       }
-      check_interruption();
-      if (thread_time() > deadline) {
-        fail("it takes more than {} seconds", kMaxCompileTime.count());
-      }
+      check_time(deadline);
       if (bytes > kMaxCompiledBytes) {
         fail("it takes more than {} MiB", kMaxCompiledBytes >> 20);
       }
@@ -248,7 +250,11 @@ struct GrammarCompiler::Parts {
     check_growth(whole);
     auto compiled =
         std::make_shared<CompiledGrammar>(CompiledGrammar{compiler.CompileGrammar(whole)});
-    make_masks(*compiled, deadline);
+    // Our own rules are cut where that is cheapest already.
+    const std::vector<int> rules = grammar::simplify_automata(
+        compiled->grammar.ImplPtr()->grammar, /*joins_rules=*/!source.own_rules.empty(),
+        [deadline] { check_time(deadline); });
+    make_masks(*compiled, rules, deadline);
     return compiled;
   }
 

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "text/grammar/gbnf.h"
 #include "text/grammar/value_rules.h"
 
 namespace moerun {
@@ -238,7 +239,7 @@ std::shared_ptr<const ReplyGrammar> make_reply_grammar(const ReplyDemand& demand
     if (blamed.text().size() > kMaxOwnGrammarBytes) {
       blamed.reject(fmt::format("has more than {} bytes", kMaxOwnGrammarBytes));
     }
-    result.own_rules = blamed.text();
+    result.own_rules = grammar::ebnf_of_gbnf(blamed.text());
   }
   try {
     result.rules = grammar::ReplyRules(demand, format, tokenizer).text();
