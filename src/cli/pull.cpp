@@ -12,8 +12,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
+void require_storable(const Checkpoint& checkpoint) {
+  if (checkpoint.gguf() != nullptr) {
+    fail("only safetensors can be stored quantized, and this is GGUF. Leave out --quantize");
+  }
+}
+
 // Returns the folder that a run with the format will read.
 fs::path store(const std::string& id, const Checkpoint& checkpoint, Quantization format) {
+  require_storable(checkpoint);  // Nothing has checked a file that needed no download.
   const Conversion conversion = plan_conversion(checkpoint, format);
   if (conversion.quantized() == 0) {
     tell(
@@ -34,8 +41,8 @@ int pull(const PullOptions& options) {
   }
   const auto check = [&](const Checkpoint& unfinished) {
     require_supported(unfinished);
-    if (options.quantize && unfinished.gguf() != nullptr) {
-      fail("only safetensors can be stored quantized, and this is GGUF. Leave out --quantize");
+    if (options.quantize) {
+      require_storable(unfinished);
     }
   };
   hub::finish_removals();

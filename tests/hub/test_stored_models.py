@@ -36,8 +36,10 @@ def user(moerun, tmp_path, hub):
 
 @pytest.fixture
 def run(moerun, user):
-    def run(*words, status=0, stdin=subprocess.DEVNULL):
+    def run(*words, status=0, stdin=subprocess.DEVNULL, obeys_modes=False):
         command = [moerun, *words]
+        if obeys_modes and os.geteuid() == 0:
+            command = ["setpriv", "--bounding-set=-dac_override", *command]
         options = {"env": user.env, "cwd": user.home, "text": True, "timeout": 60}
         result = subprocess.run(command, stdin=stdin, capture_output=True, **options)
         assert result.returncode == status, result.stderr
@@ -73,7 +75,7 @@ def assert_python_sees(user, count):
 
 def test_a_model_is_pulled_listed_and_removed(run, listed, user, hub):
     assert listed() == []
-    for name in (MODEL, f"hf.co/{MODEL}"):
+    for name in (MODEL, f"hf.co/{MODEL}", f"https://huggingface.co/{MODEL}"):
         assert run("pull", name).stdout == f"{user.folder}/snapshots/{hub.commit}\n"
     (row,) = listed()
     size = sum(map(len, hub.files.values())) + len(hub.commit)
@@ -100,7 +102,7 @@ def test_remove_asks_on_a_terminal(run, user, answer, status):
 
 def test_a_stored_copy_gives_the_same_reply_without_the_floats_or_the_hub(run, listed, user, hub):
     expected = run("generate", MODEL, *Q8, *REPLY).stdout
-    copy = Path(run("pull", MODEL, *Q8).stdout.strip())
+    copy = Path(run("pull", f"hf.co/{MODEL}", *Q8).stdout.strip())
     assert "quantizing" not in run("pull", MODEL, *Q8).stderr
     rows = [(row["name"], row["quantize"]) for row in listed()]
     assert rows == [(MODEL, None), (MODEL, "q8")] and listed()[1]["bytes"] == stored_bytes(copy)
@@ -194,12 +196,38 @@ def test_a_tag_removes_only_its_file(run, listed, user, hub, gguf):
     assert not user.cache.exists()
     for name in names:
         run("pull", name)
+    assert "Leave out --quantize" in run("pull", names[0], *Q8, status=1).stderr
     assert "not in the cache" in run("remove", f"{MODEL}:F16", "--yes", status=1).stderr
     for blobs in (2, 1, 0):  # The first and the last file share one.
         assert [(row["name"], row["format"]) for row in listed()] == [(n, "Q4_K") for n in names]
         run("remove", names.pop(0), "--yes")
         assert len(list(user.folder.glob("blobs/*"))) == blobs
         assert_python_sees(user, min(blobs, 1))
+
+
+def test_a_tag_removes_the_file_that_list_gives_it(run, listed, user, hub, gguf):
+    hub.files = {"a-Q4_K_M.gguf": gguf}
+    run("pull", MODEL)
+    hub.files = {"b-Q4_K_M.gguf": gguf}
+    run("pull", MODEL)
+    older, newer = sorted(listed(), key=lambda row: Path(row["path"]).name)
+    assert newer["name"] == f"{MODEL}:Q4_K_M"
+    assert "b-Q4_K_M.gguf" in run("remove", newer["name"], "--yes").stderr
+    assert [row["path"] for row in listed()] == [older["path"]]
+    begun = user.folder / "blobs/0123.incomplete"
+    begun.write_bytes(b"Of another tag")
+    run("remove", older["name"], "--yes")
+    assert list(begun.parent.iterdir()) == [begun]
+
+
+def test_files_that_cannot_be_deleted_stop_no_later_command(run, user):
+    run("pull", MODEL)
+    (user.folder / "blobs").chmod(0o555)
+    assert "Delete it yourself" in run("remove", MODEL, "--yes", status=1, obeys_modes=True).stderr
+    assert "warning: cannot delete" in run("pull", MODEL, obeys_modes=True).stderr
+    (user.cache / ".locks/moerun-removed" / user.folder.name / "blobs").chmod(0o755)
+    run("remove", MODEL, "--yes", obeys_modes=True)
+    assert stored_bytes(user.cache) == 0
 
 
 def test_other_programs_models_are_listed_and_left_alone(run, listed, user, gguf):

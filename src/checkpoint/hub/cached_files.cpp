@@ -17,9 +17,11 @@ bool is_plain_name(std::string_view name) {
 }
 
 std::optional<HubName> hub_name(const std::string& model) {
-  constexpr std::string_view kHost = "hf.co/";  // As Ollama writes an id.
-  if (model.starts_with(kHost) && std::ranges::count(model, '/') == 2) {
-    return hub_name(model.substr(kHost.size()));
+  // As Ollama writes an id, and as a browser shows it.
+  for (const std::string_view host : {"hf.co/", "huggingface.co/", "https://huggingface.co/"}) {
+    if (model.starts_with(host) && model.find('/', host.size()) != model.npos) {
+      return hub_name(model.substr(host.size()));
+    }
   }
   const std::size_t slash = model.find('/');
   const std::size_t colon = model.find(':');

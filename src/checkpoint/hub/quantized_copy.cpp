@@ -46,8 +46,9 @@ std::optional<fs::path> find_quantized_copy(const std::string& model, const std:
   return fs::exists(copy / kConfig) ? std::optional(copy) : std::nullopt;
 }
 
-fs::path store_quantized_copy(const std::string& id, const fs::path& snapshot,
+fs::path store_quantized_copy(const std::string& model, const fs::path& snapshot,
                               const std::string& format, const CopyWriter& write) {
+  const std::string id = hub_name(model).value_or(HubName{model, ""}).id;
   const Cache cache(Settings::from_environment().cache, id);
   const Lock lock(cache.locks() / fmt::format("moerun-{}.lock", format),
                   "Waiting for another process that is quantizing " + id);

@@ -21,7 +21,7 @@ using CopyWriter = std::function<void(const std::filesystem::path& folder)>;
 
 // Has the copy of a snapshot written, unless there is one, and returns its folder. Copies of other
 // files in that format, and what a killed run left, are deleted.
-std::filesystem::path store_quantized_copy(const std::string& id,
+std::filesystem::path store_quantized_copy(const std::string& model,
                                            const std::filesystem::path& snapshot,
                                            const std::string& format, const CopyWriter& write);
 

@@ -71,14 +71,16 @@ void release_shared_blob(const fs::path& root, const fs::path& target) {
   }
 }
 
-void empty_bin(const fs::path& root) {
-  for (const fs::path& removed : entries_of(root / kBin)) {
+void delete_from_bin(const fs::path& root, const fs::path& removed) {
+  try {
     for (const fs::path& blob : entries_of(removed / "blobs")) {
       if (fs::is_symlink(blob)) {
         release_shared_blob(root, fs::read_symlink(blob));
       }
     }
     fs::remove_all(removed);
+  } catch (const fs::filesystem_error& error) {
+    fail("cannot delete {}: {}. Delete it yourself", removed.string(), error.code().message());
   }
 }
 
@@ -113,14 +115,22 @@ Removal::Removal(const std::string& model, const std::string& format)
 }
 
 void Removal::choose_gguf(const std::string& tag) {
+  // Several files may have the tag. The one that a run would take goes, or else an unfinished one.
+  const std::optional<fs::path> whole = cached_gguf(cache_, tag);
+  std::optional<std::string> first;
   FileNames names;
   for (const fs::path& snapshot : cache_.snapshots()) {
-    names.merge(names_below(snapshot));
+    FileNames own = names_below(snapshot);
+    const std::optional<std::string> chosen = gguf::choose_model(own, tag);
+    if (chosen && (!first || snapshot / *chosen == whole)) {
+      first = chosen;
+    }
+    names.merge(own);
   }
-  const std::optional<std::string> first = gguf::choose_model(names, tag);
   if (!first) {
     fail("{} is not in the cache {}. `moerun list` shows the models", description_, root_.string());
   }
+  description_ = fmt::format("{} of {}", *first, description_.substr(0, description_.rfind(':')));
   FileNames files;
   for (const std::string& part : parts_of(*first)) {
     names.erase(part);
@@ -128,9 +138,11 @@ void Removal::choose_gguf(const std::string& tag) {
       files.insert(snapshot / part);
     }
   }
-  // With its last file, the model's folder goes too.
+  // With its last file, the model's folder goes too, unless another download has begun.
   const auto is_file = [](const fs::path& name) { return name.has_extension(); };
-  if (std::ranges::any_of(names, is_file)) {
+  const auto is_begun = [](const fs::path& blob) { return blob.extension() == ".incomplete"; };
+  if (std::ranges::any_of(names, is_file) ||
+      std::ranges::any_of(entries_of(cache_.folder() / "blobs"), is_begun)) {
     links_.assign(files.begin(), files.end());
     bytes_ = bytes_of_files("", files);
   }
@@ -138,7 +150,6 @@ void Removal::choose_gguf(const std::string& tag) {
 
 void Removal::carry_out() const {
   const Lock bin_lock = lock_bin(root_);
-  empty_bin(root_);
   std::list<OutputFile> locks;
   for (const fs::path& lock : entries_of(cache_.locks())) {
     if (lock.extension() == ".lock" && !locks.emplace_back(lock, IfExists::keep).try_lock()) {
@@ -146,13 +157,14 @@ void Removal::carry_out() const {
     }
   }
   const fs::path bin = root_ / kBin / cache_.folder().filename();
+  delete_from_bin(root_, bin);
   fs::create_directories(bin.parent_path());
   if (links_.empty()) {
     fs::rename(folder_, bin);
   } else {
     remove_links(bin);
   }
-  empty_bin(root_);
+  delete_from_bin(root_, bin);
 }
 
 // The links go first, since Python's client takes a broken one for damage.
@@ -176,9 +188,16 @@ void Removal::remove_links(const fs::path& bin) const {
 
 void finish_removals() {
   const fs::path root = Settings::from_environment().cache;
-  if (!entries_of(root / kBin).empty() && access((root / kBin).c_str(), W_OK) == 0) {
-    const Lock lock = lock_bin(root);
-    empty_bin(root);
+  if (entries_of(root / kBin).empty() || access((root / kBin).c_str(), W_OK) != 0) {
+    return;
+  }
+  const Lock lock = lock_bin(root);
+  for (const fs::path& removed : entries_of(root / kBin)) {
+    try {
+      delete_from_bin(root, removed);
+    } catch (const Error& error) {  // Files that a container wrote as root must not stop a pull.
+      fmt::print(stderr, "warning: {}\n", error.what());
+    }
   }
 }
 
