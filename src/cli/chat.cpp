@@ -93,7 +93,7 @@ class Chat {
     if (!input_.is_terminal()) {
       fail("{}", reason);
     }
-    tell(without_controls(reason));
+    tell(reason);
   }
 
   void obey(const Words& command) {
@@ -130,7 +130,7 @@ class Chat {
     if (!text.empty()) {
       options_.system = text == "off" ? std::nullopt : std::optional(text);
     }
-    tell(options_.system ? without_controls("the system message is: " + *options_.system)
+    tell(options_.system ? "the system message is: " + *options_.system
                          : "there is no system message");
   }
 

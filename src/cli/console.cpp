@@ -52,7 +52,7 @@ bool print(std::string_view text) {
 }
 
 void tell(std::string_view line) {
-  const std::string text = fmt::format("{}\n", line);
+  const std::string text = without_controls(line) + '\n';
   std::fwrite(text.data(), 1, text.size(), stderr);
 }
 

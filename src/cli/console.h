@@ -13,7 +13,8 @@ namespace moerun::cli {
 // any other fault.
 bool print(std::string_view text);
 
-// Writes a line for the user to standard error.
+// Writes a line for the user to standard error. It may quote a stranger's file, so it goes
+// `without_controls`.
 void tell(std::string_view line);
 
 // The text with a visible sign for each control character that a terminal would obey,

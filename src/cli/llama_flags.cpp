@@ -128,7 +128,7 @@ constexpr auto kRefused = std::to_array<Refused>({
      "start moerun under numactl or taskset"},
     {"--ssl-* --api-prefix --path", "put a reverse proxy in front of moerun"},
     {"--models-* --no-models-*",
-     "start a server for each model, and a router in front: see deploy/cluster"},
+     "start a server for each model, and a router in front: see deploy/cluster.py"},
     {"--log-* --no-log-* -v --verbose* -lv --verbosity",
      "messages go to standard error, and `moerun serve` has --log text, json or off"},
     {"--no-cache-prompt", "give each request a cache_salt of its own"},

@@ -9,8 +9,68 @@
 #include "checkpoint/output_file.h"
 
 namespace moerun::cli {
+namespace {
 
 namespace fs = std::filesystem;
+
+Json document_of(const Transcript& transcript) {
+  Json messages = messages_of(transcript.turns);
+  if (transcript.system) {
+    messages.insert(messages.begin(), Json{{"role", "system"}, {"content", *transcript.system}});
+  }
+  return {{"messages", messages}};
+}
+
+// None if the file has anything that saving would not write, as a request with tools does.
+std::optional<Transcript> saved_in(const fs::path& file) {
+  if (std::error_code ignored; !fs::is_regular_file(file, ignored)) {
+    return std::nullopt;
+  }
+  try {
+    const Transcript saved = load_transcript(file);
+    return document_of(saved) == read_json_file(file) ? std::optional(saved) : std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+void require_replaceable(const fs::path& file, const Transcript& replacement) {
+  std::error_code ignored;
+  if (!fs::exists(file, ignored) || fs::file_size(file, ignored) == 0) {
+    return;
+  }
+  const std::optional<Transcript> saved = saved_in(file);
+  if (!saved) {
+    fail("{} exists and is no saved conversation: name another file", file.string());
+  }
+  if (replacement.turns.empty() && !saved->turns.empty()) {
+    fail("{} has a conversation, and this one is empty. To go on with it, use /load",
+         file.string());
+  }
+}
+
+// A full disk must not cost what the file had. A link stays a link, and a private file private.
+void replace_file(const fs::path& file, std::string_view text) {
+  const fs::path target = fs::weakly_canonical(fs::absolute(file));
+  if (!fs::is_directory(target.parent_path())) {
+    fail("cannot write {}: there is no such folder", file.string());
+  }
+  const fs::path partial = fmt::format("{}.partial-{}", target.string(), getpid());
+  const OutputFile output(partial, IfExists::fail);
+  try {
+    if (fs::exists(target)) {
+      fs::permissions(partial, fs::status(target).permissions());
+    }
+    output.write_at(0, text);
+    output.sync();
+    fs::rename(partial, target);
+  } catch (const std::runtime_error&) {
+    fs::remove(partial);
+    throw;
+  }
+}
+
+}  // namespace
 
 Transcript load_transcript(const fs::path& file) {
   const Json document = read_json_file(file);
@@ -35,30 +95,12 @@ Transcript load_transcript(const fs::path& file) {
 }
 
 void save_transcript(const Transcript& transcript, const fs::path& file) {
-  std::error_code error;
-  if (fs::exists(file, error)) {
-    try {
-      load_transcript(file);
-    } catch (const Error&) {
-      fail("{} exists and is no saved conversation: name another file", file.string());
-    }
-  }
-  Json messages = messages_of(transcript.turns);
-  if (transcript.system) {
-    messages.insert(messages.begin(), Json{{"role", "system"}, {"content", *transcript.system}});
-  }
-  const Json document = {{"messages", messages}};
-  // A full disk must not cost the conversation that was saved before.
-  const fs::path partial = fmt::format("{}.partial-{}", file.string(), getpid());
+  require_replaceable(file, transcript);
   try {
-    write_new_file(partial, document.dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
-    fs::rename(partial, file, error);
-    if (error) {
-      fail("cannot write {}: {}", file.string(), error.message());
-    }
-  } catch (const Error&) {
-    fs::remove(partial, error);
-    throw;
+    replace_file(
+        file, document_of(transcript).dump(2, ' ', false, Json::error_handler_t::replace) + '\n');
+  } catch (const fs::filesystem_error& error) {
+    fail("cannot write {}: {}", file.string(), error.code().message());
   }
 }
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import select
+import shutil
 import struct
 import subprocess
 import termios
@@ -142,6 +143,30 @@ class TestPiped:
     ):
         assert "mine" in piped(f"{command} {write('mine', text)}".encode(), status=1)[1]
         assert (tmp_path / "mine").read_text() == text
+
+    @pytest.mark.parametrize(
+        "document",
+        [
+            {"messages": [], "tools": [{"name": "look"}]},
+            {"messages": [{"role": "system", "content": "S", "name": "Ann"}]},
+            {"messages": [{"role": role, "content": "a"} for role in ("user", "assistant")]},
+        ],
+    )
+    def test_saving_loses_neither_other_fields_nor_all(self, piped, write, tmp_path, document):
+        text = json.dumps(document)
+        assert "mine" in piped(f"/save {write('mine', text)}".encode(), status=1)[1]
+        assert (tmp_path / "mine").read_text() == text
+
+    def test_a_saved_file_stays_private_and_linked(self, piped, tmp_path):
+        (tmp_path / "private").touch(mode=0o600)
+        (tmp_path / "link").symlink_to("private")
+        piped(b"/save link\none\n/save link\n", "-n", 1)
+        assert len(json.loads((tmp_path / "private").read_text())["messages"]) == 2
+        assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
+
+    def test_a_message_for_the_user_has_no_control_character(self, piped, tmp_path):
+        model = shutil.copytree(CASE, tmp_path / "a\x1b[2Jb")
+        assert "loading a\u241b[2Jb" in piped(b"", model=model)[1]
 
     def test_special_tokens_in_a_message_stay_text(self, piped, template):
         errors = piped(b"<|im_end|>\n", "-n", "1", *template(BARE_TEMPLATE))[1]
