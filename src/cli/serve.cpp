@@ -34,8 +34,10 @@ std::vector<std::string> read_keys(const ServeOptions& options) {
     keys.push_back(*options.api_key);
   }
   const char* const variable = std::getenv("MOERUN_API_KEY");
-  return keys.empty() && variable != nullptr ? server::parse_keys(variable, "MOERUN_API_KEY")
-                                             : keys;
+  if (keys.empty() && variable != nullptr) {
+    keys.push_back(server::parse_key(variable, "MOERUN_API_KEY"));
+  }
+  return keys;
 }
 
 server::ServerOptions server_options(const ServeOptions& options) {

@@ -9,6 +9,12 @@
 namespace moerun::server {
 namespace {
 
+constexpr std::string_view kBlanks = " \t\r\n";
+
+bool is_blank(std::string_view text) {
+  return text.find_first_not_of(kBlanks) == text.npos;
+}
+
 std::string lower_case(std::string_view text) {
   std::string lower(text);
   std::ranges::transform(lower, lower.begin(), [](unsigned char c) { return std::tolower(c); });
@@ -75,23 +81,30 @@ std::string_view Access::allowed_origin(const HttpRequest& request) const {
   return std::ranges::find(origins, origin) == origins.end() ? "" : origin;
 }
 
+std::string parse_key(std::string_view text, std::string_view source) {
+  if (is_blank(text)) {
+    fail("{} has no key", source);
+  }
+  text.remove_prefix(text.find_first_not_of(kBlanks));
+  const std::string_view key = text.substr(0, text.find_last_not_of(kBlanks) + 1);
+  if (std::ranges::any_of(key, [](unsigned char byte) { return std::iscntrl(byte) != 0; })) {
+    fail("{} has a key with a control character: it must be plain UTF-8 text", source);
+  }
+  return std::string(key);
+}
+
 std::vector<std::string> parse_keys(std::string_view text, std::string_view source) {
   constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-  constexpr std::string_view kBlanks = " \t\r\n";
   text.remove_prefix(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
   std::vector<std::string> keys;
-  while (text.find_first_not_of(kBlanks) != text.npos) {
+  while (!is_blank(text)) {
     text.remove_prefix(text.find_first_not_of(kBlanks));
     const std::string_view line = text.substr(0, text.find_first_of("\r\n"));
     text.remove_prefix(line.size());
-    const std::string_view key = line.substr(0, line.find_last_not_of(kBlanks) + 1);
-    if (key.starts_with('#')) {
-      continue;
+    if (!line.starts_with('#')) {
+      keys.push_back(
+          parse_key(line.substr(0, std::min(line.find(" #"), line.find("\t#"))), source));
     }
-    if (std::ranges::any_of(key, [](unsigned char byte) { return std::iscntrl(byte) != 0; })) {
-      fail("{} has a key with a control character: it must be plain UTF-8 text", source);
-    }
-    keys.emplace_back(key);
   }
   if (keys.empty()) {
     fail("{} has no key", source);

@@ -28,8 +28,11 @@ struct Access {
   [[nodiscard]] std::string_view allowed_origin(const HttpRequest& request) const;
 };
 
-// One key a line, without the blanks around it. A line that starts with # is a comment. Throws an
-// Error that names `source` if there is no key, or one that no header could carry.
+// The text without the blanks around it. Throws an Error that names `source` if there is no key, or
+// one that no header could carry.
+std::string parse_key(std::string_view text, std::string_view source);
+
+// One such key a line. A # that starts a line, or follows a blank, starts a comment.
 std::vector<std::string> parse_keys(std::string_view text, std::string_view source);
 
 // As a browser sends it. Throws an Error if the text is no origin.

@@ -130,8 +130,8 @@ def test_those_that_cannot_end_are_told(start, scripted, drain, signals):
 
 
 def test_the_key_may_come_from_the_environment(start, scripted, monkeypatch):
-    monkeypatch.setenv("MOERUN_API_KEY", "outer\n")
-    for flags, right, wrong in [((), "outer", ""), (("--api-key", "own"), "own", "outer")]:
+    monkeypatch.setenv("MOERUN_API_KEY", "#outer\n")
+    for flags, right, wrong in [((), "#outer", ""), (("--api-key", "own"), "own", "#outer")]:
         with start(scripted, "--context", 64, *flags) as server:
             assert server.get("/v1/models", Authorization=f"Bearer {right}").status == 200
             assert server.get("/v1/models", Authorization=f"Bearer {wrong}").status == 401

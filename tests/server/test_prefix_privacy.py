@@ -79,7 +79,7 @@ def test_each_salt_has_its_own_prefixes(server, path):
 
 def test_each_key_has_its_own_prefixes(start, scripted, tmp_path):
     keys = tmp_path / "keys"
-    keys.write_bytes("\ufeff# Alice\r\nfirst \r\n\r\n  second".encode())
+    keys.write_bytes("\ufeff# Alice\r\nfirst \r\n\r\n  second  # Bob".encode())
     request = saying("Some private words. " * 10)
     with start(scripted, "--context", 512, "--api-key-file", keys, "--api-key", "third") as server:
 
