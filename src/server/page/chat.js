@@ -44,11 +44,16 @@ function showMessages() {
   log.replaceChildren();
   let update = null;
   chat.messages.forEach((message, index) => {
-    const before = () => chat.messages.slice(0, index);
+    const redo = (...edited) => {
+      const dropsNone = index >= chat.messages.length - 2;
+      if (dropsNone || confirm("This deletes the later messages. Go on?")) {
+        answer([...chat.messages.slice(0, index), ...edited]);
+      }
+    };
     if (message.role === "user") {
-      addQuestion(log, message, content => answer([...before(), { role: "user", content }]));
+      addQuestion(log, message, content => redo({ role: "user", content }));
     } else {
-      update = addReply(log, message, () => answer(before()));
+      update = addReply(log, message, () => redo());
     }
   });
   log.scrollTop = log.scrollHeight;

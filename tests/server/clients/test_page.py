@@ -129,6 +129,10 @@ def test_a_reply_is_retried_and_a_message_edited(visit, server):
     request = sent_by(page, page.get_by_role("button", name="Retry").last.click)
     assert [message["content"] for message in request["messages"]] == ["h", HELLO, "m"]
     expect(page.locator(".content")).to_have_text([HELLO, MARKUP])
+    page.once("dialog", lambda dialog: dialog.dismiss())
+    page.get_by_role("button", name="Retry").first.click()
+    expect(page.locator(".content")).to_have_text([HELLO, MARKUP])
+    page.once("dialog", lambda dialog: dialog.accept())
     page.get_by_role("button", name="Edit").first.click()
     page.get_by_label("Edited text").fill("r")
     request = sent_by(page, page.get_by_role("button", name="Resend").click)
