@@ -32,8 +32,10 @@ run: build
 	@printf '\n> %s\n\n' "$$PROMPT" >&2
 	@build/moerun generate "$$MODEL" --quantize q4m -p "$$PROMPT"
 
+# With the defaults, the first replica's cache would fill a card that the two share.
 cluster: build .venv/deploy.installed
-	@$(PYTHON) deploy/cluster.py --moerun build/moerun --smg .venv/bin/smg "$$MODEL" -- --quantize q4m
+	@$(PYTHON) deploy/cluster.py --moerun build/moerun --smg .venv/bin/smg "$$MODEL" -- \
+	  --quantize q4m --context 8k --parallel 4
 
 build: packages-build
 	@$(CONFIGURE) -B build -DMOERUN_TESTS=OFF -DMOERUN_PYTHON=OFF
