@@ -245,6 +245,12 @@ def test_a_grammar_is_read_as_gbnf(random_server, gbnf, answer):
     assert (choice["message"]["content"], choice["finish_reason"]) == (answer, "stop")
 
 
+def test_an_ambiguous_count_compiles_within_the_limit(random_server):
+    gbnf = 'root ::= y{1,130} y\ny ::= "a" "the" "the"+ [a-z]{2,3} | [a-z]'
+    choice = choice_of(random_server("granite3"), grammar=gbnf, max_tokens=2)
+    assert re.fullmatch("[a-z]+", choice["message"]["content"])
+
+
 @pytest.mark.parametrize("markup", ["granite3", "qwen3.5", "gemma4"])
 def test_a_format_holds_beside_a_length(random_server, markup):
     texts = {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <unordered_set>
@@ -17,6 +18,12 @@ using Kind = xgrammar::Grammar::Impl::GrammarExprType;
 using Original = xgrammar::CompactFSMWithStartEnd;
 
 constexpr std::size_t kMaxJoinedStates = 8000;
+
+// A step copies a state or puts one into a subset. Most tries to join fail in an ambiguous grammar,
+// so all its rules share some steps, and past those each has a few.
+constexpr std::int64_t kStepsOfGrammar = 2'000'000;
+constexpr std::int64_t kMostStepsOfRule = 100'000;
+constexpr std::int64_t kFewStepsOfRule = 1000;
 
 // The mask of a state that reads words takes up to 60 ms to compile with Qwen's vocabulary, and
 // joining copies such states. A whole grammar may get so many, which is room for the largest count
@@ -92,13 +99,14 @@ std::size_t written_size(const xgrammar::Grammar& grammar, int rule) {
 // The rule's own states, and with `joins` a copy of each plain rule for each place that it returns
 // to. A reference at the end of a rule returns where that rule does, which makes a loop of such a
 // recursion. Any other recursion grows past the limit, and gives nothing.
-std::optional<Automaton> copy_of(const std::vector<const Original*>& plain, int first, bool joins) {
+std::optional<Automaton> copy_of(const std::vector<const Original*>& plain, int first, bool joins,
+                                 std::int64_t& steps_left) {
   constexpr int kOutside = -1;
   Numbering<std::array<int, 3>> places;  // A rule, its state, and the place that it returns to.
   places.of({first, plain[first]->GetStart(), kOutside});
   Automaton copy;
   for (int place = 0; std::cmp_less(place, places.size()); ++place) {
-    if (joins && places.size() > kMaxJoinedStates) {
+    if (--steps_left < 0 || (joins && places.size() > kMaxJoinedStates)) {
       return std::nullopt;
     }
     const auto [rule, state, next] = places[place];
@@ -178,17 +186,16 @@ std::map<int, std::vector<int>> moves_of(const Automaton& automaton,
   return moves;
 }
 
-// The subset construction. Nothing if it takes more states than that.
+// The subset construction. Nothing if it takes more states or steps than that.
 std::optional<Automaton> deterministic(const Automaton& automaton, std::size_t most_states,
-                                       const std::function<void()>& check) {
+                                       std::int64_t& steps_left) {
   Numbering<std::vector<int>> subsets;
   subsets.of(closure_of(automaton, {0}));
   Automaton result;
   for (int subset = 0; std::cmp_less(subset, subsets.size()); ++subset) {
-    if (subsets.size() > most_states) {
+    if (subsets.size() > most_states || steps_left < 0) {
       return std::nullopt;
     }
-    check();
     if (std::ranges::any_of(subsets[subset], [&](int state) { return is_end(automaton, state); })) {
       result.ends.push_back(subset);
     }
@@ -200,6 +207,7 @@ std::optional<Automaton> deterministic(const Automaton& automaton, std::size_t m
         continue;
       }
       const int target = subsets.of(closure_of(automaton, states));
+      steps_left -= std::ssize(states) + std::ssize(subsets[target]);
       if (symbol >= kFirstRuleSymbol) {
         edges.emplace_back(Edge::kRuleRef, symbol - kFirstRuleSymbol, target);
       } else {
@@ -218,17 +226,35 @@ int wide_states(const Automaton& automaton) {
       automaton.edges, [&](const auto& edges) { return std::ranges::any_of(edges, is_wide); }));
 }
 
-// Nothing if it is not regular, or is too large. It takes from `wide_left`.
-std::optional<Automaton> joined(const std::vector<const Original*>& plain, int rule, int& wide_left,
-                                const std::function<void()>& check) {
-  const std::optional<Automaton> copy = copy_of(plain, rule, /*joins=*/true);
+// What the rules of a grammar may yet spend on joining.
+struct Allowance {
+  std::int64_t steps = kStepsOfGrammar;
+  int wide_states = kWideStatesOfGrammar;
+};
+
+// Nothing if it is not regular, or is too large.
+std::optional<Automaton> joined(const std::vector<const Original*>& plain, int rule,
+                                Allowance& left) {
+  const std::int64_t steps = std::clamp(left.steps, kFewStepsOfRule, kMostStepsOfRule);
+  std::int64_t steps_left = steps;
+  const std::optional<Automaton> copy = copy_of(plain, rule, /*joins=*/true, steps_left);
   std::optional<Automaton> whole =
-      copy ? deterministic(*copy, kMaxJoinedStates, check) : std::nullopt;
-  if (!whole || wide_states(*whole) > std::max(wide_left, kWideStatesOfRule)) {
+      copy ? deterministic(*copy, kMaxJoinedStates, steps_left) : std::nullopt;
+  left.steps -= steps - steps_left;
+  if (!whole || wide_states(*whole) > std::max(left.wide_states, kWideStatesOfRule)) {
     return std::nullopt;
   }
-  wide_left -= wide_states(*whole);
+  left.wide_states -= wide_states(*whole);
   return whole;
+}
+
+// Nothing if it would be larger than a tree of its ways.
+std::optional<Automaton> alone(const std::vector<const Original*>& plain, int rule,
+                               std::size_t size) {
+  constexpr int kStepsOfState = 32;
+  std::int64_t steps_left = kFewStepsOfRule + kStepsOfState * static_cast<std::int64_t>(size);
+  const std::optional<Automaton> copy = copy_of(plain, rule, /*joins=*/false, steps_left);
+  return copy ? deterministic(*copy, copy->edges.size() + size, steps_left) : std::nullopt;
 }
 
 // With states of its own. xgrammar numbers those of all rules together, and each parser then keeps
@@ -249,7 +275,7 @@ std::vector<int> simplify_automata(xgrammar::Grammar& grammar, bool joins_rules,
     plain[rule] = plain_automaton(grammar, rule);
   }
   auto automata = grammar->per_rule_fsms;
-  int wide_left = kWideStatesOfGrammar;
+  Allowance left;
   Numbering<int> reached;
   reached.of(grammar->GetRootRuleId());
   std::vector<int> rules;
@@ -258,11 +284,9 @@ std::vector<int> simplify_automata(xgrammar::Grammar& grammar, bool joins_rules,
     const int rule = reached[rules.size()];
     rules.push_back(rule);
     if (plain[rule] != nullptr) {
-      std::optional<Automaton> simple =
-          joins_rules ? joined(plain, rule, wide_left, check) : std::nullopt;
+      std::optional<Automaton> simple = joins_rules ? joined(plain, rule, left) : std::nullopt;
       if (!simple) {
-        const Automaton own = copy_of(plain, rule, /*joins=*/false).value();
-        simple = deterministic(own, own.edges.size() + written_size(grammar, rule), check);
+        simple = alone(plain, rule, written_size(grammar, rule));
       }
       if (simple) {
         automata[rule] = packed(std::move(*simple));

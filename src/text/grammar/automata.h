@@ -16,7 +16,7 @@ namespace moerun::grammar {
 
 // Makes the rules of an optimized grammar deterministic, where that takes few more states. With
 // `joins_rules`, a rule also takes in those that it refers to, if they are regular and small.
-// Returns the rules that a reply can still reach. `check` is called often, and may throw.
+// Returns the rules that a reply can still reach. `check` is called for each, and may throw.
 std::vector<int> simplify_automata(xgrammar::Grammar& grammar, bool joins_rules,
                                    const std::function<void()>& check);
 
