@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 from scripted_model import token_ids
@@ -208,3 +209,17 @@ def test_drafts_after_a_stop_string_do_not_count_as_kept(server):
     details = usage["completion_tokens_details"]
     assert (usage["completion_tokens"], details["accepted_prediction_tokens"]) == (3, 2)
     assert details["rejected_prediction_tokens"] > 0
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe", "llama4"])
+def test_drafts_change_no_bit_on_a_cpu(start, family):
+    """The reply goes from five pages to six, where attention is split in three and not two."""
+    model = Path(__file__).parents[1] / f"oracle/cases/{family}-mlx"
+    body = {"prompt": [70, 71, 71, 70, 71] * 60, "max_tokens": 60, "logprobs": 1}
+    body |= {"logit_bias": {"70": 50, "71": 50}, "temperature": 2, "seed": 1}
+    answers = []
+    for mode in ("off", "ngram"):
+        with start(model, "--context", 512, "--draft", mode) as server:
+            answers.append(server.post(COMPLETIONS, body).json)
+    assert all(answers[1]["usage"]["completion_tokens_details"].values())
+    assert answers[0]["choices"] == answers[1]["choices"]

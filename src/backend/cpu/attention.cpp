@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "backend/backend.h"
 #include "backend/cpu/routing.h"
 #include "backend/host_cache_codes.h"
 
@@ -74,7 +75,8 @@ AttentionBlock::AttentionBlock(Norm norm, const Attention& source, const Loading
 
 OperationNeed AttentionBlock::need(const Attention& source, const Capacity& capacity) {
   const std::int64_t tokens = capacity.step_tokens;
-  const std::int64_t parts = tokens + std::int64_t{capacity.slots} * kMostSplits;
+  const std::int64_t split_tokens = std::min<std::int64_t>(tokens, capacity.slots + kMaxStepDrafts);
+  const std::int64_t parts = tokens + split_tokens * kMostSplits;
   const int width = source.heads * source.head_size;
   const OperationNeed indexer =
       source.indexer ? PackedIndexer::need(*source.indexer, capacity) : OperationNeed{};
@@ -196,23 +198,31 @@ AttentionBlock::Plan AttentionBlock::plan(std::span<const TokenPlace> places,
   const auto sees_all = [&](int token) {
     return work.last_visible(places, token) == places[token].position;
   };
+  const auto pages_seen = [&](int token) {
+    return std::pair(first_visible(places[token].position) / kPageTokens,
+                     work.last_visible(places, token) / kPageTokens);
+  };
   for (int token = 0; token < count;) {
+    // Decoding has too few tokens for the threads, so its pages are split. A token among drafts
+    // gets the splits that it would get alone, and with them the same sums.
+    const bool decodes = continues(token + 1) ? places[token + 1].is_draft
+                                              : places[token].is_draft || !continues(token);
     int tokens = 1;
-    while (tokens < most_tokens && continues(token + tokens) && sees_all(token + tokens)) {
+    while (tokens < most_tokens && continues(token + tokens) && sees_all(token + tokens) &&
+           (!decodes || pages_seen(token + tokens) == pages_seen(token))) {
       ++tokens;
     }
     const int first = first_visible(places[token].position);
     const int last = work.last_visible(places, token) + tokens;
     const int first_page = first / kPageTokens;
     const int pages = ceil_div(last, kPageTokens) - first_page;
-    const bool alone = !continues(token) && !continues(token + 1);
-    const int splits = alone ? std::clamp(pages / kFewestSplitPages, 1, kMostSplits) : 1;
+    const int splits = decodes ? std::clamp(pages / kFewestSplitPages, 1, kMostSplits) : 1;
     const int first_part = work.first_parts.back();
     const auto bound = [&](int split) {
       return std::clamp((first_page + pages * split / splits) * kPageTokens, first, last);
     };
     for (int split = 0; split < splits; ++split) {
-      work.tasks.push_back({token, tokens, bound(split), bound(split + 1), first_part + split});
+      work.tasks.push_back({token, tokens, bound(split), bound(split + 1), split});
     }
     for (int index = 1; index <= tokens; ++index) {
       work.first_parts.push_back(first_part + index * splits);
@@ -307,8 +317,8 @@ void AttentionBlock::attend(const Pass& pass, const Plan& work, const Task& task
   }
 
   for (std::int64_t query = 0; query < count; ++query) {
-    const std::int64_t index =
-        (task.first_part + query / group) * heads_ + kv_head * group + query % group;
+    const std::int64_t part = work.first_parts[task.first_token + query / group] + task.split;
+    const std::int64_t index = part * heads_ + kv_head * group + query % group;
     parts.softmaxes[index] = softmaxes[query];
     std::copy_n(&sums[query * width], head_size_, parts.sums + index * head_size_);
   }

@@ -19,15 +19,15 @@ class AttentionBlock final : public PackedOperation {
   void copy_page(int from, int to) override;
 
  private:
-  // A few tokens of one sequence, against a range of positions. A lone token's positions are split
-  // among several tasks, whose results `merge` joins. With an indexer, a position here is a place
-  // among the chosen ones.
+  // A few tokens of one sequence, against a range of positions. In decoding, a token's positions
+  // are split among several tasks, whose results `merge` joins. With an indexer, a position here is
+  // a place among the chosen ones.
   struct Task {
     int first_token = 0;
     int tokens = 0;
     int first_position = 0;
     int last_position = 0;
-    int first_part = 0;  // Its tokens' results are consecutive parts.
+    int split = 0;  // Which of each token's parts it computes.
   };
 
   struct Plan {
