@@ -35,7 +35,8 @@ Plan best_plan(const DraftCosts& costs, std::span<const DraftOffer> offers,
   int rows = static_cast<int>(offers.size());
   double tokens = rows;
   int head_passes = 0;
-  Plan best{choices, kLeastGain * tokens / costs.of_step(rows, positions)};
+  std::int64_t seen = positions;
+  Plan best{choices, kLeastGain * tokens / costs.of_step(rows, positions, seen)};
   for (int added = 0; added < most; ++added) {
     std::size_t next = 0;
     for (std::size_t index = 1; index < offers.size(); ++index) {
@@ -49,10 +50,11 @@ Plan best_plan(const DraftCosts& costs, std::span<const DraftOffer> offers,
     const bool was_owed = is_owed(next);
     tokens += gains[next];
     ++choices[next].drafts;
+    seen += offers[next].position;
     gains[next] *= chance_of_next(next);
     head_passes = std::max(head_passes, choices[next].uses_head ? choices[next].drafts : 0);
     const double cost =
-        costs.of_step(++rows, positions) + costs.wait + head_passes * costs.head_pass;
+        costs.of_step(++rows, positions, seen) + costs.wait + head_passes * costs.head_pass;
     if (was_owed || tokens / cost > best.rate) {
       best = {choices, tokens / cost};
     }

@@ -15,9 +15,10 @@ struct DeviceCosts {
   double row;
   double several_rows;
   double wait;
+  double attention;  // The bytes whose reading takes as long as one of its multiply-adds.
 };
-constexpr DeviceCosts kGpuCosts{0.7, 0.03, 0.12, 0.08};
-constexpr DeviceCosts kHostCosts{0.75, 0.16, 0.05, 0};
+constexpr DeviceCosts kGpuCosts{0.7, 0.03, 0.12, 0.08, 0.02};
+constexpr DeviceCosts kHostCosts{0.75, 0.16, 0.05, 0, 0.7};
 
 // An expert that is not on the card counts so many times its bytes: the link is some 30 times
 // slower than the card's memory, and the cache spares most of the fetches.
@@ -25,17 +26,18 @@ constexpr double kHostExpertWeight = 10;
 
 }  // namespace
 
-double DraftCosts::of_step(int rows, std::int64_t positions) const {
+double DraftCosts::of_step(int rows, std::int64_t positions, std::int64_t seen) const {
   const double distinct =
       expert_overlap > 0 ? (1 - std::pow(1 - expert_overlap, rows)) / expert_overlap : rows;
   return 1 + experts * (distinct - 1) + row * (rows - 1) + (rows > 1 ? several_rows : 0) +
-         position * static_cast<double>(positions);
+         position * static_cast<double>(positions) + row_position * static_cast<double>(seen);
 }
 
 DraftCosts draft_costs(DeviceKind device, const Capacity& capacity, const ModelDescription& model) {
   double expert_bytes = 0;
   double overlap = 0;
   double position_bytes = 0;
+  double position_products = 0;
   for (const Operation* operation : model.operations()) {
     if (const auto* routed = std::get_if<RoutedExperts>(operation)) {
       expert_bytes += static_cast<double>(routed->top_k * one_expert_bytes(routed->experts));
@@ -44,6 +46,7 @@ DraftCosts draft_costs(DeviceKind device, const Capacity& capacity, const ModelD
                block != nullptr && block->reach() == 0 && !block->indexer) {
       position_bytes +=
           2 * block->kv_heads * cached_head_bytes(block->head_size, capacity.cache_type);
+      position_products += 2 * block->heads * block->head_size;
     }
   }
   const DeviceCosts own = is_gpu(device) ? kGpuCosts : kHostCosts;
@@ -54,6 +57,7 @@ DraftCosts draft_costs(DeviceKind device, const Capacity& capacity, const ModelD
           .row = own.row,
           .several_rows = own.several_rows,
           .position = position_bytes / all,
+          .row_position = own.attention * position_products / all,
           .head_pass = static_cast<double>(weight_bytes_per_draft(model)) / all,
           .wait = own.wait};
 }

@@ -18,11 +18,12 @@ struct DraftCosts {
   double row = 0;             // The arithmetic of each further row.
   double several_rows = 0;    // Leaving the kernels of one row.
   double position = 0;        // Reading one position's keys and values.
+  double row_position = 0;    // The arithmetic of one row's attention to one position.
   double head_pass = 0;       // A draft of the head, for all sequences at once.
   double wait = 0;            // Having no step queued ahead.
 
-  // `positions` is the sum of the sequences' lengths.
-  [[nodiscard]] double of_step(int rows, std::int64_t positions) const;
+  // `positions` sums the lengths of the sequences, and `seen` that of each row's sequence.
+  [[nodiscard]] double of_step(int rows, std::int64_t positions, std::int64_t seen) const;
 };
 
 DraftCosts draft_costs(DeviceKind device, const Capacity& capacity, const ModelDescription& model);

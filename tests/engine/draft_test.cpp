@@ -25,8 +25,8 @@ Rig rig_with(DraftMode mode, bool has_head) {
   return {DeviceKind::cuda, true, kCapacity, kCapacity.slots, {mode, has_head, kCosts}};
 }
 
-int drafts_for(const DraftCosts& costs, double chance) {
-  DraftOffer offer;
+int drafts_for(const DraftCosts& costs, double chance, int position = 0) {
+  DraftOffer offer{position};
   offer.head.fill(chance);
   return choose_drafts(DraftMode::automatic, costs, {&offer, 1}, kMaxStepDrafts).front().drafts;
 }
@@ -76,6 +76,15 @@ TEST(DraftChoice, FollowsAcceptanceAndCost) {
   EXPECT_EQ(drafts_for(costs, 0.99), kMaxDrafts);
   EXPECT_LT(drafts_for(costs_of("qwen3.5-35b-a3b", 10'000'000'000), 0.8), drafts_for(costs, 0.8));
   EXPECT_GT(drafts_for(costs_of("qwen3.5-27b"), 0.8), drafts_for(costs, 0.8));
+}
+
+TEST(DraftChoice, CountsTheAttentionOfEachRowOnACpu) {
+  const ModelDescription model =
+      load_synthetic("configs/qwen3.5-35b-a3b.json", 0, std::nullopt, 0, WithDraftHead::if_any);
+  const DraftCosts costs = draft_costs(DeviceKind::cpu, kCapacity, model);
+  EXPECT_GT(drafts_for(costs, 0.7), 0);
+  EXPECT_EQ(drafts_for(costs, 0.7, 100'000), 0);
+  EXPECT_GT(drafts_for(costs, 0.95, 100'000), 0);
 }
 
 TEST(DraftChoice, TakesTheBetterDrafterAndANamedOneAlways) {
