@@ -41,6 +41,25 @@ std::vector<const Linear*> inputs_of(const Attention& source) {
   return inputs;
 }
 
+// What gives the results from column `first` to `end`, which are whole strips.
+Projections columns_of(const Projections& all, int first, int end) {
+  Projections part{{}, {0}, end - first};
+  int start = 0;
+  for (PackedMatrix matrix : all.matrices) {
+    const int skipped = std::max(first - start, 0);
+    const int rows = std::min(end - start, matrix.rows()) - skipped;
+    start += matrix.rows();
+    if (rows > 0) {
+      matrix.tiles = matrix.strip_at(0, skipped / kStripRows);
+      matrix.bias = matrix.bias == nullptr ? nullptr : matrix.bias + skipped;
+      matrix.row_scales = matrix.row_scales == nullptr ? nullptr : matrix.row_scales + skipped;
+      matrix.strips = rows / kStripRows;
+      part.matrices.push_back(matrix);
+    }
+  }
+  return part;
+}
+
 AttentionKind kind_of(const Attention& source) {
   AttentionKind kind{source.window, source.segment, source.kv_heads, source.heads / source.kv_heads,
                      source.head_size / columns_of_block(source.head_size)};
@@ -90,7 +109,7 @@ class DeviceAttention final : public DeviceOperation {
   }
 
   Product run(Pass& pass) const override {
-    AttentionBlock block = projected(pass);
+    AttentionBlock block = projected(pass, block_, inputs_);
     block.mixed = pass.scratch_rows<Bf16>(output_.columns());
     const AttentionPlanner planner(pass.tables().attention_kinds[kind_],
                                    pass.card().multiprocessors);
@@ -119,17 +138,25 @@ class DeviceAttention final : public DeviceOperation {
     return pass.product_by(output_, block.mixed);
   }
 
-  void fill_cache(Pass& pass) const override { prepare(pass, projected(pass)); }
+  // As a block without queries or a gate, which would be most of the weights.
+  void fill_cache(Pass& pass) const override {
+    const int size = block_.head_size;
+    const Projections inputs = columns_of(inputs_, block_.heads * size, block_.first_gate * size);
+    AttentionBlock block = block_;
+    block.first_value -= block.heads;
+    block.heads = 0;
+    block.projected_stride = inputs.stride;
+    prepare(pass, projected(pass, block, inputs));
+  }
 
  private:
-  AttentionBlock projected(Pass& pass) const {
-    AttentionBlock block = block_;
+  AttentionBlock projected(Pass& pass, AttentionBlock block, const Projections& inputs) const {
     block.page_tables = pass.tables().pages;
     block.table_stride = pass.tables().page_stride;
     block.turns = first_pair_ < 0 ? nullptr : pass.start().turns + first_pair_;
     block.turn_stride = pass.start().pairs;
     pass.leave_registers(true);
-    float* const values = pass.project(inputs_);
+    float* const values = pass.project(inputs);
     pass.leave_registers(false);
     block.projected = values;
     if (norms_span_heads_) {
