@@ -6,8 +6,10 @@
 namespace moerun {
 namespace {
 
-// Costs are estimates, so `automatic` drafts only for a clear gain.
+// Costs are estimates, so `automatic` drafts only for a clear gain. Each further stream asks for
+// more: drafts slow the streams that have none, and steps of many shapes seldom replay a graph.
 constexpr double kLeastGain = 1.04;
+constexpr double kLeastGainOfStream = 0.03;
 
 struct Plan {
   std::vector<DraftChoice> choices;
@@ -36,7 +38,8 @@ Plan best_plan(const DraftCosts& costs, std::span<const DraftOffer> offers,
   double tokens = rows;
   int head_passes = 0;
   std::int64_t seen = positions;
-  Plan best{choices, kLeastGain * tokens / costs.of_step(rows, positions, seen)};
+  const double least_gain = kLeastGain + kLeastGainOfStream * (rows - 1);
+  Plan best{choices, least_gain * tokens / costs.of_step(rows, positions, seen)};
   for (int added = 0; added < most; ++added) {
     std::size_t next = 0;
     for (std::size_t index = 1; index < offers.size(); ++index) {

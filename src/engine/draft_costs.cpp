@@ -9,7 +9,10 @@
 namespace moerun {
 namespace {
 
-// Beside the bytes that a step reads. They are estimates, from the rates of a few streams.
+// Beside the bytes that a step reads. A GPU's are fitted to the steps of `bench --draft ngram
+// --accept P --streams S` on an H200: Qwen3.5-35B-A3B at up to 21 rows, Qwen3.5-27B and
+// gpt-oss-20b. A host's `attention` is Granite's on one core, and its others are estimates for a
+// few cores.
 struct DeviceCosts {
   double bytes;  // The share of a step's time that grows with them.
   double row;
@@ -17,7 +20,7 @@ struct DeviceCosts {
   double wait;
   double attention;  // The bytes whose reading takes as long as one of its multiply-adds.
 };
-constexpr DeviceCosts kGpuCosts{0.7, 0.03, 0.12, 0.08, 0.02};
+constexpr DeviceCosts kGpuCosts{0.58, 0.022, 0.15, 0.06, 0.06};
 constexpr DeviceCosts kHostCosts{0.75, 0.16, 0.05, 0, 0.7};
 
 // An expert that is not on the card counts so many times its bytes: the link is some 30 times

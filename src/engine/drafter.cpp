@@ -7,8 +7,8 @@ namespace moerun {
 namespace {
 
 // Only a step tells whether the head is right. Its counts fade with every token, so one that has
-// failed is tried again, about once in a hundred tokens.
-constexpr double kHeadFade = 1 - 1.0 / 256;
+// failed is tried again, about once in 300 tokens.
+constexpr double kHeadFade = 1 - 1.0 / 512;
 
 }  // namespace
 

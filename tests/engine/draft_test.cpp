@@ -78,6 +78,18 @@ TEST(DraftChoice, FollowsAcceptanceAndCost) {
   EXPECT_GT(drafts_for(costs_of("qwen3.5-27b"), 0.8), drafts_for(costs, 0.8));
 }
 
+TEST(DraftChoice, ManyStreamsDraftOnlyIfTheyShareTheWeights) {
+  const auto drafts_of = [](const std::string& config, int streams) {
+    DraftOffer offer;
+    offer.head.fill(0.8);
+    const std::vector offers(streams, offer);
+    return choose_drafts(DraftMode::automatic, costs_of(config), offers, kMaxStepDrafts)[0].drafts;
+  };
+  EXPECT_GT(drafts_of("qwen3.5-35b-a3b", 2), 0);
+  EXPECT_EQ(drafts_of("qwen3.5-35b-a3b", 8), 0);
+  EXPECT_GT(drafts_of("qwen3.5-27b", 8), 0);
+}
+
 TEST(DraftChoice, CountsTheAttentionOfEachRowOnACpu) {
   const ModelDescription model =
       load_synthetic("configs/qwen3.5-35b-a3b.json", 0, std::nullopt, 0, WithDraftHead::if_any);
@@ -114,9 +126,16 @@ TEST(Drafts, AHeadThatIsNeverRightIsSeldomAsked) {
   Rig rig = rig_with(DraftMode::automatic, true);
   rig.backend.right_drafts = 0;
   EXPECT_EQ(reply_to(rig.engine, request_for({1}, 900)).tokens, rig.backend.reply(Tokens{1}, 900));
-  EXPECT_GT(rig.backend.proposals, 5);
-  EXPECT_LT(rig.backend.proposals, 25);
-  EXPECT_GT(rig.backend.steps_queued_ahead, 840);
+  EXPECT_GT(rig.backend.proposals, 2);
+  EXPECT_LT(rig.backend.proposals, 8);
+  EXPECT_GT(rig.backend.steps_queued_ahead, 880);
+}
+
+TEST(Drafts, OneWrongDraftDoesNotRestAHead) {
+  Drafter drafter(1, std::nullopt);
+  drafter.note_head(3, 0);
+  const double chance = drafter.offer(Tokens{1}, {.head = true}, kMaxDrafts).head[0];
+  EXPECT_GT(drafts_for(costs_of("qwen3.5-35b-a3b"), chance), 0);
 }
 
 TEST(Drafts, ManyStreamsGetNone) {
