@@ -22,14 +22,27 @@ function(moerun_share_headers target)
   target_precompile_headers(${target} REUSE_FROM moerun_headers)
 endfunction()
 
+# Sources that use JSON spend half their time on the same templates, so they are compiled in groups.
+# Two of such a target then cannot give one name to different things, even in unnamed namespaces.
+function(moerun_join_sources target)
+  if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
+    # GCC would take the sources for headers.
+    target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  endif()
+endfunction()
+
 # OWN_HEADERS is for a library whose sources are not all C++ with the usual flags.
 function(moerun_library name)
-  cmake_parse_arguments(ARG OWN_HEADERS "" "SOURCES;LINKS" ${ARGN})
+  cmake_parse_arguments(ARG "OWN_HEADERS;JOINED" "" "SOURCES;LINKS" ${ARGN})
   add_library(${name} STATIC ${ARG_SOURCES})
   moerun_configure(${name})
   target_link_libraries(${name} PUBLIC ${ARG_LINKS})
   if(NOT ARG_OWN_HEADERS)
     moerun_share_headers(${name})
+  endif()
+  if(ARG_JOINED)
+    moerun_join_sources(${name})
   endif()
 endfunction()
 

@@ -18,6 +18,17 @@ def cuda_toolkit(build: Path) -> Path | None:
     return Path(nvcc[1]).resolve().parent.parent if nvcc else None
 
 
+def read_commands(build: Path) -> dict[Path, str]:
+    """By source. Those that are compiled together have their group's."""
+    commands = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        files = [entry["file"]]
+        if Path(entry["file"]).parent.name == "Unity":
+            files = re.findall(r'^#include "(.*)"', Path(entry["file"]).read_text(), re.MULTILINE)
+        commands |= {Path(file).resolve(): entry["command"] for file in files}
+    return commands
+
+
 def flags(source: Path, command: str | None, toolkit: Path | None) -> list[str] | None:
     """How clang-tidy can parse a source, given the build's command for it. None if it cannot."""
     if source.suffix == ".cpp" and command:
@@ -36,8 +47,7 @@ def flags(source: Path, command: str | None, toolkit: Path | None) -> list[str] 
 
 def main() -> int:
     build, jobs = Path(sys.argv[1]), int(sys.argv[2])
-    database = json.loads((build / "compile_commands.json").read_text())
-    commands = {Path(entry["file"]).resolve(): entry["command"] for entry in database}
+    commands = read_commands(build)
     toolkit = cuda_toolkit(build)
 
     def check(source: Path) -> str:

@@ -1,4 +1,4 @@
-moerun_library(moerun_checkpoint
+moerun_library(moerun_checkpoint JOINED
   SOURCES
     checkpoint.cpp config.cpp conversion.cpp damage.cpp file_weights.cpp format.cpp grid_groups.cpp
     makers_formats.cpp matrix.cpp new_folder.cpp output_file.cpp quantization.cpp

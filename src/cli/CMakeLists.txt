@@ -12,6 +12,7 @@ moerun_program(moerun
           pull.cpp quantize.cpp remove.cpp reply_view.cpp serve.cpp settings.cpp speaker.cpp
           text_input.cpp timing.cpp tokenize.cpp trace.cpp transcript.cpp tune.cpp
   LINKS moerun_bench moerun_runner moerun_server CLI11::CLI11 ${line_editing})
+moerun_join_sources(moerun)
 # The precompiled headers suit -fPIC alone, and CMake gives a program -fPIE.
 moerun_share_headers(moerun)
 set_target_properties(moerun PROPERTIES POSITION_INDEPENDENT_CODE OFF)

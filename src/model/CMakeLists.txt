@@ -1,4 +1,4 @@
-moerun_library(moerun_model
+moerun_library(moerun_model JOINED
   SOURCES
     builder.cpp builder_mixers.cpp builder_streams.cpp calibration.cpp facts.cpp load.cpp
     mlx_view.cpp rope.cpp row_view.cpp

@@ -10,7 +10,7 @@ namespace moerun {
 namespace {
 
 constexpr std::string_view kMlxText = "language_model.";
-constexpr std::string_view kHead = "lm_head";
+constexpr std::string_view kHeadPrefix = "lm_head";
 constexpr std::string_view kDraftHead = "mtp.";
 
 // transformers' own names for some modules, which it saves unless it restores the maker's.
@@ -60,7 +60,7 @@ MlxView::MlxView(FileWeights& files, const MakersLayout& layout)
     const std::string_view bare = std::string_view(name).substr(wrapping.size());
     if (bare.starts_with("layers.")) {
       trunk_ = trunk_.value_or(wrapping);
-    } else if (bare.starts_with(kHead)) {
+    } else if (bare.starts_with(kHeadPrefix)) {
       head_ = head_.value_or(wrapping);
     } else if (bare.starts_with(kDraftHead)) {
       draft_head_ = wrapping;
@@ -127,7 +127,7 @@ void MlxView::skip(const std::string& module) {
 
 std::string MlxView::stored_name(std::string name) const {
   const std::size_t wrapping = wrapping_of(name);
-  if (std::string_view(name).substr(wrapping).starts_with(kHead)) {
+  if (std::string_view(name).substr(wrapping).starts_with(kHeadPrefix)) {
     name.replace(0, wrapping, head_.value_or(""));
   } else if (name.starts_with(kDraftHead)) {
     name.insert(0, draft_head_);

@@ -6,7 +6,7 @@ target_compile_definitions(moerun_http PRIVATE BOOST_ASIO_NO_DEPRECATED)
 
 include(page/embed.cmake)
 
-moerun_library(moerun_server
+moerun_library(moerun_server JOINED
   SOURCES access.cpp api_error.cpp conversation.cpp demands.cpp generation.cpp job.cpp jobs.cpp json.cpp
           metrics.cpp reading.cpp refused_fields.cpp reply.cpp request_body.cpp request_log.cpp
           request_memory.cpp routes.cpp server.cpp api/chat_completions.cpp api/choices_reply.cpp

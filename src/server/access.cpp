@@ -120,7 +120,7 @@ std::string parse_origin(std::string_view text) {
     fail("'{}' is not one origin, such as https://chat.example or http://localhost:3000", text);
   }
   const std::string_view usual_port = origin.starts_with("https:") ? ":443" : ":80";
-  origin.resize(origin.size() - (origin.ends_with(usual_port) ? usual_port.size() : 0));
+  origin.erase(origin.size() - (origin.ends_with(usual_port) ? usual_port.size() : 0));
   return origin;
 }
 

@@ -3,7 +3,7 @@ find_library(MOERUN_UTF8PROC_LIBRARY libutf8proc.a REQUIRED)
 
 moerun_library(moerun_utf8 SOURCES utf8.cpp LINKS moerun_base ${MOERUN_UTF8PROC_LIBRARY})
 
-moerun_library(moerun_tokenizer
+moerun_library(moerun_tokenizer JOINED
   SOURCES
     tokenizer.cpp bpe/added_tokens.cpp bpe/decoder.cpp bpe/file.cpp bpe/merger.cpp
     bpe/normalizer.cpp bpe/pattern.cpp bpe/post_processor.cpp bpe/pre_tokenizer.cpp
@@ -13,7 +13,7 @@ moerun_library(moerun_tokenizer
 
 add_subdirectory(jinja)
 
-moerun_library(moerun_chat
+moerun_library(moerun_chat JOINED
   SOURCES
     chat_format.cpp chat_template.cpp chat/conventions.cpp chat/effort.cpp chat/history.cpp
     chat/messages.cpp chat/normalize.cpp chat/renderer.cpp chat/results.cpp chat/variables.cpp

@@ -61,7 +61,7 @@ void add_content(Json& parts, const Field& content) {
   }
 }
 
-Json content_of(const Field& content) {
+Json content_of_blocks(const Field& content) {
   if (!content.is_list()) {
     return content.text_or("");
   }
@@ -78,7 +78,7 @@ std::string thinking_of(const Field& block) {
 }
 
 void add_system(Json& messages, const Field& system) {
-  Json content = content_of(system);
+  Json content = content_of_blocks(system);
   if (content.is_array()) {
     // Claude Code changes this block from request to request, which would defeat prefix reuse.
     std::erase_if(content.get_ref<Json::array_t&>(), [](const Json& part) {
@@ -98,7 +98,8 @@ void add_blocks(Json& messages, const std::string& role, const Field& blocks) {
   for (const Field& block : blocks.items()) {
     const std::string type = block["type"].text();
     if (type == "tool_result") {
-      messages.push_back(tool_message(block["tool_use_id"].text(), content_of(block["content"])));
+      messages.push_back(
+          tool_message(block["tool_use_id"].text(), content_of_blocks(block["content"])));
       has_results = true;
     } else if (type == "tool_use") {
       message["tool_calls"].push_back(

@@ -32,7 +32,7 @@ std::string flat_name(const std::string& name_space, const std::string& name) {
 }
 
 // A part that is not text keeps only its type, from which ChatFormat writes a note.
-Json content_of(const Field& content) {
+Json content_of_parts(const Field& content) {
   if (!content.is_list()) {
     return Json::array({text_part(content.text_or(""))});
   }
@@ -67,9 +67,9 @@ class Conversation {
   void add_item(const Field& item) {
     const std::string type = item["type"].text_or("message");
     if (type == "message") {
-      add_message(item["role"].text(), content_of(item["content"]));
+      add_message(item["role"].text(), content_of_parts(item["content"]));
     } else if (type == "agent_message") {
-      add_message("user", content_of(item["content"]));
+      add_message("user", content_of_parts(item["content"]));
     } else if (type == "reasoning") {
       add_reasoning(item);
     } else if (type == "function_call") {
@@ -124,7 +124,7 @@ class Conversation {
 
   // Without an id, it answers the next open call, or else tells of an event from outside.
   void add_result(const Field& item) {
-    Json message = tool_message(item["call_id"].text_or(""), content_of(item["output"]));
+    Json message = tool_message(item["call_id"].text_or(""), content_of_parts(item["output"]));
     if (const std::string name = item["name"].text_or(""); !name.empty()) {
       message["name"] = flat_name(item["namespace"].text_or(""), name);
     }

@@ -40,7 +40,6 @@ constexpr Charge kNonsense{32, 24};
 constexpr int kMaxJoints = 2;  // That cost anything.
 constexpr int kMaxMissingInARow = 2;
 constexpr int kMaxArguments = 256;
-constexpr std::size_t kMaxNameBytes = 256;
 // How often the text may be parsed for the types of values, in all readings together.
 constexpr std::size_t kMaxParses = 64;
 

@@ -59,7 +59,7 @@ std::string_view stray_text(std::string_view header) {
   return rest;
 }
 
-std::vector<std::string> tags_of(const Context& context) {
+std::vector<std::string> channel_tags(const Context& context) {
   std::vector<std::string> tags;
   for (const char* tag :
        {"<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"}) {
@@ -73,7 +73,7 @@ class HarmonyReader final : public Reader, private CallSink {
   HarmonyReader(const Context& context, Output& output)
       : context_(context),
         output_(output),
-        tags_(tags_of(context)),
+        tags_(channel_tags(context)),
         in_header_(!context.format().continues && !context.format().is_thinking),
         kind_(context.format().is_thinking ? Kind::reasoning : Kind::content) {}
 

@@ -10,6 +10,8 @@
 
 namespace moerun::reply {
 
+constexpr std::size_t kMaxNameBytes = 256;  // Of a function or an argument.
+
 // Well within what parse_json takes, since a client sends the call back inside a request.
 inline constexpr int kMaxDepth = 100;
 

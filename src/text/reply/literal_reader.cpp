@@ -15,9 +15,8 @@ namespace {
 using Readings = LiteralGrammar::Readings;
 using State = LiteralReading::State;
 
-constexpr std::size_t kMaxReadings = 64;
+constexpr std::size_t kMaxLiteralReadings = 64;
 constexpr int kMaxSlips = 32;
-constexpr std::size_t kMaxNameBytes = 256;
 
 // What a well-formed text means.
 struct Meaning {
@@ -141,7 +140,7 @@ class LiteralBlockReader final : public BlockReader {
     // Slips are assumed one at a time, as the text calls for them, and only in what is a call.
     const int max_cost = is_named_ ? kMaxSlips : is_opened_ ? 1 : 0;
     grammar_.advance(readings_, lexeme, std::min(readings_.front().cost + 1, max_cost));
-    const std::optional<int> dropped = keep_cheapest(readings_, kMaxReadings);
+    const std::optional<int> dropped = keep_cheapest(readings_, kMaxLiteralReadings);
     dropped_cost_ = std::min(dropped_cost_, dropped.value_or(dropped_cost_));
     if (readings_.empty()) {
       give_up(lexeme.begin);
@@ -168,7 +167,7 @@ class LiteralBlockReader final : public BlockReader {
     }
     const bool is_closed = lexeme.sign == Lexeme::kEndTag;
     Readings whole = whole_readings(is_closed, lexeme.begin);
-    keep_cheapest(whole, kMaxReadings);
+    keep_cheapest(whole, kMaxLiteralReadings);
     const auto holds_tag = [&](const LiteralReading& reading) {
       return reading.state == State::string &&
              (reading.string.quotes == 0 || reading.string.is_triple) &&
@@ -216,7 +215,7 @@ class LiteralBlockReader final : public BlockReader {
                                                  grammar_.close_string(best, last.begin)) {
       whole.push_back(std::move(best));
     }
-    keep_cheapest(whole, kMaxReadings);
+    keep_cheapest(whole, kMaxLiteralReadings);
     return whole;
   }
 
