@@ -20,7 +20,7 @@ def cuda_toolkit(build: Path) -> Path | None:
 
 def read_commands(build: Path) -> dict[Path, str]:
     """By source. Those that are compiled together have their group's."""
-    commands = {}
+    commands: dict[Path, str] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         files = [entry["file"]]
         if Path(entry["file"]).parent.name == "Unity":
