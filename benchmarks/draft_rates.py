@@ -5,7 +5,9 @@
 
 It starts a server for each mode, and passes them any flag not listed below. They take turns at one
 greedy request, in alternating order, and the gain is the median of the rounds' own ratios, so that
-a machine whose speed drifts favours neither. It fails if a server's replies differ between rounds.
+a machine whose speed drifts favours neither. Other work only slows a round, so `of_best` compares
+each mode's fastest: if the two disagree, the machine was busy. It fails if a server's replies
+differ between rounds.
 """
 
 import argparse
@@ -76,6 +78,7 @@ def compare(ports: dict[str, int], prompt: str, tokens: int, seconds: float) -> 
     gains = [auto / off for auto, off in zip(rates["auto"], rates["off"], strict=True)]
     return {
         "gain": round(statistics.median(gains), 3),
+        "of_best": round(max(rates["auto"]) / max(rates["off"]), 3),
         "range": [round(min(gains), 3), round(max(gains), 3)],
         "rounds": rounds,
         "tokens_per_s": {mode: round(statistics.median(rates[mode]), 1) for mode in MODES},
