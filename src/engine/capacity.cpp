@@ -29,7 +29,10 @@ Capacity outline_of(const MemoryBudget& budget, const Demand& demand) {
   outline.cache_type = demand.cache_type;
   if (is_gpu(budget.device().kind)) {
     const bool is_roomy = budget.total() - weight_bytes(budget.model()) >= kRoomForLongSteps;
-    outline.step_tokens = is_roomy ? kLongStepTokens : kGpuStepTokens;
+    // Twice that gains under 2% more: worth it where nobody waits, and one ring must hold a step.
+    const bool is_alone = demand.parallel == 0 && demand.positions.size() <= 1;
+    const int factor = is_alone && has_routed_experts(budget.model()) ? 2 : 1;
+    outline.step_tokens = is_roomy ? factor * kLongStepTokens : kGpuStepTokens;
     outline.stages = split_over_cards(budget);
   }
   return outline;
