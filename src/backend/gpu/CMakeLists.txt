@@ -19,14 +19,19 @@ file(GLOB kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kernels
 if(MOERUN_TENSOR_TIERS)
   target_compile_definitions(moerun_gpu PRIVATE MOERUN_GPU_KERNELS=tensor)
   target_sources(moerun_gpu PRIVATE kernels/products/tensor.cpp)
-  # Each decoder's products take some seconds to compile, so each gets a source file.
-  foreach(decoder
-      bf16 q4 q8 affine wide_affine mxfp4 mxfp8 nvfp4 fp8 int4 zero_point q4_0 q5_0 q8_0 q5_1 iq4_nl
-      q2_k q4_k q5_k q6_k nested_centred iq4_xs iq2_xs iq3_xxs iq3_s)
-    file(CONFIGURE OUTPUT products_${decoder}.cu CONTENT
-      "#include \"backend/gpu/kernels/products/tensor.cuh\"
-template struct moerun::gpu::TensorProducts<moerun::gpu::DecoderKind::${decoder}>;\n")
-    list(APPEND kernels ${CMAKE_CURRENT_BINARY_DIR}/products_${decoder}.cu)
+  # A tuned decoder's products take some seconds to compile, so each gets a source file. The others
+  # have fewer kernels, and share the cost of reading the headers.
+  foreach(group
+      bf16 q4 q8 mxfp4 nvfp4 fp8 int4 q4_0 q5_0 q8_0 q5_1 iq4_nl q4_k q5_k q6_k iq4_xs
+      affine+wide_affine+zero_point mxfp8+q2_k+nested_centred iq2_xs+iq3_xxs+iq3_s)
+    string(REPLACE + ";" decoders ${group})
+    list(GET decoders 0 first)
+    list(TRANSFORM decoders REPLACE "(.+)"
+      "template struct moerun::gpu::TensorProducts<moerun::gpu::DecoderKind::\\1>")
+    list(JOIN decoders ";\n" lines)
+    file(CONFIGURE OUTPUT products_${first}.cu CONTENT
+      "#include \"backend/gpu/kernels/products/tensor.cuh\"\n${lines};\n")
+    list(APPEND kernels ${CMAKE_CURRENT_BINARY_DIR}/products_${first}.cu)
   endforeach()
 else()
   target_compile_definitions(moerun_gpu PRIVATE MOERUN_GPU_KERNELS=portable)

@@ -86,14 +86,14 @@ int wanted_warps(const Features& card, const Product& product) {
   if (product.mode == ProductMode::picked) {
     return 2;  // An output head has blocks to spare, so each may as well last.
   }
-  constexpr int kFewStrips = 4;
+  const int few_strips = product.tokens > 1 ? 8 : 4;
   constexpr int kManyTiles = 64;
-  if (strips <= kFewStrips || (strips <= card.multiprocessors && tiles > kManyTiles)) {
+  if (strips <= few_strips || (strips <= card.multiprocessors && tiles > kManyTiles)) {
     return kMostWarps;
   }
-  constexpr int kMostStripsOfLargeBlocks = 512;
-  const bool has_large_blocks =
-      strips <= kMostStripsOfLargeBlocks && (tiles > kManyTiles / 2 || !card.next_is_large);
+  const int most_blocks_of_sm = tiles < kManyTiles / 2 ? 2 : 4;
+  const bool has_large_blocks = strips <= most_blocks_of_sm * card.multiprocessors &&
+                                (tiles > kManyTiles / 2 || !card.next_is_large);
   return product.ending == Ending::store && (strips <= kRouterStrips || has_large_blocks) ? 8 : 4;
 }
 
@@ -253,9 +253,7 @@ ProductPlan plan_batch(const Features& card, const Product& product) {
   job.panel_bytes = std::clamp(room, least_panel, panel_of(job.slice_tiles));
   job.sums_offset = job.panel_bytes + ring_bytes;
   const Blocks blocks{groups, most_bands(product, job.band_rows), slices};
-  return {job,
-          {blocks, block.warps * kWarpLanes, job.sums_offset + sum_bytes, slices,
-           !product.is_routed() && blocks.x * blocks.y * blocks.z <= card.multiprocessors}};
+  return {job, {blocks, block.warps * kWarpLanes, job.sums_offset + sum_bytes, slices}};
 }
 
 ProductPlan plan_plain_batch(const Product& product) {

@@ -116,7 +116,11 @@ Graph Queue::record(const std::function<void()>& launches) {
   return Graph(graph);
 }
 
-void Queue::launch_untyped(const void* kernel, const LaunchShape& shape, void* arguments) {
+void enqueue_untyped(Queue& queue, const void* kernel, const LaunchShape& shape, void* arguments) {
+  queue.launch(kernel, shape, arguments);
+}
+
+void Queue::launch(const void* kernel, const LaunchShape& shape, void* arguments) {
 #ifndef __HIP_PLATFORM_AMD__
   if (tier_ != Tier::portable) {
     return launch_in_tensor_tier(kernel, shape, arguments);

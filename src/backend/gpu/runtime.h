@@ -55,10 +55,7 @@ class Queue {
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
 
   // On the sm90 tier the kernel may start before the one ahead of it ends: see wait_for_inputs.
-  template <class Arguments>
-  void launch(void (*kernel)(Arguments), const LaunchShape& shape, Arguments arguments) {
-    launch_untyped(reinterpret_cast<const void*>(kernel), shape, &arguments);
-  }
+  void launch(const void* kernel, const LaunchShape& shape, void* arguments);
 
   // Between any two kinds of memory. Pageable host memory may be reused as soon as this returns.
   void copy(void* to, const void* from, std::size_t bytes);
@@ -73,7 +70,6 @@ class Queue {
   Graph record(const std::function<void()>& launches);
 
  private:
-  void launch_untyped(const void* kernel, const LaunchShape& shape, void* arguments);
   void launch_in_tensor_tier(const void* kernel, const LaunchShape& shape, void* arguments);
 
   Card card_;

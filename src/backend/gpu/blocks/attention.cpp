@@ -185,9 +185,9 @@ class DeviceAttention final : public DeviceOperation {
     DecodeAttention decode{job};
     if (card.has_bulk_copies && is_one_wave) {
       // Memory is nearly idle while a few tokens are projected, and L2 can spare a part.
-      constexpr int kPartsOfL2 = 8;
+      const int parts_of_l2 = job.head_size == 64 ? 4 : 8;
       const int page_bytes = 2 * kPageTokens * cached_head_bytes(job.head_size, job.cache_type);
-      decode.pages_ahead = card.l2_bytes / kPartsOfL2 / (blocks * pieces) / page_bytes;
+      decode.pages_ahead = card.l2_bytes / parts_of_l2 / (blocks * pieces) / page_bytes;
     } else if (card.has_bulk_copies) {
       decode.pieces_ahead = card.multiprocessors / blocks;
     }
@@ -201,7 +201,10 @@ class DeviceAttention final : public DeviceOperation {
       return;
     }
     const int parts = job.head_size / columns_of_block(job.head_size);
-    if (pass.card().has_wgmma && job.cache_type == CacheType::bf16 && parts == 1) {
+    // A short window is mostly a block's start and end, which the other kernel's blocks overlap.
+    constexpr int kShortWindow = 128;
+    const bool is_short = job.window > 0 && job.window <= kShortWindow;
+    if (pass.card().has_wgmma && job.cache_type == CacheType::bf16 && parts == 1 && !is_short) {
       pass.launch(WgmmaAttention{job}, {{job.kv_heads, pieces}, WgmmaAttention::kThreads});
     } else {
       pass.launch(BandAttention{job}, {{job.kv_heads, pieces, parts}, BandAttention::kThreads});

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "backend/gpu/kernels/attention/pages.cuh"
-#include "backend/gpu/runtime.h"
 
 namespace moerun::gpu {
 

@@ -1,6 +1,5 @@
 #include "backend/gpu/kernels/attention/indexer.h"
 #include "backend/gpu/kernels/common/fours.cuh"
-#include "backend/gpu/runtime.h"
 
 namespace moerun::gpu {
 namespace {
@@ -281,15 +280,15 @@ __global__ __launch_bounds__(ChooseGroups::kMostThreads, 1) void choose_groups_k
 }  // namespace
 
 void launch_kernel(Queue& queue, const IndexKeys& job, const LaunchShape& shape) {
-  queue.launch(index_keys_kernel, shape, job);
+  enqueue(queue, index_keys_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const ScoreGroups& job, const LaunchShape& shape) {
-  queue.launch(score_groups_kernel, shape, job);
+  enqueue(queue, score_groups_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const ChooseGroups& job, const LaunchShape& shape) {
-  queue.launch(choose_groups_kernel, shape, job);
+  enqueue(queue, choose_groups_kernel, shape, job);
 }
 
 }  // namespace moerun::gpu

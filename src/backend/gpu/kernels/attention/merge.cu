@@ -82,10 +82,11 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void merge_splits_kernel(
 void launch_kernel(Queue& queue, const MergeSplits& job, const LaunchShape& shape) {
   with_layout<kWidestHead, CacheType::bf16>(job, [&]<class Layout>(Layout) {
     constexpr int kHeadSize = Layout::kHeadSize;
-    queue.launch(job.columns == MergeSplits::kFewColumns
-                     ? merge_splits_kernel<kHeadSize, MergeSplits::kFewColumns>
-                     : merge_splits_kernel<kHeadSize, MergeSplits::kManyColumns>,
-                 shape, job);
+    enqueue(queue,
+            job.columns == MergeSplits::kFewColumns
+                ? merge_splits_kernel<kHeadSize, MergeSplits::kFewColumns>
+                : merge_splits_kernel<kHeadSize, MergeSplits::kManyColumns>,
+            shape, job);
   });
 }
 

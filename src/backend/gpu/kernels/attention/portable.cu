@@ -178,7 +178,7 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
 
 void launch_kernel(Queue& queue, const PlainAttention& job, const LaunchShape& shape) {
   with_layout<kWidestHead>(
-      job, [&]<class Layout>(Layout) { queue.launch(attention_kernel<Layout>, shape, job); });
+      job, [&]<class Layout>(Layout) { enqueue(queue, attention_kernel<Layout>, shape, job); });
 }
 
 }  // namespace moerun::gpu

@@ -75,12 +75,12 @@ __global__ __launch_bounds__(NormAcrossHeads::kThreads) void norm_across_heads_k
 }  // namespace
 
 void launch_kernel(Queue& queue, const NormAcrossHeads& job, const LaunchShape& shape) {
-  queue.launch(norm_across_heads_kernel, shape, job);
+  enqueue(queue, norm_across_heads_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const PrepareHeads& job, const LaunchShape& shape) {
   with_layout<kWidestHead>(
-      job, [&]<class Layout>(Layout) { queue.launch(prepare_heads_kernel<Layout>, shape, job); });
+      job, [&]<class Layout>(Layout) { enqueue(queue, prepare_heads_kernel<Layout>, shape, job); });
 }
 
 }  // namespace moerun::gpu

@@ -212,8 +212,8 @@ __global__ __launch_bounds__(kThreads, Layout::kHeadSize == 64 ? 2 : 1) void ban
 
 void launch_kernel(Queue& queue, const BandAttention& job, const LaunchShape& shape) {
   with_layout<kWidestHead>(job, [&]<class Layout>(Layout) {
-    queue.launch(band_attention_kernel<Layout>,
-                 {shape.blocks, shape.threads, PageRing<Layout>::kSharedBytes}, job);
+    enqueue(queue, band_attention_kernel<Layout>,
+            {shape.blocks, shape.threads, PageRing<Layout>::kSharedBytes}, job);
   });
 }
 

@@ -159,7 +159,7 @@ void launch_kernel(Queue& queue, const DecodeAttention& job, const LaunchShape& 
   with_layout<kWidestWholeHead>(job, [&]<class Layout>(Layout) {
     LaunchShape sized = shape;
     sized.shared_bytes = sizeof(SharedMemory<Layout::kHeadSize>);
-    queue.launch(decode_attention_kernel<Layout>, sized, job);
+    enqueue(queue, decode_attention_kernel<Layout>, sized, job);
   });
 }
 

@@ -81,8 +81,8 @@ __global__ __launch_bounds__(kWarps* kWarpLanes, 1) void sparse_attention_kernel
 
 void launch_kernel(Queue& queue, const SparseAttention& job, const LaunchShape& shape) {
   with_layout<kWidestWholeHead>(job, [&]<class Layout>(Layout) {
-    queue.launch(sparse_attention_kernel<Layout>,
-                 {shape.blocks, shape.threads, sizeof(SharedMemory<Layout::kHeadSize>)}, job);
+    enqueue(queue, sparse_attention_kernel<Layout>,
+            {shape.blocks, shape.threads, sizeof(SharedMemory<Layout::kHeadSize>)}, job);
   });
 }
 

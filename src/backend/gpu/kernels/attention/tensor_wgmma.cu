@@ -303,8 +303,8 @@ __global__ __launch_bounds__(WgmmaAttention::kThreads, 1) void wgmma_attention_k
 
 void launch_kernel(Queue& queue, const WgmmaAttention& job, const LaunchShape& shape) {
   with_layout<kWidestWholeHead, CacheType::bf16>(job, [&]<class Layout>(Layout) {
-    queue.launch(wgmma_attention_kernel<Layout>,
-                 {shape.blocks, shape.threads, Rooms<Layout>::kBytes}, job);
+    enqueue(queue, wgmma_attention_kernel<Layout>,
+            {shape.blocks, shape.threads, Rooms<Layout>::kBytes}, job);
   });
 }
 

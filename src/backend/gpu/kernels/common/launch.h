@@ -42,4 +42,13 @@ struct LaunchShape {
   bool is_spread = false;
 };
 
+// Queue::launch, for kernels' files, which compile a second sooner without its header.
+void enqueue_untyped(Queue& queue, const void* kernel, const LaunchShape& shape, void* arguments);
+
+template <class Arguments>
+void enqueue(Queue& queue, void (*kernel)(Arguments), const LaunchShape& shape,
+             Arguments arguments) {
+  enqueue_untyped(queue, reinterpret_cast<const void*>(kernel), shape, &arguments);
+}
+
 }  // namespace moerun::gpu

@@ -1,6 +1,5 @@
 #include "backend/gpu/kernels/formats/decoders.cuh"
 #include "backend/gpu/kernels/formats/repack.h"
-#include "backend/gpu/runtime.h"
 
 namespace moerun::gpu {
 namespace {
@@ -67,12 +66,13 @@ __global__ void synthesis_kernel(Synthesis job) {
 
 void launch_repack(Queue& queue, const Repack& repack) {
   with_decoder(repack.place.format, [&]<class Decoder>(Decoder) {
-    queue.launch(repack_kernel<Decoder>, {{repack.place.strips, repack.experts}, kThreads}, repack);
+    enqueue(queue, repack_kernel<Decoder>, {{repack.place.strips, repack.experts}, kThreads},
+            repack);
   });
 }
 
 void launch_synthesis(Queue& queue, const Synthesis& synthesis) {
-  queue.launch(synthesis_kernel, {{kSynthesisBlocks}, kThreads}, synthesis);
+  enqueue(queue, synthesis_kernel, {{kSynthesisBlocks}, kThreads}, synthesis);
 }
 
 }  // namespace moerun::gpu

@@ -115,15 +115,15 @@ __global__ __launch_bounds__(CopyParts::kThreads) void copy_parts_kernel(
 }  // namespace
 
 void launch_kernel(Queue& queue, const AssignBerths& job, const LaunchShape& shape) {
-  queue.launch(assign_berths_kernel, shape, job);
+  enqueue(queue, assign_berths_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const MoveExperts& job, const LaunchShape& shape) {
-  queue.launch(move_experts_kernel, shape, job);
+  enqueue(queue, move_experts_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const CopyParts& job, const LaunchShape& shape) {
-  queue.launch(copy_parts_kernel, shape, job);
+  enqueue(queue, copy_parts_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const Signal& job, const LaunchShape& /*shape*/) {

@@ -3,7 +3,6 @@
 
 #include "backend/gpu/kernels/common/fours.cuh"
 #include "backend/gpu/kernels/products/product.cuh"
-#include "backend/gpu/runtime.h"
 
 namespace moerun::gpu {
 
@@ -118,6 +117,15 @@ struct StreamPart {
   float2 values[2];
 };
 
+// Registers have no index, so a loop over them moves the next ones to the front.
+template <int kOctets>
+__device__ inline void drop_first(float (&octets)[kOctets][4]) {
+#pragma unroll
+  for (int i = 4; i < 4 * kOctets; ++i) {
+    octets[i / 4 - 1][i % 4] = octets[i / 4][i % 4];
+  }
+}
+
 // Ends the sums of one strip, eight rows of the band at a time. Lane 4g + t has the strip's rows 2g
 // and 2g + 1 for the octet's rows 2t and 2t + 1.
 template <int kBandRows>
@@ -177,13 +185,13 @@ class StripEnding {
     }
   }
 
-  // All the octets of a tiled product.
+  // All the octets of a tiled product. It uses up `sums`.
   template <int kCount>
-  __device__ void finish_band(const float (&sums)[kCount]) const {
+  __device__ void finish_band(float (&sums)[kCount]) const {
     const auto for_each_octet = [&](const auto& use) {
 #pragma unroll
       for (int first = 0; first < 2 * kCount; first += 8) {
-        if (first % 32 == 0 && first >= count_) {
+        if ((first == 16 || first % 32 == 0) && first >= count_) {
           break;
         }
         use(first, sums + first / 2);
@@ -193,10 +201,19 @@ class StripEnding {
       for_each_octet([&](int first, const float* octet) { store(first, octet); });
     } else if (job_.ending == Ending::rounded) {
       for_each_octet([&](int first, const float* octet) { store_rounded(first, octet); });
-    } else if (job_.ending == Ending::activated) {
-      for_each_octet([&](int first, const float* octet) { store_activated(first, octet); });
-    } else {
+    } else if (job_.ending == Ending::gated) {
       for_each_octet([&](int first, const float* octet) { gate(first, octet); });
+    } else {
+      // This one is as long as the others together, so it is a loop.
+#pragma unroll 1
+      for (int first = 0; first < count_; first += 16) {
+        store_activated(first, sums);
+        store_activated(first + 8, sums + 4);
+#pragma unroll
+        for (int i = 8; i < kCount; ++i) {
+          sums[i - 8] = sums[i];
+        }
+      }
     }
   }
 
@@ -283,5 +300,35 @@ class StripEnding {
   float2 bias_ = {};
   float2 row_scales_ = {1, 1};
 };
+
+// Ends a warp's strips of a tiled product. One copy of the endings serves them all, to spare the
+// compiler and the instruction cache.
+template <int kBandRows, int kStrips>
+__device__ inline void finish_strips(const Product& job, const Band& band,
+                                     const BandRows<kBandRows>& rows, int first_strip,
+                                     float (&sums)[kStrips][kBandRows / 2]) {
+  static_assert(kStrips <= 2);
+  const bool adds_bias = blockIdx.z == 0;  // Of the parts of the columns.
+#pragma unroll 1
+  for (int strip = first_strip; strip < first_strip + kStrips; ++strip) {
+    if (strip < job.weights.strips) {
+      StripEnding<kBandRows>(job, band, rows, strip, adds_bias).finish_band(sums[0]);
+    }
+#pragma unroll
+    for (int i = 0; i < kBandRows / 2; ++i) {
+      sums[0][i] = sums[kStrips - 1][i];
+    }
+  }
+}
+
+// Gives a narrow band's sums the shape that finish_strips takes.
+template <int kStrips, int kNarrow, int kWide>
+__device__ inline void widen_sums(const float (&sums)[kStrips][kNarrow],
+                                  float (&wide)[kStrips][kWide]) {
+#pragma unroll
+  for (int i = 0; i < kStrips * kWide; ++i) {
+    wide[i / kWide][i % kWide] = i % kWide < kNarrow ? sums[i / kWide][i % kWide] : 0;
+  }
+}
 
 }  // namespace moerun::gpu

@@ -19,6 +19,13 @@ using Rows = BatchRows<kBandRows>;
 // The four inputs of a step that lane 4g + t multiplies: [row, step, t].
 using Panel = float4[kBandRows][kPanelSteps][4];
 
+// A lane's sums, as StripEnding takes them.
+using Octets = float[kStrips * kBandRows / 8][4];
+
+__device__ int first_strip() {
+  return (blockIdx.x * kWarps + warp_index()) * kStrips;
+}
+
 // Rows past the band's end repeat its last.
 template <int kRows>
 __device__ void load_panel(const Product& job, const Band& band, const Rows& rows, int first_tile,
@@ -44,10 +51,9 @@ class Strips {
   using Shares = typename Decoder::Share[kStrips];
 
  public:
-  __device__ Strips(const Product& job, const Band& band)
-      : job_(job), band_(band), first_strip_((blockIdx.x * kWarps + warp_index()) * kStrips) {}
+  __device__ Strips(const Product& job, const Band& band) : job_(job), band_(band) {}
 
-  __device__ void run(const Rows& rows, Panel& panel) {
+  __device__ void run(const Rows& rows, Panel& panel, Octets& octets) {
     const int tiles = job_.weights.strip_tiles;
     Shares next;
     load(0, next);
@@ -64,9 +70,7 @@ class Strips {
     }
 #pragma unroll
     for (int s = 0; s < kStrips; ++s) {
-      if (first_strip_ + s < job_.weights.strips) {
-        finish(rows, first_strip_ + s, sums_[s]);
-      }
+      add_lanes(sums_[s], octets + s * kBandRows / 8);
     }
   }
 
@@ -75,7 +79,7 @@ class Strips {
     const PackedMatrix& weights = job_.weights;
 #pragma unroll
     for (int s = 0; s < kStrips; ++s) {
-      const int strip = min(first_strip_ + s, weights.strips - 1);
+      const int strip = min(first_strip() + s, weights.strips - 1);
       shares[s] = Decoder::load_from(weights.strip_at(band_.expert, strip), tile, weights.format);
     }
   }
@@ -101,25 +105,18 @@ class Strips {
   }
 
   // Adds up the four lanes of each row of weights, into the layout that StripEnding takes.
-  __device__ void finish(const Rows& rows, int strip, const float (&sums)[kRows][2]) const {
-    const StripEnding<kBandRows> ending(job_, band_, rows, strip);
+  __device__ static void add_lanes(const float (&sums)[kRows][2], float (*octets)[4]) {
 #pragma unroll
-    for (int first = 0; first < kRows; first += 8) {
-      float octet[4] = {};
-#pragma unroll
-      for (int i = 0; i < 2 * std::min(kRows, 8); ++i) {
-        const int row = i / 2;
-        const float total = sum_lanes<1, 4>(sums[first + row][i % 2]);
-        float& own = octet[i % 2 * 2 + row % 2];
-        own = row / 2 == lane_index() % 4 ? total : own;
-      }
-      ending.finish(first, octet, ending.load_stream(first));
+    for (int i = 0; i < 2 * kRows; ++i) {
+      const int row = i / 2;
+      const float total = sum_lanes<1, 4>(sums[row][i % 2]);
+      float& own = octets[row / 8][i % 2 * 2 + row % 2];
+      own = row % 8 / 2 == lane_index() % 4 ? total : own;
     }
   }
 
   const Product& job_;
   Band band_;
-  int first_strip_;
   float sums_[kStrips][kRows][2] = {};
 };
 
@@ -138,10 +135,21 @@ __global__ __launch_bounds__(kThreads) void batch_kernel(const __grid_constant__
   }
   __syncthreads();
   rows.find_scales(job, band, warp_index(), Decoder::kFactor);
+  Octets octets = {};
   if (Decoder::kIsTuned && band.count <= kFewRows) {
-    Strips<Decoder, kFewRows>(job, band).run(rows, panel);
+    Strips<Decoder, kFewRows>(job, band).run(rows, panel, octets);
   } else {
-    Strips<Decoder, kBandRows>(job, band).run(rows, panel);
+    Strips<Decoder, kBandRows>(job, band).run(rows, panel, octets);
+  }
+#pragma unroll 1
+  for (int row = 0; row < kStrips * kBandRows; row += 8) {
+    const int strip = first_strip() + row / kBandRows;
+    const int first = row % kBandRows;
+    if (strip < job.weights.strips && first < band.count) {
+      const StripEnding<kBandRows> ending(job, band, rows, strip);
+      ending.finish(first, octets[0], ending.load_stream(first));
+    }
+    drop_first(octets);
   }
 }
 
@@ -149,7 +157,7 @@ __global__ __launch_bounds__(kThreads) void batch_kernel(const __grid_constant__
 
 void launch_kernel(Queue& queue, const PlainBatchProduct& job, const LaunchShape& shape) {
   with_decoder(job.weights.format, [&]<class Decoder>(Decoder) {
-    queue.launch(batch_kernel<Decoder>, shape, Product{job});
+    enqueue(queue, batch_kernel<Decoder>, shape, Product{job});
   });
 }
 

@@ -10,6 +10,7 @@ template <class Decoder>
 class PlainSlice {
  public:
   static constexpr int kBundle = Decoder::kLoadedTiles;  // Tiles that a warp has in flight.
+  static constexpr bool kLacksRegisters = false;
 
   __device__ PlainSlice(const VectorProduct& job, int slice, int /*warp*/)
       : weights_(job.weights),

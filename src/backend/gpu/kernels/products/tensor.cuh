@@ -19,14 +19,14 @@ template <DecoderKind kKind>
 void TensorProducts<kKind>::launch(Queue& queue, const OctetProduct& job,
                                    const LaunchShape& shape) {
   if constexpr (OctetProduct::takes(kKind)) {
-    queue.launch(tensor::octet_kernel<DecoderOf<kKind>>, shape, job);
+    enqueue(queue, tensor::octet_kernel<DecoderOf<kKind>>, shape, job);
   }
 }
 
 template <DecoderKind kKind>
 void TensorProducts<kKind>::launch(Queue& queue, const BatchProduct& job,
                                    const LaunchShape& shape) {
-  queue.launch(tensor::batch_kernel<DecoderOf<kKind>>, shape, job);
+  enqueue(queue, tensor::batch_kernel<DecoderOf<kKind>>, shape, job);
 }
 
 template <DecoderKind kKind>
@@ -42,8 +42,8 @@ void TensorProducts<kKind>::launch(Queue& queue, const PersistentProduct& job,
                                    const LaunchShape& shape) {
   using Decoder = DecoderOf<kKind>;
   if constexpr (PersistentProduct::takes(kKind)) {
-    queue.launch(persistent::persistent_kernel<Decoder>,
-                 {shape.blocks, shape.threads, sizeof(persistent::Memory<Decoder>)}, job);
+    enqueue(queue, persistent::persistent_kernel<Decoder>,
+            {shape.blocks, shape.threads, sizeof(persistent::Memory<Decoder>)}, job);
   }
 }
 

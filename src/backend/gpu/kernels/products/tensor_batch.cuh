@@ -13,6 +13,7 @@
 namespace moerun::gpu::tensor {
 
 constexpr int kBandRows = BatchProduct::kBandRows;
+constexpr int kMaxOctets = kBandRows / 8;
 constexpr int kMaxWarps = BatchProduct::kMaxWarps;
 constexpr int kRowPadding = BatchProduct::kRowPadding;
 constexpr int kOctetBytes = BatchProduct::kOctetBytes;
@@ -48,61 +49,82 @@ class BatchWarp {
     }
   }
 
-  template <int kOctets>
   __device__ void run(BlockRows& rows) {
     // How many columns of the band's rows fit, and where each lane reads them.
     const int fitting = (job_.panel_bytes / band_.count - kRowPadding) / kInputTileBytes;
     const int panel_tiles =
         fitting >= job_.slice_tiles ? job_.slice_tiles : fitting / kBundle * kBundle;
     const int row_bytes = panel_tiles * kInputTileBytes + kRowPadding;
-    std::uint32_t lane_rows[kOctets];
+    std::uint32_t lane_rows[kMaxOctets];
 #pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
+    for (int octet = 0; octet < kMaxOctets; ++octet) {
       const int row = min(8 * octet + lane_index() % 8, band_.count - 1);
       lane_rows[octet] = computed_now(shared_ + row * row_bytes + lane_index() / 8 * 16);
     }
     await_turn(job_);
 
-    int bundle = 0;
+    const int octets = count_octets();
     int panels = 0;
 #pragma unroll 1
     for (int strip = first_strip_; strip < first_strip_ + job_.warp_strips; ++strip) {
+      // The strip's sums.
       const bool has_strip = strip < job_.weights.strips;
-      // The strip's sums. Even and odd steps have their own, where that shortens the only chain.
-      float sums[kOctets == 1 ? 2 : kOctets][4] = {};
+      float sums[kMaxOctets][4] = {};
 #pragma unroll 1
       for (int panel = 0; panel < tiles_; panel += panel_tiles) {
         const int tiles = min(panel_tiles, tiles_ - panel);
         if (panels == 0 || panel_tiles < tiles_) {
           load_panel(rows, panels++, first_tile_ + panel, tiles, row_bytes);
         }
-#pragma unroll 1
-        for (int first = 0; first < tiles && has_strip; first += kBundle) {
-          multiply_bundle<Decoder>(ring_.await(bundle), job_.weights.format, tiles - first,
-                                   lane_rows, first * kInputTileBytes, sums);
-          __syncwarp();
-          copy_weights(bundle++);
+        if (has_strip) {
+          multiply_panel(octets, tiles, lane_rows, sums);
         }
       }
 
       // Their ending.
 #pragma unroll
-      for (int i = 0; i < 4 && kOctets == 1; ++i) {
-        sums[0][i] += sums[1][i];
+      for (int i = 0; i < 4; ++i) {
+        sums[0][i] += octets == 1 ? sums[1][i] : 0;
       }
       if (gridDim.z > 1) {
-        add_slices<kOctets>(rows, sums);
+        add_slices(rows, octets, sums);
       } else if (has_strip) {
         const StripEnding<kBandRows> ending(job_, band_, rows, strip);
-#pragma unroll
-        for (int octet = 0; octet < kOctets && 8 * octet < band_.count; ++octet) {
-          ending.finish(8 * octet, sums[octet], ending.load_stream(8 * octet));
+#pragma unroll 1
+        for (int first = 0; first < band_.count; first += 8) {
+          ending.finish(first, sums[0], ending.load_stream(first));
+          drop_first(sums);
         }
       }
     }
   }
 
  private:
+  // Which rows share a band varies from run to run, so all of an expert's bands must sum alike.
+  __device__ int count_octets() const {
+    const int least = band_.first == 0 ? 1 : 2;
+    return round_up<unsigned>(max(ceil_div<unsigned>(band_.count, 8), least),
+                              Decoder::kIsTuned ? 1 : 2);
+  }
+
+  template <int kOctets = Decoder::kIsTuned ? 1 : 2>
+  __device__ void multiply_panel(int octets, int tiles, const std::uint32_t* lane_rows,
+                                 float (*sums)[4]) {
+    if constexpr (kOctets < kMaxOctets) {
+      if (octets > kOctets) {
+        return multiply_panel<kOctets + (Decoder::kIsTuned ? 1 : 2)>(octets, tiles, lane_rows,
+                                                                     sums);
+      }
+    }
+#pragma unroll 1
+    for (int first = 0; first < tiles; first += kBundle) {
+      multiply_bundle<Decoder, kOctets>(ring_.await(bundle_), job_.weights.format, tiles - first,
+                                        lane_rows, first * kInputTileBytes, sums);
+      __syncwarp();
+      copy_weights(bundle_++);
+    }
+  }
+
   // Fills a bundle's place with the next bundle that has not been copied.
   __device__ void copy_weights(int bundle) {
     ring_.fill(bundle, source_ + Decoder::bytes_of(tile_to_copy_, job_.weights.format),
@@ -145,8 +167,7 @@ class BatchWarp {
 
   // Each octet of each warp is an item. The blocks of the cluster own the items in turn, and add up
   // what all have sent them in a fixed order.
-  template <int kOctets>
-  __device__ void add_slices(const BlockRows& rows, const float (*sums)[4]) const {
+  __device__ void add_slices(const BlockRows& rows, int octets, const float (*sums)[4]) const {
     const unsigned slices = gridDim.z;
     const int shift = __ffs(slices) - 1;
     const auto place_of = [&](int own_item, int slice) {
@@ -155,13 +176,13 @@ class BatchWarp {
     };
     wait_for_cluster();  // All its blocks have started.
 #pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
+    for (int octet = 0; octet < kMaxOctets && octet < octets; ++octet) {
       const unsigned item = octet * kMaxWarps + warp_;
       send_to_block(item & (slices - 1), place_of(item >> shift, blockIdx.z), sums[octet]);
     }
     arrive_in_cluster();
 #pragma unroll 1
-    for (int own_item = warp_; own_item == warp_ || own_item * slices < kOctets * kMaxWarps;
+    for (int own_item = warp_; own_item == warp_ || own_item * slices < octets * kMaxWarps;
          own_item += kMaxWarps) {
       const int item = own_item * slices + blockIdx.z;
       const int strip = blockIdx.x * kMaxWarps + item % kMaxWarps;
@@ -193,6 +214,7 @@ class BatchWarp {
   Ring ring_;
   int strips_to_copy_;
   int tile_to_copy_ = 0;
+  int bundle_ = 0;                        // The next to be multiplied.
   const std::uint8_t* source_ = nullptr;  // This slice of the strip that is being copied.
 };
 
@@ -221,16 +243,7 @@ __global__ __launch_bounds__(kMaxWarps* kWarpLanes,
     rows.inputs[threadIdx.x] = input_row_of(job, row);
   }
   __syncthreads();
-  // Which rows share a band varies from run to run, so all of an expert's bands must sum alike.
-  if (Decoder::kIsTuned && band.first == 0 && band.count <= 8) {
-    own.template run<1>(rows);
-  } else if (band.count <= 16) {
-    own.template run<2>(rows);
-  } else if (Decoder::kIsTuned && band.count <= 24) {
-    own.template run<3>(rows);
-  } else {
-    own.template run<kBandRows / 8>(rows);
-  }
+  own.run(rows);
   end_turn(job);
 }
 

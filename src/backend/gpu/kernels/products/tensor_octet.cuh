@@ -75,8 +75,8 @@ __global__ __launch_bounds__(OctetProduct::kMaxWarps* kWarpLanes,
 #pragma unroll 1
   for (int bundle = 0; bundle * Ring::kBundle < tiles; ++bundle) {
     const int done = bundle * Ring::kBundle;
-    multiply_bundle<Decoder>(ring.await(bundle), weights.format, tiles - done, lane_rows,
-                             done * kInputTileBytes, sums);
+    multiply_bundle<Decoder, 1>(ring.await(bundle), weights.format, tiles - done, lane_rows,
+                                done * kInputTileBytes, sums);
     __syncwarp();
     copy_weights(bundle + kRingBundles);
   }

@@ -242,18 +242,7 @@ class MultiplyingWarp {
     } else {
       multiply<32>(sums);
     }
-    // One copy of the endings serves both strips, to spare the instruction cache.
-#pragma unroll 1
-    for (int s = 0; s < kWarpStrips; ++s) {
-      if (const int strip = item.first_strip + warp_ * kWarpStrips + s;
-          strip < job_.weights.strips) {
-        StripEnding<kBandRows>(job_, item.band, item.rows, strip).finish_band(sums[0]);
-      }
-#pragma unroll
-      for (int i = 0; i < kBandRows / 2; ++i) {
-        sums[0][i] = sums[1][i];
-      }
-    }
+    finish_strips(job_, item.band, item.rows, item.first_strip + warp_ * kWarpStrips, sums);
     item_cursor_.advance();
     item_cursor_.release_before(shared.item_barriers);
   }
@@ -290,14 +279,9 @@ class MultiplyingWarp {
       wgmma_wait<0>();
       buffer_cursor_.release_before(shared.buffer_barriers);
     }
-#pragma unroll
-    for (int s = 0; s < kWarpStrips; ++s) {
-      pin(sums[s]);
-#pragma unroll
-      for (int i = 0; i < kBandRows / 2; ++i) {
-        all_sums[s][i] = i < kWidth / 2 ? sums[s][i] : 0;
-      }
-    }
+    pin(sums[0]);
+    pin(sums[1]);
+    widen_sums(sums, all_sums);
   }
 
   __device__ void load(Shares& shares) const {

@@ -35,6 +35,10 @@ struct Shape {
   static constexpr int kBusyBuffers = kWgmma ? 2 : 1;
   static constexpr int kBuffers = std::clamp(kBudget / kBufferBytes, kBusyBuffers + 1, 8);
   [[maybe_unused]] static constexpr int kBuffersAhead = kBuffers - kBusyBuffers;
+
+  using Sums = float[kStrips][kTokens / 2];  // Of a lane.
+
+  __device__ static int first_strip() { return (blockIdx.x * kWarps + warp_index()) * kStrips; }
 };
 
 // Computes a band of at most kTokens rows, which may be fewer than the shape allows.
@@ -47,14 +51,13 @@ class BandProduct {
  public:
   __device__ BandProduct(const Product& job, const Band& band, const BandRows<S::kTokens>& rows,
                          std::uint8_t* buffers)
-      : job_(job), band_(band), rows_(rows), inputs_(shared_address(buffers)) {
+      : job_(job), band_(band), inputs_(shared_address(buffers)) {
     const int warp = warp_index();
-    first_strip_ = (blockIdx.x * S::kWarps + warp) * S::kStrips;
     const int first_tile = blockIdx.z * job.part_tiles;
     weights_ = buffers + S::kBuffers * S::kInputBytes + warp * S::kBuffers * S::kWarpWeightBytes;
 #pragma unroll
     for (int s = 0; s < S::kStrips; ++s) {
-      const int strip = min(first_strip_ + s, job.weights.strips - 1);
+      const int strip = min(S::first_strip() + s, job.weights.strips - 1);
       strips_[s] = job.weights.strip_at(band.expert, strip) + lane_index() * 16 +
                    Decoder::bytes_of(first_tile, job.weights.format);
     }
@@ -69,10 +72,13 @@ class BandProduct {
     }
   }
 
-  __device__ void run() {
+  __device__ void run(typename S::Sums& result) {
 #pragma unroll 1
     for (int column_tile = 0; column_tile < S::kBuffersAhead; ++column_tile) {
       copy_buffer(column_tile, column_tile);
+    }
+    if constexpr (S::kWgmma) {
+      pin(sums_[0]);  // Or ptxas may clear them among the products, and then waits for each.
     }
     int buffer = 0;
     int free_buffer = S::kBuffersAhead;
@@ -100,11 +106,8 @@ class BandProduct {
 #pragma unroll
     for (int s = 0; s < S::kStrips; ++s) {
       pin(sums_[s]);
-      if (first_strip_ + s < job_.weights.strips) {
-        StripEnding<S::kTokens>(job_, band_, rows_, first_strip_ + s, blockIdx.z == 0)
-            .finish_band(sums_[s]);
-      }
     }
+    widen_sums(sums_, result);
   }
 
  private:
@@ -180,10 +183,8 @@ class BandProduct {
 
   const Product& job_;
   Band band_;
-  const BandRows<S::kTokens>& rows_;
   std::uint32_t inputs_;         // [buffers, tokens, 64] in shared memory.
   const std::uint8_t* weights_;  // This warp's [buffers, strips] tiles there.
-  int first_strip_;
   const std::uint8_t* strips_[S::kStrips];
   const uint4* input_rows_[kPasses];
   float sums_[S::kStrips][kTokens / 2] = {};
@@ -208,11 +209,13 @@ __global__ __launch_bounds__(S::kThreads, S::kBlocksOnSm) void tiled_kernel(
     __syncthreads();
     // An expert's last band is half empty on average, so a short one takes a narrower product.
     constexpr int kNarrow = S::Decoder::kIsTuned || S::kTokens == 128 ? S::kTokens / 2 : S::kTokens;
+    typename S::Sums sums;
     if (kNarrow < S::kTokens && band.count <= kNarrow) {
-      BandProduct<S, kNarrow>(job, band, rows, buffers).run();
+      BandProduct<S, kNarrow>(job, band, rows, buffers).run(sums);
     } else {
-      BandProduct<S, S::kTokens>(job, band, rows, buffers).run();
+      BandProduct<S, S::kTokens>(job, band, rows, buffers).run(sums);
     }
+    finish_strips(job, band, rows, S::first_strip(), sums);
   }
 }
 
@@ -223,7 +226,7 @@ void launch_tiled(Queue& queue, const TiledProduct& job, LaunchShape shape) {
     using S = Shape<Decoder, kKind>;
     shape.shared_bytes = S::kBuffers * S::kBufferBytes + sizeof(BandRows<S::kTokens>);
     if (job.kind == kKind) {
-      queue.launch(tiled_kernel<S>, shape, Product{job});
+      enqueue(queue, tiled_kernel<S>, shape, Product{job});
     }
   }
 }

@@ -20,6 +20,7 @@ class RingSlice {
 
  public:
   static constexpr int kBundle = Ring::kBundle;
+  static constexpr bool kLacksRegisters = !Decoder::kUnpacksCheaply;
 
   __device__ RingSlice(const VectorProduct& job, int slice, int warp)
       : weights_(job.weights),
@@ -46,6 +47,10 @@ class RingSlice {
       copy_input(bundle);
     }
     commit_copies();
+  }
+
+  __device__ static void start_four(float* to, const float* from) {
+    copy_async(shared_address(to), from);
   }
 
   __device__ static void await_input() { wait_for_copies<0>(); }

@@ -6,12 +6,14 @@
 //   await_input()                 is called if the input was started last
 //   multiply()                    returns the sums of the lane's two rows, which each
 //                                 group of four lanes then adds up
+//
+// If it says kLacksRegisters, start_four(to, from) copies floats to shared memory, as it does
+// inputs.
 #pragma once
 
 #include "backend/gpu/kernels/memory/copy.cuh"
 #include "backend/gpu/kernels/products/product.cuh"
 #include "backend/gpu/kernels/routing/routing.cuh"
-#include "backend/gpu/runtime.h"
 
 namespace moerun::gpu {
 
@@ -213,6 +215,34 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes,
   end_turn(job);
 }
 
+// A float for each row of the strip, which the ending reads and which is loaded long before. From a
+// register that spills it would come back late, behind the next kernel's weights.
+template <class Slice>
+class RowFloats {
+ public:
+  using Shared = float[kStripRows];
+
+  __device__ explicit RowFloats(Shared& shared) : shared_(shared) {}
+
+  // `own` is that of the lane's row.
+  __device__ void start(const float* own) {
+    if constexpr (!Slice::kLacksRegisters) {
+      value_ = *own;
+    } else if (threadIdx.x < kStripRows && threadIdx.x % 4 == 0) {
+      Slice::start_four(shared_ + threadIdx.x, own);
+    }
+  }
+
+  // After await_input and a barrier.
+  __device__ float get() const {
+    return Slice::kLacksRegisters ? shared_[lane_index() % kStripRows] : value_;
+  }
+
+ private:
+  Shared& shared_;
+  float value_ = 0;
+};
+
 // The residual ending. With a pending factor, it has no bias. A block takes its strip of all the
 // token's experts, so the weighted sum needs no atomics.
 template <class Slice>
@@ -225,7 +255,10 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
   const Routing& routing = job.routing;
 
   const int column = strip * kStripRows + lane_index() % kStripRows;
-  const float gain = job.next_gain[column];
+  alignas(16) __shared__ typename RowFloats<Slice>::Shared of_rows[2];
+  RowFloats<Slice> gains(of_rows[0]);
+  RowFloats<Slice> values(of_rows[1]);
+  gains.start(job.next_gain + column);
 
   // The routing. The kernel ahead waited for the scores before it let this one start.
   const int choice = job.is_routed() ? choose_rows(routing, token) : 0;
@@ -271,7 +304,7 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
   const StripTotal add_up(warp_sums, job.factor, warp);
   wait_for_turn(job);
   slice.start_input();
-  float value = *stored;
+  values.start(stored);
   float squares = own_squares.load();
 
   // This warp's experts.
@@ -288,13 +321,17 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
   }
 
   // The stream, with the next norm's gain and squares, in the first warp.
-  value += job.scale * add_up(warp, weighted, squares);
+  if constexpr (Slice::kLacksRegisters) {
+    slice.await_input();
+  }
+  const float total = add_up(warp, weighted, squares);
+  const float value = values.get() + job.scale * total;
   if (warp != 0) {
     return;
   }
   if (lane_index() < kStripRows) {
     job.stream.values[at] = value;
-    job.stream.normed[at] = round_to_bf16(value * gain);
+    job.stream.normed[at] = round_to_bf16(value * gains.get());
   }
   squares = sum_lanes<1, kStripRows>(value * value);
   if (lane_index() == 0) {
@@ -305,8 +342,9 @@ __global__ __launch_bounds__(kMaxSlices* kWarpLanes, 2) void add_to_stream_kerne
 
 template <class Slice>
 void launch_slices(Queue& queue, const VectorProduct& job, const LaunchShape& shape) {
-  queue.launch(job.ending == Ending::residual ? add_to_stream_kernel<Slice> : project_kernel<Slice>,
-               shape, job);
+  enqueue(queue,
+          job.ending == Ending::residual ? add_to_stream_kernel<Slice> : project_kernel<Slice>,
+          shape, job);
 }
 
 }  // namespace moerun::gpu

@@ -97,11 +97,11 @@ __global__ __launch_bounds__(kThreads) void scan_convolution_kernel(
 }  // namespace
 
 void launch_kernel(Queue& queue, const GatedConvolution& job, const LaunchShape& shape) {
-  queue.launch(gated_convolution_kernel, shape, job);
+  enqueue(queue, gated_convolution_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const ScanConvolution& job, const LaunchShape& shape) {
-  queue.launch(scan_convolution_kernel, shape, job);
+  enqueue(queue, scan_convolution_kernel, shape, job);
 }
 
 }  // namespace moerun::gpu

@@ -71,7 +71,7 @@ __global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ 
 }  // namespace
 
 void launch_kernel(Queue& queue, const PlainScan& job, const LaunchShape& shape) {
-  queue.launch(scan_kernel, shape, job);
+  enqueue(queue, scan_kernel, shape, job);
 }
 
 }  // namespace moerun::gpu

@@ -3,7 +3,6 @@
 
 #include "backend/gpu/kernels/common/fours.cuh"
 #include "backend/gpu/kernels/recurrence/recurrence.h"
-#include "backend/gpu/runtime.h"
 
 namespace moerun::gpu {
 

@@ -280,12 +280,12 @@ __global__ __launch_bounds__(kNormThreads) void gate_and_norm_kernel(
 }  // namespace
 
 void launch_kernel(Queue& queue, const RecurrentStep& job, const LaunchShape& shape) {
-  queue.launch(job.has_lone_rows ? recurrent_step_kernel<1> : recurrent_step_kernel<kShortRows>,
-               shape, job);
+  enqueue(queue, job.has_lone_rows ? recurrent_step_kernel<1> : recurrent_step_kernel<kShortRows>,
+          shape, job);
 }
 
 void launch_kernel(Queue& queue, const GateAndNorm& job, const LaunchShape& shape) {
-  queue.launch(gate_and_norm_kernel, shape, job);
+  enqueue(queue, gate_and_norm_kernel, shape, job);
 }
 
 }  // namespace moerun::gpu

@@ -393,12 +393,12 @@ __global__ __launch_bounds__(kThreads) void scan_kernel(const __grid_constant__ 
 }  // namespace
 
 void launch_kernel(Queue& queue, const WeighLegs& job, const LaunchShape& shape) {
-  queue.launch(job.is_delta ? leg_weights_kernel<true> : leg_weights_kernel<false>, shape, job);
+  enqueue(queue, job.is_delta ? leg_weights_kernel<true> : leg_weights_kernel<false>, shape, job);
 }
 
 void launch_kernel(Queue& queue, const RecurrentScan& job, const LaunchShape& shape) {
-  queue.launch(job.is_delta ? scan_kernel<true> : scan_kernel<false>,
-               {shape.blocks, shape.threads, kBuffers * sizeof(Buffer)}, job);
+  enqueue(queue, job.is_delta ? scan_kernel<true> : scan_kernel<false>,
+          {shape.blocks, shape.threads, kBuffers * sizeof(Buffer)}, job);
 }
 
 }  // namespace moerun::gpu

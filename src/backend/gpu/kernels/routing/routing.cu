@@ -1,5 +1,4 @@
 #include "backend/gpu/kernels/routing/routing.cuh"
-#include "backend/gpu/runtime.h"
 
 namespace moerun::gpu {
 namespace {
@@ -25,7 +24,7 @@ __global__ void route_kernel(Route route) {
 }  // namespace
 
 void launch_kernel(Queue& queue, const Route& job, const LaunchShape& shape) {
-  queue.launch(route_kernel, shape, job);
+  enqueue(queue, route_kernel, shape, job);
 }
 
 }  // namespace moerun::gpu

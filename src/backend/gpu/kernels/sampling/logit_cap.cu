@@ -1,6 +1,5 @@
 #include "backend/gpu/kernels/common/fours.cuh"
 #include "backend/gpu/kernels/sampling/logit_cap.h"
-#include "backend/gpu/runtime.h"
 
 namespace moerun::gpu {
 namespace {
@@ -18,7 +17,7 @@ __global__ void cap_logits_kernel(CapLogits job) {
 }  // namespace
 
 void launch_kernel(Queue& queue, const CapLogits& job, const LaunchShape& shape) {
-  queue.launch(cap_logits_kernel, shape, job);
+  enqueue(queue, cap_logits_kernel, shape, job);
 }
 
 }  // namespace moerun::gpu

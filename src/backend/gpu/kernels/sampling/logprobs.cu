@@ -4,7 +4,6 @@
 #include "backend/gpu/kernels/common/fours.cuh"
 #include "backend/gpu/kernels/sampling/ranks.cuh"
 #include "backend/gpu/kernels/sampling/sampler.h"
-#include "backend/gpu/runtime.h"
 
 namespace moerun::gpu {
 namespace {
@@ -140,7 +139,7 @@ __global__ __launch_bounds__(kThreads) void logprobs_kernel(FindLogprobs job) {
 }  // namespace
 
 void launch_kernel(Queue& queue, const FindLogprobs& job, const LaunchShape& shape) {
-  queue.launch(logprobs_kernel, shape, job);
+  enqueue(queue, logprobs_kernel, shape, job);
 }
 
 }  // namespace moerun::gpu

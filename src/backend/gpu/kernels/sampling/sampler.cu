@@ -5,7 +5,6 @@
 #include "backend/backend.h"
 #include "backend/gpu/kernels/sampling/ranks.cuh"
 #include "backend/gpu/kernels/sampling/sampler.h"
-#include "backend/gpu/runtime.h"
 
 namespace moerun::gpu {
 namespace {
@@ -437,21 +436,21 @@ __global__ void judge_drafts_kernel(Sampler job) {
 
 void launch_kernel(Queue& queue, const Sampler& job, const LaunchShape& shape) {
   const SamplerPhases& phases = job.phases;
-  queue.launch(find_top_kernel, shape, job);
+  enqueue(queue, find_top_kernel, shape, job);
   if (phases.few) {
-    queue.launch(draw_among_few_kernel, shape, job);
+    enqueue(queue, draw_among_few_kernel, shape, job);
   }
   for (int digit = 0; phases.top_k && digit < kDigits; ++digit) {
-    queue.launch(filter_kernel, shape, Filter{job, false, digit});
+    enqueue(queue, filter_kernel, shape, Filter{job, false, digit});
   }
   for (int digit = 0; phases.top_p && digit < kDigits; ++digit) {
-    queue.launch(filter_kernel, shape, Filter{job, true, digit});
+    enqueue(queue, filter_kernel, shape, Filter{job, true, digit});
   }
   if (phases.draw) {
-    queue.launch(draw_kernel, shape, job);
+    enqueue(queue, draw_kernel, shape, job);
   }
   if (phases.drafts) {
-    queue.launch(judge_drafts_kernel, {{1, shape.blocks.y}, kWarpLanes}, job);
+    enqueue(queue, judge_drafts_kernel, {{1, shape.blocks.y}, kWarpLanes}, job);
   }
 }
 

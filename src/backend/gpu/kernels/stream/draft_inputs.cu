@@ -1,6 +1,5 @@
 #include "backend/gpu/kernels/common/lanes.cuh"
 #include "backend/gpu/kernels/stream/draft_inputs.h"
-#include "backend/gpu/runtime.h"
 
 namespace moerun::gpu {
 namespace {
@@ -98,11 +97,11 @@ __global__ __launch_bounds__(kMaxStreamThreads,
 }  // namespace
 
 void launch_kernel(Queue& queue, const JoinInputs& job, const LaunchShape& shape) {
-  queue.launch(join_inputs_kernel, shape, job);
+  enqueue(queue, join_inputs_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const KeepHidden& job, const LaunchShape& shape) {
-  queue.launch(keep_hidden_kernel, shape, job);
+  enqueue(queue, keep_hidden_kernel, shape, job);
 }
 
 }  // namespace moerun::gpu

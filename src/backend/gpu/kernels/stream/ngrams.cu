@@ -111,19 +111,19 @@ __global__ void convolve_ngrams_kernel(const __grid_constant__ ConvolveNgrams jo
 }  // namespace
 
 void launch_kernel(Queue& queue, const ListNgrams& job, const LaunchShape& shape) {
-  queue.launch(list_ngrams_kernel, shape, job);
+  enqueue(queue, list_ngrams_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const BringNgrams& job, const LaunchShape& shape) {
-  queue.launch(bring_ngrams_kernel, shape, job);
+  enqueue(queue, bring_ngrams_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const GateNgrams& job, const LaunchShape& shape) {
-  queue.launch(gate_ngrams_kernel, shape, job);
+  enqueue(queue, gate_ngrams_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const ConvolveNgrams& job, const LaunchShape& shape) {
-  queue.launch(convolve_ngrams_kernel, shape, job);
+  enqueue(queue, convolve_ngrams_kernel, shape, job);
 }
 
 }  // namespace moerun::gpu

@@ -201,27 +201,27 @@ __global__ __launch_bounds__(kMaxStreamThreads,
 }  // namespace
 
 void launch_kernel(Queue& queue, const StartStage& job, const LaunchShape& shape) {
-  queue.launch(start_stage_kernel, shape, job);
+  enqueue(queue, start_stage_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const Embedding& job, const LaunchShape& shape) {
   with_decoder(job.table.format, [&]<class Decoder>(Decoder) {
-    queue.launch(embedding_kernel<Decoder>, shape, job);
+    enqueue(queue, embedding_kernel<Decoder>, shape, job);
   });
 }
 
 void launch_kernel(Queue& queue, const AddAndNormalize& job, const LaunchShape& shape) {
   const bool are_many = shape.blocks.x > AddAndNormalize::kManyTokens &&
                         shape.threads <= AddAndNormalize::kThreadsOfMany;
-  queue.launch(are_many ? add_and_normalize_many_kernel : add_and_normalize_kernel, shape, job);
+  enqueue(queue, are_many ? add_and_normalize_many_kernel : add_and_normalize_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const SumParts& job, const LaunchShape& shape) {
-  queue.launch(sum_parts_kernel, shape, job);
+  enqueue(queue, sum_parts_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const CloseBranch& job, const LaunchShape& shape) {
-  queue.launch(close_branch_kernel, shape, job);
+  enqueue(queue, close_branch_kernel, shape, job);
 }
 
 }  // namespace moerun::gpu

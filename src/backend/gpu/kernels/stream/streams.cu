@@ -66,11 +66,11 @@ __global__ __launch_bounds__(kMaxStreamThreads,
 }  // namespace
 
 void launch_kernel(Queue& queue, const SpreadResult& job, const LaunchShape& shape) {
-  queue.launch(spread_result_kernel, shape, job);
+  enqueue(queue, spread_result_kernel, shape, job);
 }
 
 void launch_kernel(Queue& queue, const MixStreams& job, const LaunchShape& shape) {
-  queue.launch(mix_streams_kernel, shape, job);
+  enqueue(queue, mix_streams_kernel, shape, job);
 }
 
 }  // namespace moerun::gpu
