@@ -268,6 +268,23 @@ def test_a_format_holds_beside_a_length(random_server, markup):
         assert all(re.fullmatch(r"[a-z][-+.a-z0-9]*:[!-~]+", values[key]) for key in ("any", "url"))
 
 
+def test_a_reference_under_an_id_points_into_that_subschema(random_server):
+    inner = {"$id": "urn:inner", "$defs": {"value": {"const": "inner"}}, "$ref": "#/$defs/value"}
+    schema = {
+        "$defs": {"value": {"const": "outer"}},
+        "properties": {"a": inner, "b": {"$ref": "#/$defs/value"}},
+        "required": ["a", "b"],
+    }
+    fields = held_to(schema) | sampling("qwen3", 1) | {"thinking_token_budget": 0}
+    text = choice_of(random_server("qwen3"), **fields)["message"]["content"]
+    assert json.loads(text) == {"a": "inner", "b": "outer"}
+
+
+def test_a_choice_that_reasoning_would_shorten_is_refused(random_server):
+    request = {"messages": user("h"), "guided_choice": ["a", "\nb"]}
+    assert_refused(random_server("qwen3").post(CHAT, request), "'guided_choice[1]'", "line break")
+
+
 def nested(levels):
     return {"items": nested(levels - 1)} if levels else {}
 

@@ -49,6 +49,9 @@ class ReplyRules {
     }
     const Term choices = rules_.add();
     for (const Field& choice : source.items()) {
+      if (choice.text().starts_with('\n') && (format_.is_thinking || format_.expects_reasoning)) {
+        choice.reject("cannot start with a line break, which would count as the reasoning's");
+      }
       rules_.add_way(choices, literal(choice.text()));
     }
     if (!rules_.can_match(choices)) {

@@ -128,7 +128,28 @@ Field prefix_of(const Field& schema) {
   return schema[schema["items"].is_list() ? "items" : "prefixItems"];
 }
 
+void add_bases(const Json& value, const Json* base, Bases& bases) {
+  if (!value.is_structured()) {
+    return;
+  }
+  if (const auto reference = value.find("$ref"); base != nullptr && reference != value.end()) {
+    bases[&*reference] = base;
+  }
+  for (const Json& part : value) {
+    const auto id = part.find("$id");
+    const bool is_base =
+        id != part.end() && id->is_string() && !id->get_ref<const std::string&>().starts_with('#');
+    add_bases(part, is_base ? &part : base, bases);
+  }
+}
+
 }  // namespace
+
+Bases bases_in(const Json& root) {
+  Bases bases;
+  add_bases(root, nullptr, bases);
+  return bases;
+}
 
 void Shape::take_step() const {
   if (++*schema_->steps > kMaxSchemaSteps) {
@@ -182,7 +203,10 @@ Field Shape::referred(const Field& reference) const {
   if (rest != "#" && !rest.starts_with("#/")) {
     reference.reject("must point into the same schema, as #/$defs/NAME does");
   }
-  Field place = schema_->root;
+  const auto base = schema_->bases.find(&reference.json());
+  Field place = base == schema_->bases.end()
+                    ? schema_->root
+                    : Field(*base->second, reference.path(), reference.file());
   for (rest.remove_prefix(1); !rest.empty();) {
     const std::string_view step = rest.substr(1, rest.find('/', 1) - 1);
     rest.remove_prefix(step.size() + 1);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -27,10 +28,16 @@ inline constexpr Types kObject = 64;
 inline constexpr Types kNumber = kInteger | kFraction;
 inline constexpr Types kAnyType = 127;
 
+// A subschema with its own `$id`, as in a bundle, is what "#" means within it. This maps each
+// `$ref` there to that subschema.
+using Bases = std::map<const Json*, const Json*>;
+Bases bases_in(const Json& root);
+
 struct Schema {
   Field root;
   bool is_strict = false;
   int* steps = nullptr;  // Of all the schemas of a request.
+  Bases bases{};
 };
 
 struct Bound {

@@ -21,7 +21,7 @@ bool is_name(std::string_view key) {
 }  // namespace
 
 Term ValueRules::of(const Field& root, bool is_strict, Notation notation, Types types) {
-  const Schema schema{root, is_strict, &steps_};
+  const Schema schema{root, is_strict, &steps_, bases_in(root.json())};
   known_.clear();
   Shape shape(schema, types);
   shape.add(root);
