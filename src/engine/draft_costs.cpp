@@ -1,5 +1,6 @@
 #include "engine/draft_costs.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "backend/cache_codes.h"
@@ -11,17 +12,17 @@ namespace {
 
 // Beside the bytes that a step reads. A GPU's are fitted to the steps of `bench --draft ngram
 // --accept P --streams S` on an H200: Qwen3.5-35B-A3B at up to 21 rows, Qwen3.5-27B and
-// gpt-oss-20b. A host's `attention` is Granite's on one core, and its others are estimates for a
-// few cores.
+// gpt-oss-20b. A host's are Granite's, on one core and on two.
 struct DeviceCosts {
   double bytes;  // The share of a step's time that grows with them.
   double row;
+  double least_row;
   double several_rows;
   double wait;
   double attention;  // The bytes whose reading takes as long as one of its multiply-adds.
 };
-constexpr DeviceCosts kGpuCosts{0.58, 0.022, 0.15, 0.06, 0.06};
-constexpr DeviceCosts kHostCosts{0.75, 0.16, 0.05, 0, 0.7};
+constexpr DeviceCosts kGpuCosts{0.58, 0.022, 0, 0.15, 0.06, 0.06};
+constexpr DeviceCosts kHostCosts{0.75, 0.16, 0.35, 0.05, 0, 0.7};
 
 // An expert that is not on the card counts so many times its bytes: the link is some 30 times
 // slower than the card's memory, and the cache spares most of the fetches.
@@ -32,8 +33,10 @@ constexpr double kHostExpertWeight = 10;
 double DraftCosts::of_step(int rows, std::int64_t positions, std::int64_t seen) const {
   const double distinct =
       expert_overlap > 0 ? (1 - std::pow(1 - expert_overlap, rows)) / expert_overlap : rows;
-  return 1 + experts * (distinct - 1) + row * (rows - 1) + (rows > 1 ? several_rows : 0) +
-         position * static_cast<double>(positions) + row_position * static_cast<double>(seen);
+  const double further =
+      std::max(experts * (distinct - 1) + row * (rows - 1), least_row * (rows - 1));
+  return 1 + further + (rows > 1 ? several_rows : 0) + position * static_cast<double>(positions) +
+         row_position * static_cast<double>(seen);
 }
 
 DraftCosts draft_costs(DeviceKind device, const Capacity& capacity, const ModelDescription& model) {
@@ -58,6 +61,7 @@ DraftCosts draft_costs(DeviceKind device, const Capacity& capacity, const ModelD
   return {.experts = (expert_bytes + fetches) / all,
           .expert_overlap = overlap,
           .row = own.row,
+          .least_row = own.least_row,
           .several_rows = own.several_rows,
           .position = position_bytes / all,
           .row_position = own.attention * position_products / all,

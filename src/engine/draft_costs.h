@@ -16,6 +16,7 @@ struct DraftCosts {
   double experts = 0;         // Reading one token's routed experts.
   double expert_overlap = 0;  // The chance that a further row needs one that some given row does.
   double row = 0;             // The arithmetic of each further row.
+  double least_row = 0;       // With its experts, where arithmetic bounds a step and not memory.
   double several_rows = 0;    // Leaving the kernels of one row.
   double position = 0;        // Reading one position's keys and values.
   double row_position = 0;    // The arithmetic of one row's attention to one position.

@@ -99,6 +99,15 @@ TEST(DraftChoice, CountsTheAttentionOfEachRowOnACpu) {
   EXPECT_GT(drafts_for(costs, 0.95, 100'000), 0);
 }
 
+// Two cores take a third of a step for each further row, though it reads no further weight.
+TEST(DraftChoice, CountsTheArithmeticOfADenseModelOnACpu) {
+  const ModelDescription model =
+      load_synthetic("configs/qwen3.5-27b.json", 0, std::nullopt, 0, WithDraftHead::if_any);
+  const DraftCosts costs = draft_costs(DeviceKind::cpu, kCapacity, model);
+  EXPECT_EQ(drafts_for(costs, 0.35), 0);
+  EXPECT_GT(drafts_for(costs, 0.7), 0);
+}
+
 TEST(DraftChoice, TakesTheBetterDrafterAndANamedOneAlways) {
   const DraftCosts costs = costs_of("qwen3.5-35b-a3b");
   const auto choice = [&](DraftMode mode, double ngram, double head) {
