@@ -13,11 +13,13 @@ template <class Layout>
 class PageRing {
   using Part = typename Layout::Part;
   using Widened = PageLayout<Part::kHeadSize, CacheType::bf16>;
-  static constexpr int kBuffers = Part::kHeadSize == 256 ? 3 : 4;  // They stay within 99 KB.
   static constexpr int kWidenedBytes = Part::kIsQuantized ? Widened::kBytes : 0;
   static constexpr int kPageParts = Layout::kParts + 1;
 
  public:
+  static constexpr bool kHoldsWholePages = !Layout::kIsQuantized && Layout::kHeadSize <= 128;
+  // They stay within 99 KB.
+  static constexpr int kBuffers = kHoldsWholePages ? 6 : Part::kHeadSize == 256 ? 3 : 4;
   static constexpr int kSharedBytes = kWidenedBytes + kBuffers * Part::kBytes;
 
   __device__ PageRing(const AttentionBlock& block, int slot, PositionRange range, int first_column)
@@ -28,10 +30,21 @@ class PageRing {
         next_keys_(keys_of(0)) {}
 
   __device__ void start() {
-    for (int part = 0; part < kBuffers - 1; ++part) {
+    for (int part = 0; part < (kHoldsWholePages ? kBuffers - 3 : kBuffers - 1); ++part) {
       copy(part);
     }
   }
+
+  // If it holds whole pages, all threads call this instead of `await`, with the part of each page's
+  // keys. The values of the page before stay.
+  __device__ void await_page(int part) {
+    wait_for_copies<kBuffers - 5>();
+    meet_at(1, kThreads);
+    copy(part + kBuffers - 3);
+    copy(part + kBuffers - 2);
+  }
+
+  __device__ static std::uint32_t address_of(int part) { return shared_address(buffer(part)); }
 
   // All threads call it, for each part in turn. The part before is then gone.
   __device__ std::uint32_t await(int part) {
@@ -147,6 +160,12 @@ class Queries : public RunningSoftmax<kHeadSize, kPageTokens> {
     }
   }
 
+  __device__ void weigh(const AttentionBlock& block, int first) {
+    this->soften(block, first);
+    this->rescale();
+    this->round_weights();
+  }
+
   __device__ void add_values(std::uint32_t values) {
     values += sheets_offset<kPageTokens>(0, this->first_column() % kPartSize / 8);
 #pragma unroll
@@ -167,6 +186,54 @@ class Queries : public RunningSoftmax<kHeadSize, kPageTokens> {
   std::uint32_t queries_[kSteps][4];
 };
 
+// Between two barriers, half of the warps take a page from its scores on, and the others from its
+// softmax to the next page's scores. So one half multiplies while the other softens.
+template <class Layout>
+__device__ void walk_pages(const AttentionBlock& block, PositionRange range, bool has_queries,
+                           PageRing<Layout>& ring, Queries<Layout::kHeadSize>& queries) {
+  const bool lags = warp_index() >= kThreads / kWarpLanes / 2;
+  ring.await_page(0);
+#pragma unroll 1
+  for (int first = range.begin, part = 0; first < range.end; first += kPageTokens, part += 2) {
+    if (has_queries) {
+      queries.score(ring.address_of(part), 0);
+    }
+    if (lags) {
+      ring.await_page(part + 2);
+    }
+    if (has_queries) {
+      queries.weigh(block, first);
+      queries.add_values(ring.address_of(part + 1));
+    }
+    if (!lags) {
+      ring.await_page(part + 2);
+    }
+  }
+}
+
+template <class Layout>
+__device__ void walk_parts(const AttentionBlock& block, PositionRange range, bool has_queries,
+                           PageRing<Layout>& ring, Queries<Layout::kHeadSize>& queries) {
+#pragma unroll 1
+  for (int first = range.begin, part = 0; first < range.end;
+       first += kPageTokens, part += Layout::kParts + 1) {
+#pragma unroll
+    for (int i = 0; i < Layout::kParts; ++i) {
+      const std::uint32_t keys = ring.await(part + i);
+      if (has_queries) {
+        queries.score(keys, i);
+      }
+    }
+    if (has_queries) {
+      queries.weigh(block, first);
+    }
+    const std::uint32_t values = ring.await(part + Layout::kParts);
+    if (has_queries) {
+      queries.add_values(values);
+    }
+  }
+}
+
 template <class Layout>
 __global__ __launch_bounds__(kThreads, Layout::kHeadSize == 64 ? 2 : 1) void band_attention_kernel(
     const __grid_constant__ BandAttention job) {
@@ -182,28 +249,10 @@ __global__ __launch_bounds__(kThreads, Layout::kHeadSize == 64 ? 2 : 1) void ban
 
   ring.start();
   Queries<Layout::kHeadSize> queries(job, piece, first_query);
-#pragma unroll 1
-  for (int first = range.begin, part = 0; first < range.end;
-       first += kPageTokens, part += Layout::kParts + 1) {
-    constexpr int kLast = Layout::kParts - 1;
-#pragma unroll
-    for (int i = 0; i < kLast; ++i) {
-      const std::uint32_t keys = ring.await(part + i);
-      if (has_queries) {
-        queries.score(keys, i);
-      }
-    }
-    const std::uint32_t keys = ring.await(part + kLast);
-    if (has_queries) {
-      queries.score(keys, kLast);
-      queries.soften(job, first);
-      queries.rescale();
-      queries.round_weights();
-    }
-    const std::uint32_t values = ring.await(part + Layout::kParts);
-    if (has_queries) {
-      queries.add_values(values);
-    }
+  if constexpr (PageRing<Layout>::kHoldsWholePages) {
+    walk_pages(job, range, has_queries, ring, queries);
+  } else {
+    walk_parts(job, range, has_queries, ring, queries);
   }
   queries.store(job, job.pieces[blockIdx.y]);
 }
