@@ -58,11 +58,16 @@ struct Capacity {
 // everything uses the sequence's own page table. A windowed layer gives each slot a ring.
 struct LayerCache {
   int pages = 0;
-  int ring_pages = 0;  // Of each slot; 0 if the layer is paged.
+  int ring_pages = 0;         // Of each slot; 0 if the layer is paged.
+  unsigned ring_inverse = 0;  // 2^32 / ring_pages, since a GPU takes 20 instructions to divide.
 
   // `table` is StepSequence::pages, and `index` is position / kPageTokens.
   [[nodiscard]] MOERUN_HOST_DEVICE int page(const int* table, int slot, int index) const {
-    return ring_pages > 0 ? slot * ring_pages + index % ring_pages : table[index];
+    const auto turns =
+        static_cast<int>(std::uint64_t{ring_inverse} * static_cast<unsigned>(index) >> 32);
+    const int rest = index - turns * ring_pages;  // There may be one turn more.
+    return ring_pages > 0 ? slot * ring_pages + rest - (rest < ring_pages ? 0 : ring_pages)
+                          : table[index];
   }
 };
 
@@ -75,7 +80,8 @@ inline LayerCache layer_cache(int window, const Capacity& capacity) {
     return {capacity.pages, 0};
   }
   const int ring_pages = static_cast<int>(ring) + 1;
-  return {ring_pages * capacity.slots, ring_pages};
+  return {ring_pages * capacity.slots, ring_pages,
+          static_cast<unsigned>((1ULL << 32) / ring_pages)};
 }
 
 }  // namespace moerun

@@ -3,7 +3,7 @@ file(GLOB blocks CONFIGURE_DEPENDS blocks/*.cpp)
 moerun_library(moerun_gpu OWN_HEADERS
   SOURCES
     ${blocks} attention_plan.cpp draft_head.cpp expert_caches.cpp head.cpp pass.cpp plan.cpp product_plan.cpp stage_model.cpp step_lists.cpp
-    weight_placer.cpp kernels/formats/packed_matrix.cpp
+    stream_mix.cpp weight_placer.cpp kernels/formats/packed_matrix.cpp
   LINKS moerun_backend_core)
 if(NOT MOERUN_HAS_CUDA AND NOT MOERUN_HIP AND NOT MOERUN_EMULATED_GPU)
   target_sources(moerun_gpu PRIVATE absent.cpp)

@@ -62,7 +62,6 @@ void DeviceDraftHead::fill_cache(Pass& model_pass) const {
   inputs.stream = model_pass.start().stream;
   pass.launch(KeepHidden{inputs, final_norm_, hidden_norm_}, pass.stream_shape());
   pass.end_branch(pass.product_by(join_, inputs.joined));
-  pass.begin_branch({});
   blocks_.front().operation->fill_cache(pass);
   model_pass.end_side_pass(pass);
 }

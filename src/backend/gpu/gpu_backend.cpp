@@ -47,6 +47,11 @@ class GpuBackend final : public Backend, public Proposer {
   }
 
   void submit(Step step) override {
+    // Each ticket has its own graphs, so steps that come one at a time all take the first.
+    if (submitted_ == collected_) {
+      submitted_ = 0;
+      collected_ = 0;
+    }
     const int number = static_cast<int>(submitted_++ % kMaxQueuedSteps);
     const StepOutputs outputs = mail_[number]->expect(step, rules_);
 

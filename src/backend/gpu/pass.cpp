@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "backend/gpu/stream_mix.h"
+
 namespace moerun::gpu {
 
 Pass::Pass(const PassSetting& setting, const StageTables& tables, const DeviceNorm& norm)
@@ -71,6 +73,7 @@ void Pass::project(Product product) {
     complete_norm();
   }
   product.input = stream.normed;
+  product.order = follows_side_pass_ ? Order::follows : product.order;
   if (is_factor_pending()) {
     product.factor = {stream.squares, stream.stride / kStripRows, stream.width, norm_.epsilon};
   }
@@ -177,6 +180,12 @@ Pass Pass::begin_side_pass(const StageTables& tables, const DeviceNorm& norm) co
   return {setting, tables, norm};
 }
 
+void Pass::end_side_pass(const Pass& side) {
+  setting_.workspace = side.setting_.workspace;
+  shared_scratch_bytes_ = setting_.workspace.used();
+  follows_side_pass_ = true;
+}
+
 // With few tokens, every load of a row is in flight at once. With many, smaller blocks pack better.
 LaunchShape Pass::row_shape(int width) const {
   constexpr int kFewTokens = 128;
@@ -193,35 +202,8 @@ void Pass::spread(SpreadResult::Way way, const StoredParts& parts,
   launch(SpreadResult{{start_.stream, norm_, parts, frame_.scale}, streams_, way}, shape);
   if (mix) {
     setting_.workspace.rewind(shared_scratch_bytes_);
-    mix_streams(*mix);
+    mix_streams(*this, *mix);
   }
-}
-
-void Pass::mix_streams(const PackedMix& mix) {
-  const auto activated = [&](const PackedMatrix& weights, const Bf16* input, Curve curve) {
-    Product product = product_by(weights, input);
-    product.ending = Ending::activated;
-    product.activation = DeviceActivation({.curve = curve});
-    product.inner = scratch_rows<Bf16>(weights.rows());
-    product.out_stride = weights.rows();
-    return product;
-  };
-  Product down = activated(mix.down, streams_.normed, Curve::swish);
-  if (mix.inject && mix.down_precedes_inject && down.path == ProductPath::vector) {
-    ++down.weights.strips;
-    down.last_strip_out = streams_.injections;
-  } else if (mix.inject) {
-    Product inject = product_by(*mix.inject, streams_.normed);
-    inject.out = streams_.injections;
-    inject.out_stride = kMaxStreams;
-    inject.order = Order::leads;
-    multiply(inject);
-    down.order = Order::follows;
-  }
-  multiply(down);
-  const Product up = activated(mix.up, down.inner, Curve::sigmoid);
-  multiply(up);
-  launch(MixStreams{start_.stream, streams_, up.inner}, stream_shape());
 }
 
 void Pass::note(const char* kernel, const LaunchShape& shape) {

@@ -86,6 +86,7 @@ class Pass {
 
   template <class Job>
   void launch(const Job& job, const LaunchShape& shape) {
+    follows_side_pass_ = false;
     if (is_rehearsal()) {
       note(name_of(job), shape);
     } else if constexpr (Job::kKernels <= kBuiltKernels) {
@@ -95,6 +96,9 @@ class Pass {
 
   // A dense product over the step's tokens, on the policy's path.
   [[nodiscard]] Product product_by(const PackedMatrix& weights, const Bf16* input = nullptr) const;
+
+  // Launches the kernel that the plan has for it.
+  void multiply(const Product& product);
 
   // Multiply the normed stream, or an input with a row for each token. The first returns
   // [tokens, projections.stride].
@@ -140,9 +144,11 @@ class Pass {
   // Adds the branch's last product, and applies the next norm.
   void end_branch(const Product& product);
 
-  // Between two branches: a pass of the same step for other blocks, in this one's free scratch.
+  // After the last branch: a pass of the same step for other blocks, in this one's free scratch.
+  // Its first kernel must start the next only after its wait, and it must begin only one branch.
+  // This pass's next product can then run beside it.
   [[nodiscard]] Pass begin_side_pass(const StageTables& tables, const DeviceNorm& norm) const;
-  void end_side_pass(const Pass& side) { setting_.workspace = side.setting_.workspace; }
+  void end_side_pass(const Pass& side);
 
   // The shape of the kernels that give each token a block.
   [[nodiscard]] LaunchShape stream_shape() const { return row_shape(start_.stream.stride); }
@@ -158,10 +164,8 @@ class Pass {
  private:
   [[nodiscard]] bool is_rehearsal() const { return setting_.queues[0] == nullptr; }
   void note(const char* kernel, const LaunchShape& shape);
-  void multiply(const Product& product);
   [[nodiscard]] LaunchShape row_shape(int width) const;
   void spread(SpreadResult::Way way, const StoredParts& parts, const std::optional<PackedMix>& mix);
-  void mix_streams(const PackedMix& mix);
 
   // A stream of these values whose norm nothing reads.
   ResidualStream unread_stream(float* values);
@@ -177,7 +181,8 @@ class Pass {
   std::int64_t stream_bytes_ = 0;
   float* branch_sums_ = nullptr;
   Bf16* router_input_ = nullptr;
-  bool has_router_input_ = false;  // Whether the branch before wrote it.
+  bool has_router_input_ = false;   // Whether the branch before wrote it.
+  bool follows_side_pass_ = false;  // Whether nothing has been launched since one.
   std::uint8_t* staging_ = nullptr;
   std::int64_t shared_scratch_bytes_ = 0;
   DeviceNorm norm_;  // That the stream's `normed` was made with.

@@ -49,6 +49,7 @@ bool starts_next_early(const Product& product) {
 // The vector product.
 
 constexpr int kMostWarps = VectorProduct::kMaxSlices;
+constexpr int kWarpsOfSm = 2 * kMostWarps;
 
 int warps_of_down(const Features& card, int strips, int ranks) {
   // An SM has the shared memory for two blocks of eight warps, or three of six.
@@ -59,7 +60,6 @@ int warps_of_down(const Features& card, int strips, int ranks) {
 // Each warp repeats the top-k and starts its ring empty, so strips are split only to fill SMs.
 int warps_of_routed_up(const Features& card, const Product& product) {
   constexpr int kBlocksThatFillAnSm = 6;
-  constexpr int kWarpsOfSm = 2 * kMostWarps;
   const int blocks = ceil_div(product.weights.strips * result_rows(product), card.multiprocessors);
   if (blocks > kBlocksThatFillAnSm) {
     return 1;
@@ -97,6 +97,14 @@ int wanted_warps(const Features& card, const Product& product) {
   return product.ending == Ending::store && (strips <= kRouterStrips || has_large_blocks) ? 8 : 4;
 }
 
+// Without dependent launch, a warp that prepares the ending would start late on its slice. So one
+// more does only that, if all blocks are still resident at once.
+bool has_room_for_ending(const Features& card, const Blocks& blocks, int warps) {
+  const int of_sm = ceil_div(blocks.x * blocks.y * blocks.z, card.multiprocessors);
+  return card.has_tensor_cores && !card.has_clusters && warps < kMostWarps &&
+         of_sm * (warps + 1) <= kWarpsOfSm;
+}
+
 ProductPlan plan_vector(const Features& card, const Product& product) {
   constexpr int kMaxSharedBytes = 96 << 10;  // Every card with tensor tiers gives a block this.
   const PackedMatrix& weights = product.weights;
@@ -104,7 +112,9 @@ ProductPlan plan_vector(const Features& card, const Product& product) {
   const int place_bytes =
       card.has_tensor_cores ? bundle * kInputTileBytes + bundle_bytes(weights) : 0;
   const bool adds = product.ending == Ending::residual;
-  VectorProduct job{product};
+  VectorProduct job{{}, product};
+  job.chosen_rows = product.is_routed() ? product.routing.top_k : 0;
+  job.expert_shift = product.routing.experts - product.routing.top_k;
   job.starts_next_early = starts_next_early(product);
   job.uses_bulk_copies = card.has_bulk_copies;
   const auto shared_bytes = [&] { return job.ranks * job.slices * job.slice_bytes; };
@@ -117,12 +127,16 @@ ProductPlan plan_vector(const Features& card, const Product& product) {
     --warps;
   } while (shared_bytes() > kMaxSharedBytes);
   job.slices_inverse = ceil_div(256, job.slices);
-  const LaunchShape shape{
-      .blocks = {adds ? 1 : product.routing.token_rows, product.tokens, weights.strips},
-      .threads = job.ranks * job.slices * kWarpLanes,
-      .shared_bytes = shared_bytes(),
-      .is_spread =
-          adds && !product.is_routed() && product.tokens * weights.strips <= card.multiprocessors};
+  const Blocks blocks{adds ? 1 : product.routing.token_rows, product.tokens, weights.strips};
+  warps = job.ranks * job.slices;
+  warps += has_room_for_ending(card, blocks, warps) ? 1 : 0;
+  job.ending_warp = warps - 1;
+  job.starts_early = card.has_clusters;
+  const LaunchShape shape{.blocks = blocks,
+                          .threads = warps * kWarpLanes,
+                          .shared_bytes = shared_bytes(),
+                          .is_spread = adds && !product.is_routed() &&
+                                       product.tokens * weights.strips <= card.multiprocessors};
   return card.has_tensor_cores ? ProductPlan{job, shape}
                                : ProductPlan{PlainVectorProduct{job}, shape};
 }
@@ -172,7 +186,22 @@ struct BatchBlock {
 };
 constexpr int kUsualBundleBytes = 2304;
 constexpr BatchBlock kRoutedBlock{4, 2, 6, 35 << 10};
+constexpr BatchBlock kBusyRoutedBlock{BatchProduct::kMaxWarps, 2, 6, 72 << 10};
 constexpr BatchBlock kDenseBlock{BatchProduct::kMaxWarps, kRingBundles, 1, 110 << 10};
+
+const BatchBlock& batch_block(const Features& card, const Product& product) {
+  if (!product.is_routed()) {
+    return kDenseBlock;
+  }
+  // With so many rows, small blocks read nearly half as many bytes of input as of weights. Large
+  // ones pay if they come in several waves.
+  constexpr int kRowsOfBusyExpert = 6;
+  constexpr int kLeastStripsOfSm = 64;
+  const bool is_busy =
+      rows_of_expert(product) >= kRowsOfBusyExpert &&
+      product.routing.experts * product.weights.strips >= kLeastStripsOfSm * card.multiprocessors;
+  return is_busy ? kBusyRoutedBlock : kRoutedBlock;
+}
 
 // A slice starts at a header, if there are any.
 int slice_tiles(const PackedMatrix& weights, int slices) {
@@ -215,7 +244,7 @@ int dense_band_rows(const Features& card, int rows, int blocks_of_band) {
 ProductPlan plan_batch(const Features& card, const Product& product) {
   constexpr int kStaticBytes = 2 << 10;
   const PackedMatrix& weights = product.weights;
-  const BatchBlock& block = product.is_routed() ? kRoutedBlock : kDenseBlock;
+  const BatchBlock& block = batch_block(card, product);
   const int bundle = bundle_tiles(weights);
   const int bundles = ceil_div(weights.strip_tiles, bundle);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numbers>
 
 #include "backend/gpu/blocks/indexer.h"
 #include "base/fail.h"
@@ -60,6 +61,13 @@ Projections columns_of(const Projections& all, int first, int end) {
   return part;
 }
 
+std::vector<float> in_units_of_log2(std::vector<float> scores) {
+  for (float& score : scores) {
+    score *= std::numbers::log2e_v<float>;
+  }
+  return scores;
+}
+
 AttentionKind kind_of(const Attention& source) {
   AttentionKind kind{source.window, source.segment, source.kv_heads, source.heads / source.kv_heads,
                      source.head_size / columns_of_block(source.head_size)};
@@ -76,6 +84,7 @@ class DeviceAttention final : public DeviceOperation {
     check_limits(source);
     block_.heads = source.heads;
     block_.kv_heads = source.kv_heads;
+    block_.group = source.heads / source.kv_heads;
     block_.head_size = source.head_size;
     block_.scale = source.scale;
     block_.window = source.window;
@@ -84,7 +93,7 @@ class DeviceAttention final : public DeviceOperation {
     block_.temperature = source.temperature;
     block_.temperature_period = source.temperature_period;
     block_.is_gated = source.gate.has_value();
-    block_.sinks = placer.floats(source.sinks);
+    block_.sinks = placer.floats(in_units_of_log2(source.sinks));
     block_.query_norm = placer.norm(source.query_norm);
     block_.key_norm = placer.norm(source.key_norm);
     block_.value_norm = placer.norm(source.value_norm);
@@ -131,7 +140,7 @@ class DeviceAttention final : public DeviceOperation {
     } else {
       prepare(pass, block);
       attend_plainly(pass, {block, lists.lone_rows}, counts.lone_rows, 1);
-      attend_plainly(pass, {block, lists.bands}, counts.bands, kBandQueries / block.group());
+      attend_plainly(pass, {block, lists.bands}, counts.bands, kBandQueries / block.group);
       attend_plainly(pass, sparse_rows, counts.sparse_rows, 1);
     }
     merge(pass, {block, lists.split_rows}, counts.split_rows);
@@ -155,7 +164,11 @@ class DeviceAttention final : public DeviceOperation {
     block.table_stride = pass.tables().page_stride;
     block.turns = first_pair_ < 0 ? nullptr : pass.start().turns + first_pair_;
     block.turn_stride = pass.start().pairs;
-    pass.leave_registers(true);
+    // Decode attention that fills the card reads much of the cache while this runs, if it can
+    // start.
+    const int blocks =
+        pass.step().shape.pieces[kind_].lone_rows * block.kv_heads * block.blocks_of_group();
+    pass.leave_registers(2 * blocks > pass.card().multiprocessors);
     float* const values = pass.project(inputs);
     pass.leave_registers(false);
     block.projected = values;
@@ -183,6 +196,7 @@ class DeviceAttention final : public DeviceOperation {
     const int blocks = job.kv_heads * job.blocks_of_group();
     const bool is_one_wave = blocks * pieces <= card.multiprocessors;
     DecodeAttention decode{job};
+    decode.shares_sms = !is_one_wave;
     if (card.has_bulk_copies && is_one_wave) {
       // Memory is nearly idle while a few tokens are projected, and L2 can spare a part.
       const int parts_of_l2 = job.head_size == 64 ? 4 : 8;
@@ -191,7 +205,7 @@ class DeviceAttention final : public DeviceOperation {
     } else if (card.has_bulk_copies) {
       decode.pieces_ahead = card.multiprocessors / blocks;
     }
-    pass.launch(decode, {.blocks = {blocks, pieces},
+    pass.launch(decode, {.blocks = {job.blocks_of_group(), job.kv_heads, pieces},
                          .threads = kHeadsOfBlock * kWarpLanes,
                          .is_spread = is_one_wave && pieces > 1});
   }
@@ -214,7 +228,7 @@ class DeviceAttention final : public DeviceOperation {
   static void attend_sparsely(Pass& pass, const AttentionPieces& job, int pieces) {
     if (pieces > 0) {
       pass.launch(SparseAttention{job},
-                  {{job.kv_heads * job.blocks_of_group(), pieces}, kHeadsOfBlock * kWarpLanes});
+                  {{job.blocks_of_group(), job.kv_heads, pieces}, kHeadsOfBlock * kWarpLanes});
     }
   }
 

@@ -187,8 +187,10 @@ class DeviceExperts final : public DeviceOperation {
                    pass.scratch_rows<float>(rows),
                    pass.scratch_rows<int>(stack.routing.stack_experts())};
     if (form.mode == ProductMode::routed) {
+      const bool are_many = pass.tokens() >= Route::kWarpsOfMany / 2 * pass.card().multiprocessors;
+      const int warps = are_many ? Route::kWarpsOfMany : Route::kWarps;
       pass.launch(Route{form.routing, form.routed, pass.tokens()},
-                  {{ceil_div(pass.tokens(), Route::kWarps)}, Route::kWarps * kWarpLanes});
+                  {{ceil_div(pass.tokens(), warps)}, warps * kWarpLanes});
     }
     return form;
   }

@@ -44,6 +44,7 @@ struct CachedPlace {
   const std::uint8_t* keys;  // Of its page and KV head.
   int place;
   bool is_seen;
+  int octets = 0;  // Times eight, these add to `place`. As a constant they cost no instruction.
 };
 
 // `starts` are those of the row.
@@ -59,12 +60,15 @@ __device__ inline CachedPlace chosen_place(const AttentionPieces& job, const int
 
 // A sink's score takes a share of the softmax and adds no value.
 __device__ inline float sink_of(const AttentionBlock& block, int head) {
-  return block.sinks == nullptr ? -INFINITY : block.sinks[head] * kLog2E;
+  return block.sinks == nullptr ? -INFINITY : block.sinks[head];
 }
 
 // What turns a product of a query and a key into a score.
 __device__ inline float score_scale(const AttentionBlock& block, int position) {
-  const int periods = block.temperature == 0 ? 0 : (position + 1) / block.temperature_period;
+  if (block.temperature == 0) {
+    return block.scale * kLog2E;
+  }
+  const int periods = (position + 1) / block.temperature_period;
   return block.scale * kLog2E * (1 + block.temperature * __logf(1 + periods));
 }
 

@@ -12,6 +12,7 @@ namespace moerun::gpu {
 struct AttentionBlock {
   int heads = 0;
   int kv_heads = 0;
+  int group = 0;      // Query heads for each of those.
   int head_size = 0;  // 64, 128, 256 or 512.
   float scale = 0;
   int window = 0;
@@ -20,8 +21,8 @@ struct AttentionBlock {
   float temperature = 0;
   int temperature_period = 1;
   bool is_gated = false;
-  const float* sinks = nullptr;
-  DeviceNorm query_norm;  // The gains are null if there are no norms.
+  const float* sinks = nullptr;  // In units of log2.
+  DeviceNorm query_norm;         // The gains are null if there are no norms.
   DeviceNorm key_norm;
   DeviceNorm value_norm;
   LayerCache layout;
@@ -40,10 +41,7 @@ struct AttentionBlock {
   Bf16* mixed = nullptr;      // [rows, heads, head_size]: the result.
   float* partials = nullptr;  // [partials, heads, partial_floats()]
 
-  [[nodiscard]] MOERUN_HOST_DEVICE int group() const { return heads / kv_heads; }
-  [[nodiscard]] MOERUN_HOST_DEVICE int blocks_of_group() const {
-    return ceil_div(group(), kHeadsOfBlock);
-  }
+  [[nodiscard]] int blocks_of_group() const { return ceil_div(group, kHeadsOfBlock); }
   [[nodiscard]] int partial_floats() const { return head_size + 4; }
 };
 
@@ -89,13 +87,15 @@ struct AttentionPieces : AttentionBlock {
   ChosenGroups chosen{};  // Only for the pieces of sparse rows.
 };
 
-// For pieces of one row, which it prepares itself. Blocks are [groups of query heads, pieces].
+// For pieces of one row, which it prepares itself. Blocks are [parts of a group, KV heads,
+// pieces].
 struct DecodeAttention : AttentionPieces {
   static constexpr const char* kName = "decode attention";
   static constexpr KernelSet kKernels = KernelSet::tensor;
 
-  int pages_ahead = 0;   // That a block brings into L2 before its inputs are ready.
-  int pieces_ahead = 0;  // If not zero, it also brings some of the piece that much later.
+  int pages_ahead = 0;      // That a block brings into L2 before its inputs are ready.
+  int pieces_ahead = 0;     // If not zero, it also brings some of the piece that much later.
+  bool shares_sms = false;  // With fewer registers, which only pays if blocks would take turns.
 };
 
 // For prepared sparse rows, with the same blocks.

@@ -12,9 +12,9 @@ constexpr int kWarpQueries = 16;
 // row.
 struct BandQuery {
   __device__ BandQuery(const AttentionBlock& block, const Piece& piece, int index)
-      : exists(index < piece.rows * block.group()),
-        place(min(index / block.group(), piece.rows - 1)),
-        head(blockIdx.x * block.group() + index % block.group()) {}
+      : exists(index < piece.rows * block.group),
+        place(min(index / block.group, piece.rows - 1)),
+        head(blockIdx.x * block.group + index % block.group) {}
 
   __device__ const Bf16* values(const AttentionBlock& block, const Piece& piece) const {
     return block.queries + head_offset(block, piece.first_row + place, head);

@@ -16,16 +16,19 @@ class CachedVectors {
  public:
   static constexpr int kCount = Layout::kHeadSize / 8 / kStep;
 
-  // A position that is not seen may hold another sequence's leavings, and gives zeros.
-  __device__ void load(const std::uint8_t* page, int place, unsigned first, bool is_seen) {
+  // A position that is not seen may hold another sequence's leavings, which may not be finite. So
+  // it keeps what was loaded before, or zeros.
+  __device__ void load(const std::uint8_t* page, const CachedPlace& at, unsigned first) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const std::uint8_t* from = page + Layout::vector_offset(place, first + i * kStep);
-      stored_[i] = is_seen ? __ldcg(reinterpret_cast<const Stored*>(from)) : Stored{};
+      const int in_sheet = i * kStep % kSheetVectors;
+      const std::uint8_t* from = page + Layout::vector_offset(at.place, first + in_sheet);
+      load_if(at.is_seen, from, Layout::vector_offset(8 * at.octets, i * kStep - in_sheet),
+              stored_[i]);
     }
     if constexpr (Layout::kIsQuantized) {
-      const std::uint8_t* from = page + Layout::scale_offset(place, 0);
-      scales_ = is_seen ? __ldcg(reinterpret_cast<const Scales*>(from)) : Scales{};
+      const std::uint8_t* from = page + Layout::scale_offset(at.place + 8 * at.octets, 0);
+      load_if(at.is_seen, from, 0, scales_);
     }
   }
 
@@ -47,8 +50,8 @@ class CachedVectors {
   using Scales = std::conditional_t<Layout::kSheets == 1, std::uint32_t,
                                     std::conditional_t<Layout::kSheets == 2, uint2, uint4>>;
 
-  Stored stored_[kCount];
-  Scales scales_;
+  Stored stored_[kCount] = {};
+  Scales scales_ = {};
 };
 
 // A StoredPartial, across a warp.
@@ -102,15 +105,15 @@ class CacheReader {
   static constexpr int kPositions = kProducts * kProductPositions;
 
   // Reads positions from `begin` up to, but not including, `end`.
-  __device__ CacheReader(int begin, int end) : begin_(begin), end_(end) {}
+  __device__ CacheReader(int begin, int end) : begin_(begin), count_(end - begin) {}
 
-  // `locate` gives the CachedPlace of each of the next kPositions.
+  // `locate(octets, place)` gives the CachedPlace of each of the next kPositions.
   template <class Locate>
   __device__ void load_keys(const Locate& locate) {
 #pragma unroll
     for (int i = 0; i < 2 * kProducts; ++i) {
-      const CachedPlace at = locate(8 * i + lane_index() / 4);
-      keys_[i].load(at.keys, at.place, lane_index() % 4, at.is_seen);
+      const CachedPlace at = locate(i, lane_index() / 4);
+      keys_[i].load(at.keys, at, lane_index() % 4);
     }
   }
 
@@ -118,15 +121,15 @@ class CacheReader {
   __device__ void load_values(const Locate& locate) {
 #pragma unroll
     for (int i = 0; i < 4 * kProducts; ++i) {
-      const CachedPlace at = locate(8 * (i / 2) + 2 * (lane_index() % 4) + i % 2);
-      values_[i].load(at.keys + Layout::kBytes, at.place, lane_index() / 4, at.is_seen);
+      const CachedPlace at = locate(i / 2, 2 * (lane_index() % 4) + i % 2);
+      values_[i].load(at.keys + Layout::kBytes, at, lane_index() / 4);
     }
   }
 
   // For positions from `first` on, a multiple of kPositions. `keys` are those of its page.
   __device__ auto in_page(const std::uint8_t* keys, unsigned first) const {
-    return [this, keys, first](int ahead) {
-      return CachedPlace{keys, place_of(first) + ahead, sees(first + ahead)};
+    return [this, keys, first](int octets, int place) {
+      return CachedPlace{keys, place_of(first) + place, sees(first + place + 8 * octets), octets};
     };
   }
 
@@ -211,14 +214,16 @@ class CacheReader {
   }
 
  private:
-  __device__ bool sees(int position) const { return position >= begin_ && position < end_; }
+  __device__ bool sees(int position) const {
+    return static_cast<unsigned>(position - begin_) < count_;
+  }
 
   __device__ static int place_of(unsigned first) {
     return first % kPageTokens / kPositions * kPositions;
   }
 
   int begin_;
-  int end_;
+  unsigned count_;
   Key keys_[2 * kProducts];
   Value values_[4 * kProducts];
   std::uint32_t probabilities_[2 * kProducts];
@@ -227,19 +232,36 @@ class CacheReader {
   float sums_[2] = {};
 };
 
-// By the warp that ends a query head. `load_gates` is called only if there are any.
-template <int kHeadSize, class LoadGates>
-__device__ inline void end_head(const AttentionBlock& block, Partial<kHeadSize> result, float sink,
-                                const LoadGates& load_gates, Bf16* mixed) {
-  result.weighted.scale(__fdividef(1, result.sum + fast_exp2(sink - result.top)));
-  if (block.is_gated) {
-    const Head<kHeadSize> gates = load_gates();
-#pragma unroll
-    for (int i = 0; i < Head<kHeadSize>::kValues; ++i) {
-      result.weighted.values[i] *= sigmoid(gates.values[i]);
+// The query head that a warp prepares and ends. Blocks are [parts of a group, KV heads, pieces].
+struct OwnHead {
+  __device__ OwnHead(const AttentionBlock& block, int warp)
+      : place_in_group(blockIdx.x * kHeadsOfBlock + warp),
+        index(blockIdx.y * block.group + min(place_in_group, block.group - 1)) {}
+
+  // `load_gates` is called only if there are any.
+  template <int kHeadSize, class LoadGates>
+  __device__ void end(const AttentionBlock& block, const Piece& piece, Partial<kHeadSize> result,
+                      float sink, const LoadGates& load_gates, Bf16* mixed) const {
+    if (place_in_group >= block.group) {
+      return;
     }
+    if (piece.splits > 1) {
+      result.store(partial_of<kHeadSize>(block, piece, 0, index));
+      return;
+    }
+    result.weighted.scale(__fdividef(1, result.sum + fast_exp2(sink - result.top)));
+    if (block.is_gated) {
+      const Head<kHeadSize> gates = load_gates();
+#pragma unroll
+      for (int i = 0; i < Head<kHeadSize>::kValues; ++i) {
+        result.weighted.values[i] *= sigmoid(gates.values[i]);
+      }
+    }
+    result.weighted.store(mixed);
   }
-  result.weighted.store(mixed);
-}
+
+  int place_in_group;  // Warps past the group's end repeat its last head.
+  int index;
+};
 
 }  // namespace moerun::gpu

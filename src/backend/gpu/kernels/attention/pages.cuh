@@ -46,16 +46,19 @@ struct PageLayout {
     return kPageTokens * kHeadSize + (place * (kHeadSize / kCacheGroup) + group) * sizeof(Bf16);
   }
 
-  __device__ static std::uint8_t* keys_of_page(const AttentionBlock& block, std::int64_t page,
-                                               int kv_head) {
-    return block.cache + (page * block.kv_heads + kv_head) * 2 * kBytes;
+  __device__ static std::uint8_t* keys_of_page(const AttentionBlock& block, int page, int kv_head) {
+    return block.cache + std::int64_t{page * block.kv_heads + kv_head} * (2 * kBytes);
   }
 
-  // Of the page that has this position.
+  // That has this position.
+  __device__ static int page_of(const AttentionBlock& block, int slot, unsigned position) {
+    const int* table = block.page_tables + slot * block.table_stride;
+    return block.layout.page(table, slot, position / kPageTokens);
+  }
+
   __device__ static std::uint8_t* keys(const AttentionBlock& block, int slot, int kv_head,
                                        int position) {
-    const int* table = block.page_tables + slot * block.table_stride;
-    return keys_of_page(block, block.layout.page(table, slot, position / kPageTokens), kv_head);
+    return keys_of_page(block, page_of(block, slot, position), kv_head);
   }
 };
 

@@ -134,7 +134,7 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
   const int position = piece.first_position + place;
   const int offset = head_offset(job, row, head);
   Team<Layout> team(job.queries + offset, score_scale(job, position));
-  const int kv_head = head / job.group();
+  const int kv_head = head / job.group;
   const bool is_sparse = job.chosen.starts != nullptr;
   const int begin = first_visible(job, position);
   const PositionRange range = is_sparse ? sparse_range_of<kPageTokens>(job.chosen, piece)

@@ -16,6 +16,9 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void prepare_heads_kernel(
   const int heads = job.heads + 2 * job.kv_heads;
   const int first = (blockIdx.y * kWarps + warp_index()) * kWarpHeads;
   std::uint8_t* keys = Layout::keys(job, token.slot, 0, token.position);
+  if (job.heads == 0) {
+    start_next_kernel();  // It only fills the cache, which nothing in this step reads.
+  }
   wait_then_start_next();
   if (first >= heads) {
     return;

@@ -243,7 +243,7 @@ __global__ __launch_bounds__(kThreads, Layout::kHeadSize == 64 ? 2 : 1) void ban
   }
   const PositionRange range = range_of<kPageTokens>(job, piece, piece.first_position + piece.rows);
   const int first_query = warp_index() * kWarpQueries;
-  const bool has_queries = first_query < piece.rows * job.group();
+  const bool has_queries = first_query < piece.rows * job.group;
   PageRing<Layout> ring(job, piece.slot, range, Queries<Layout::kHeadSize>::first_column());
   wait_then_start_next();
 

@@ -19,7 +19,7 @@ struct SharedMemory {
 template <class Layout>
 __device__ void prefetch_later_piece(const DecodeAttention& job, int kv_head) {
   constexpr int kPages = 3;
-  if (const unsigned later = blockIdx.y + job.pieces_ahead; later < gridDim.y) {
+  if (const unsigned later = blockIdx.z + job.pieces_ahead; later < gridDim.z) {
     const Piece piece = job.pieces[later];
     const int first = first_visible(job, piece.first_position) + lane_index() * kPageTokens;
     const int positions = min(piece.first_position - first, kPageTokens);
@@ -29,75 +29,74 @@ __device__ void prefetch_later_piece(const DecodeAttention& job, int kv_head) {
   }
 }
 
-template <class Layout>
-__global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
+template <class Layout, int kBlocksOnSm>
+__global__ __launch_bounds__(kWarps* kWarpLanes, kBlocksOnSm) void decode_attention_kernel(
     const __grid_constant__ DecodeAttention job) {
   constexpr int kHeadSize = Layout::kHeadSize;
   using Reader = CacheReader<Layout>;
   using Vector = Head<kHeadSize>;
   constexpr int kRoundPositions = kWarps * Reader::kPositions;
   auto& shared = *dynamic_shared<SharedMemory<kHeadSize>>();
-  const Piece piece = job.pieces[blockIdx.y];
+  const Piece piece = job.pieces[blockIdx.z];
+  const int warp = warp_index();
+  const int kv_head = blockIdx.y;
+  const OwnHead own(job, warp);
+  const int head = own.index;
+  const Vector query_gain = Vector::gain_of(job.query_norm);
+  const Vector key_gain = Vector::gain_of(job.key_norm);
+  const float sink = sink_of(job, head);
   if (piece.rows == 0) {
     return;
   }
-  const int warp = warp_index();
   const int row = piece.first_row;
   const int position = piece.first_position;
-  const int kv_head = blockIdx.x / job.blocks_of_group();
-  const int place_in_group = blockIdx.x % job.blocks_of_group() * kHeadsOfBlock + warp;
-  const int head = kv_head * job.group() + min(place_in_group, job.group() - 1);
-  const auto keys_at = [&](int wanted) {
-    return Layout::keys(job, piece.slot, kv_head, min(wanted, position));
+  const auto page_at = [&](int wanted) {
+    return Layout::page_of(job, piece.slot, min(wanted, position));
   };
+  const auto keys_of = [&](int page) { return Layout::keys_of_page(job, page, kv_head); };
 
   // The splits take rounds in turns. Before the wait: the first round's keys and values, and some
   // more pages into L2.
   const int begin = first_visible(job, position);
   const int stride = piece.splits * kRoundPositions;
-  const int first_round =
-      begin / Reader::kPositions * Reader::kPositions + piece.split * kRoundPositions;
+  const int first_round = (begin & -Reader::kPositions) + piece.split * kRoundPositions;
   Reader reader(begin, position);
   int first = first_round + warp * Reader::kPositions;
-  const std::uint8_t* keys = keys_at(first);
-  std::uint8_t* new_keys = keys_at(position);
-  reader.load_keys(reader.in_page(keys, first));
-  reader.load_values(reader.in_page(keys, first));
-  keys = keys_at(first + stride);
+  // Lanes 0 and 1 find the pages of the first two rounds, and the others that of the new token.
+  const int pages = page_at(lane_index() < 2 ? first + lane_index() * stride : position);
+  const float scale = score_scale(job, position);
+  const auto early = [](auto address) {
+    constexpr bool kHasRegisters = kHeadSize * kBlocksOnSm < 256 && !Layout::kIsQuantized;
+    return kHasRegisters ? computed_now(address) : address;
+  };
+  const float* projected = projected_head(job, row, 0);
+  const float* own_query = early(projected + head * kHeadSize);
+  const float* own_key = early(projected + (job.heads + kv_head) * kHeadSize);
+  const Turn* turns = early(job.turns + row * job.turn_stride);
+  const auto first_positions = reader.in_page(keys_of(from_lane(pages, 0)), first);
+  reader.load_keys(first_positions);
+  reader.load_values(first_positions);
   if (threadIdx.x < job.pages_ahead) {
     const int further = threadIdx.x * kPageTokens;
     const int ahead =
         first_round + (1 + further / kRoundPositions) * stride + further % kRoundPositions;
     if (ahead < position) {
-      prefetch_to_l2(keys_at(ahead), 2 * Layout::kBytes);
+      prefetch_to_l2(keys_of(page_at(ahead)), 2 * Layout::kBytes);
     }
   }
   if (job.pieces_ahead > 0 && warp == kWarps - 1) {
     prefetch_later_piece<Layout>(job, kv_head);
   }
-  const Vector query_gain = Vector::gain_of(job.query_norm);
-  const Vector key_gain = Vector::gain_of(job.key_norm);
-  const float sink = sink_of(job, head);
-  const float scale = score_scale(job, position);
-  const auto early = [](auto address) {
-    constexpr bool kHasRegisters = kHeadSize < 256 && !Layout::kIsQuantized;
-    return kHasRegisters ? computed_now(address) : address;
-  };
-  const float* projected = early(projected_head(job, row, 0));
-  const Turn* turns = early(job.turns + row * job.turn_stride);
-  const int query_at = early(head * kHeadSize);
-  const int key_at = early((job.heads + kv_head) * kHeadSize);
-  Bf16* mixed = early(job.mixed + head_offset(job, row, head));
   start_next_kernel();
   wait_for_inputs();
 
   // The new token's heads.
-  Vector query = Vector::load(projected + query_at);
-  Vector key = Vector::load(projected + key_at);
-  Vector value = Vector::load(projected + key_at + (job.first_value - job.heads) * kHeadSize);
+  Vector query = Vector::load(own_query);
+  Vector key = Vector::load(own_key);
+  Vector value = Vector::load(own_key + (job.first_value - job.heads) * kHeadSize);
   const auto rotation = Vector::rotation_of(job, turns);
   const int to_gate = job.first_gate * kHeadSize;
-  const Vector gates = job.is_gated ? Vector::load(projected + query_at + to_gate) : Vector{};
+  const Vector gates = job.is_gated ? Vector::load(own_query + to_gate) : Vector{};
   if (job.query_norm.gain != nullptr) {
     query.normalize(query_gain, job.query_norm.epsilon);
     key.normalize(key_gain, job.key_norm.epsilon);
@@ -112,13 +111,14 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
   // That token does not pass through the cache: it joins the first split's result.
   Partial<kHeadSize> newest;
   if (piece.split == 0) {
+    std::uint8_t* new_keys = keys_of(from_lane(pages, 2));
     if (job.value_norm.gain != nullptr) {
       value.normalize(Vector::gain_of(job.value_norm), job.value_norm.epsilon);
     }
     // The last warps have the fewest positions to read.
-    if (place_in_group == kWarps - 1) {
+    if (own.place_in_group == kWarps - 1) {
       key.template store_in<Layout>(new_keys, position % kPageTokens);
-    } else if (place_in_group == kWarps - 2) {
+    } else if (own.place_in_group == kWarps - 2) {
       value.template store_in<Layout>(new_keys + Layout::kBytes, position % kPageTokens);
     }
     newest = {value, query.dot(key) * scale, 1};
@@ -129,28 +129,28 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void decode_attention_kernel(
   }
 
   // The cached positions, which the warps take in turns.
+  int next_page = from_lane(pages, 1);
 #pragma unroll 1
-  for (; first < position; first += stride) {
-    const std::uint8_t* keys_after_next = keys_at(first + 2 * stride);
+  while (first < position) {
     reader.score(shared.queries[lane_index() / 4], scale, first);
-    reader.load_keys(reader.in_page(keys, first + stride));
+    first += stride;
+    if (first >= position) {
+      reader.add_values();
+      break;
+    }
+    const auto next = reader.in_page(keys_of(next_page), first);
+    reader.load_keys(next);
+    next_page = page_at(first + stride);
     reader.add_values();
-    reader.load_values(reader.in_page(keys, first + stride));
-    keys = keys_after_next;
+    reader.load_values(next);
   }
   reader.store(shared.partials[warp]);
+  Bf16* mixed = early(job.mixed + head_offset(job, row, head));
   __syncthreads();
 
   // Each warp ends one query head.
-  Partial<kHeadSize> result = Partial<kHeadSize>::merge(shared.partials, warp);
-  if (place_in_group >= job.group()) {
-    return;
-  }
-  if (piece.splits > 1) {
-    result.store(partial_of<kHeadSize>(job, piece, 0, head));
-    return;
-  }
-  end_head(job, result, sink, [&] { return Vector::load(shared.gates[warp]); }, mixed);
+  const auto load_gates = [&] { return Vector::load(shared.gates[warp]); };
+  own.end(job, piece, Partial<kHeadSize>::merge(shared.partials, warp), sink, load_gates, mixed);
 }
 
 }  // namespace
@@ -159,7 +159,11 @@ void launch_kernel(Queue& queue, const DecodeAttention& job, const LaunchShape& 
   with_layout<kWidestWholeHead>(job, [&]<class Layout>(Layout) {
     LaunchShape sized = shape;
     sized.shared_bytes = sizeof(SharedMemory<Layout::kHeadSize>);
-    enqueue(queue, decode_attention_kernel<Layout>, sized, job);
+    constexpr int kMost = Layout::kHeadSize <= 128 && !Layout::kIsQuantized ? 2 : 1;
+    enqueue(queue,
+            job.shares_sms ? decode_attention_kernel<Layout, kMost>
+                           : decode_attention_kernel<Layout, 1>,
+            sized, job);
   });
 }
 

@@ -20,15 +20,15 @@ __global__ __launch_bounds__(kWarps* kWarpLanes, 1) void sparse_attention_kernel
   using Reader = CacheReader<Layout>;
   constexpr int kRoundPositions = kWarps * Reader::kPositions;
   auto& shared = *dynamic_shared<SharedMemory<kHeadSize>>();
-  const Piece piece = job.pieces[blockIdx.y];
+  const Piece piece = job.pieces[blockIdx.z];
   if (piece.rows == 0) {
     return;
   }
   const int warp = warp_index();
   const int row = piece.first_row;
-  const int kv_head = blockIdx.x / job.blocks_of_group();
-  const int place_in_group = blockIdx.x % job.blocks_of_group() * kHeadsOfBlock + warp;
-  const int head = kv_head * job.group() + min(place_in_group, job.group() - 1);
+  const int kv_head = blockIdx.y;
+  const OwnHead own(job, warp);
+  const int head = own.index;
   const PositionRange range = sparse_range_of<Reader::kPositions>(job.chosen, piece);
   const float scale = score_scale(job, piece.first_position);
   wait_then_start_next();
@@ -46,8 +46,9 @@ __global__ __launch_bounds__(kWarps* kWarpLanes, 1) void sparse_attention_kernel
 
   // The chosen positions, which the warps take in turns.
   const auto from = [&](int first) {
-    return [&, first](int ahead) {
-      return chosen_place<Layout>(job, shared.starts, kv_head, first + ahead, max(range.end, 1));
+    return [&, first](int octets, int place) {
+      return chosen_place<Layout>(job, shared.starts, kv_head, first + 8 * octets + place,
+                                  max(range.end, 1));
     };
   };
   Reader reader(0, range.end);
@@ -65,16 +66,9 @@ __global__ __launch_bounds__(kWarps* kWarpLanes, 1) void sparse_attention_kernel
   __syncthreads();
 
   // Each warp ends one query head.
-  const Partial<kHeadSize> result = Partial<kHeadSize>::merge(shared.partials, warp);
-  if (place_in_group >= job.group()) {
-    return;
-  }
-  if (piece.splits > 1) {
-    result.store(partial_of<kHeadSize>(job, piece, 0, head));
-    return;
-  }
   const auto load_gates = [&] { return Head<kHeadSize>::load(gates_of(job, row, head)); };
-  end_head(job, result, sink_of(job, head), load_gates, job.mixed + head_offset(job, row, head));
+  own.end(job, piece, Partial<kHeadSize>::merge(shared.partials, warp), sink_of(job, head),
+          load_gates, job.mixed + head_offset(job, row, head));
 }
 
 }  // namespace

@@ -116,7 +116,7 @@ class Copier {
         *in_shared<uint4>(buffer + sheet * Room::kSheetBytes + at) = {};
       }
     }
-    publish_to_wgmma();
+    publish_shared();
     gather_lanes();
   }
 
@@ -150,7 +150,7 @@ class Team : public RunningSoftmax<Layout::kHeadSize, Rooms<Layout>::kPositions>
     }
     commit_copies();
     wait_for_copies<0>();
-    publish_to_wgmma();
+    publish_shared();
     meet_at(kQueryBarriers + team_, kTeamThreads);
   }
 
@@ -276,7 +276,7 @@ __global__ __launch_bounds__(WgmmaAttention::kThreads, 1) void wgmma_attention_k
     const PositionRange range =
         range_of<kPageTokens, Room::kPositions>(job, piece, piece.first_position + piece.rows);
     const int rounds = ceil_div(range.end - range.begin, Room::kPositions);
-    const int teams = ceil_div(piece.rows * job.group(), kTeamQueries);
+    const int teams = ceil_div(piece.rows * job.group, kTeamQueries);
     if (threadIdx.x < Room::kBuffers) {
       start_barrier(Room::filled(kKeys, 0) + 8 * threadIdx.x);
       start_barrier(Room::emptied(kKeys, 0) + 8 * threadIdx.x, teams * kTeamWarps);

@@ -42,7 +42,7 @@ __device__ inline int swizzled_offset(int row, int vector) {
 // An unsigned integer that orders as the float does, with both zeros alike.
 __device__ inline std::uint32_t order_key(float value) {
   const std::uint32_t bits = __float_as_uint(value + 0.0F);
-  return (bits & 0x80000000U) != 0 ? ~bits : bits | 0x80000000U;
+  return bits ^ (static_cast<std::uint32_t>(static_cast<int>(bits) >> 31) | 0x80000000U);
 }
 
 __device__ inline float value_of_key(std::uint32_t key) {

@@ -12,6 +12,47 @@ __device__ inline void copy_async(std::uint32_t to, const void* from, bool valid
                : "memory");
 }
 
+// Likewise, of the 16 bytes of that index, with no branch and one instruction for the address.
+__device__ inline void copy_vector_if(bool copies, std::uint32_t to, const void* vectors,
+                                      unsigned index) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b64 at; setp.ne.b32 p, %0, 0; mad.wide.u32 at, %3, 16, %2; "
+      "@p cp.async.cg.shared.global [%1], [at], 16; }" ::"r"(int{copies}),
+      "r"(to), "l"(vectors), "r"(index)
+      : "memory");
+}
+
+// For weights that are read once, and so should leave L2 before activations, the cache and kernels'
+// arguments do.
+__device__ inline std::uint64_t policy_of_once() {
+  std::uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+template <int kAt, int kEnd>
+__device__ inline void copy_vectors_from(std::uint32_t to, const void* from, int bytes,
+                                         std::uint64_t policy) {
+  if constexpr (kAt < kEnd) {
+    asm volatile(
+        "{ .reg .pred p; setp.gt.s32 p, %3, %4; "
+        "@p cp.async.cg.shared.global.L2::cache_hint [%0 + %4], [%1 + %4], 16, %2; }" ::"r"(to),
+        "l"(from), "l"(policy), "r"(bytes), "n"(kAt)
+        : "memory");
+    copy_vectors_from<kAt + kWarpLanes * 16, kEnd>(to, from, bytes, policy);
+  }
+}
+
+// By a warp: a run of up to kMostBytes of such weights.
+template <int kMostBytes>
+__device__ inline void copy_async_once(std::uint32_t to, const std::uint8_t* from, int bytes) {
+  // ptxas 13.0 makes an illegal instruction of a copy with a policy, if it can split a uniform
+  // register off the destination. It cannot see through a shuffle.
+  const int own = lane_index() * 16;
+  copy_vectors_from<0, kMostBytes>(computed_now(to + own), from + own, bytes - own,
+                                   policy_of_once());
+}
+
 // For what the other blocks of an SM read too.
 __device__ inline void copy_async_through_l1(std::uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
@@ -26,6 +67,28 @@ template <int kPending>
 __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
+
+// From L2. Given a branch or a sum to see, the compiler would compute each address anew, where a
+// constant `offset` costs no instruction.
+#define MOERUN_LOAD_IF(type_and_targets, ...)                                    \
+  asm volatile(                                                                  \
+      "{ .reg .pred p; .reg .b64 at; setp.ne.b32 p, %0, 0; add.s64 at, %1, %2; " \
+      "@p ld.global.cg." type_and_targets ", [at]; }"                            \
+      : "+r"(flag), "+l"(from), "+l"(offset), __VA_ARGS__)
+
+template <class Words>
+__device__ inline void load_if(bool loads, const void* from, std::int64_t offset, Words& to) {
+  int flag = loads;
+  if constexpr (sizeof(Words) == 4) {
+    MOERUN_LOAD_IF("b32 %3", "+r"(to));
+  } else if constexpr (sizeof(Words) == 8) {
+    MOERUN_LOAD_IF("v2.b32 {%3, %4}", "+r"(to.x), "+r"(to.y));
+  } else {
+    MOERUN_LOAD_IF("v4.b32 {%3, %4, %5, %6}", "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w));
+  }
+}
+
+#undef MOERUN_LOAD_IF
 
 // Whether any lane of the warp says so.
 __device__ inline bool any_lane(bool says) {

@@ -5,11 +5,31 @@
 
 namespace moerun::gpu {
 
-// A barrier in shared memory flips its parity once it has had so many arrivals, and the bytes that
-// they announced. A new one counts as having flipped from parity 1.
-__device__ inline void start_barrier(std::uint32_t barrier, int arrivals = 1) {
-  MOERUN_SM90_ASM("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+// True in one lane of a warp whose lanes all call it. Unlike after a test of the lane's index,
+// ptxas then writes no loop around an instruction that takes one lane at a time.
+__device__ inline bool is_elected() {
+  int is_one = 0;
+  MOERUN_SM90_ASM(
+      "{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(is_one));
+  return is_one != 0;
+}
+
+// Puts this thread's writes to shared memory before what bulk copies and wgmma do there. For
+// another thread's, a barrier must follow.
+__device__ inline void publish_shared() {
   MOERUN_SM90_ASM("fence.proxy.async.shared::cta;" :: : "memory");
+}
+
+// Starts so many in a row. A barrier in shared memory flips its parity once it has had so many
+// arrivals, and the bytes that they announced. A new one counts as having flipped from parity 1.
+template <int kCount = 1>
+__device__ inline void start_barrier(std::uint32_t first, int arrivals = 1) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    MOERUN_SM90_ASM("mbarrier.init.shared.b64 [%0], %1;" ::"r"(first + 8 * i),
+                    "r"(arrivals) : "memory");
+  }
+  publish_shared();
 }
 
 __device__ inline void arrive_at(std::uint32_t barrier) {
@@ -42,9 +62,7 @@ __device__ inline void copy_bulk(std::uint32_t to, const void* from, int bytes,
                   "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
-// With its own arrival. For weights that are read once, and so should leave L2 before activations
-// and the cache do. copy_async takes no such hint, because ptxas 13.0 turns some of those into
-// illegal instructions.
+// As copy_async_once, with its own arrival.
 __device__ inline void copy_bulk_once(std::uint32_t to, const void* from, int bytes,
                                       std::uint32_t barrier) {
   MOERUN_SM90_ASM(

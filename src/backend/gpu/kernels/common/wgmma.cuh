@@ -22,11 +22,6 @@ __device__ inline std::uint64_t swizzled_operand(std::uint32_t address, int bloc
          static_cast<std::uint64_t>(block_bytes / 16) << 16 | address / 16;
 }
 
-// Lets wgmma see what this thread has copied to shared memory. A barrier must follow.
-__device__ inline void publish_to_wgmma() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 // Comes between writing an operand's registers and the wgmma that reads them.
 __device__ inline void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

@@ -105,9 +105,14 @@ struct PackedMatrix {
     return expert * strips + strip;
   }
 
+  [[nodiscard]] MOERUN_HOST_DEVICE const std::uint8_t* resident_strip(int expert, int strip) const {
+    return tiles + std::int64_t{strip_index(expert, strip)} * strip_bytes;
+  }
+  [[nodiscard]] MOERUN_HOST_DEVICE const std::uint8_t* placed_strip(int expert, int strip) const {
+    return places[expert] + place_offset + strip * strip_bytes;
+  }
   [[nodiscard]] MOERUN_HOST_DEVICE const std::uint8_t* strip_at(int expert, int strip) const {
-    return places == nullptr ? tiles + std::int64_t{strip_index(expert, strip)} * strip_bytes
-                             : places[expert] + place_offset + strip * strip_bytes;
+    return places == nullptr ? resident_strip(expert, strip) : placed_strip(expert, strip);
   }
 };
 

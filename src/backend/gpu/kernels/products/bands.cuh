@@ -73,6 +73,11 @@ template <int kBandRows>
 struct alignas(8) BandRows {
   int results[kBandRows];
   float scales[kBandRows];  // On the sums, before the bias.
+
+  // Those from an even place on: both lists move alike.
+  __device__ const BandRows& from(int place) const {
+    return *reinterpret_cast<const BandRows*>(results + place);
+  }
 };
 
 __device__ inline float routed_input_scale(const Product& job, int row) {
@@ -126,22 +131,37 @@ __device__ inline void drop_first(float (&octets)[kOctets][4]) {
   }
 }
 
+// Of a lane's two rows of a strip.
+struct RowConstants {
+  RowConstants() = default;
+  __device__ RowConstants(const PackedMatrix& weights, int expert, int strip,
+                          bool adds_bias = true) {
+    const int pair =
+        weights.strip_index(expert, min(strip, weights.strips - 1)) * 8 + lane_index() / 4;
+    if (weights.bias != nullptr && adds_bias) {
+      bias = reinterpret_cast<const float2*>(weights.bias)[pair];
+    }
+    if (weights.row_scales != nullptr) {
+      scales = reinterpret_cast<const float2*>(weights.row_scales)[pair];
+    }
+  }
+
+  float2 bias = {};
+  float2 scales = {1, 1};
+};
+
 // Ends the sums of one strip, eight rows of the band at a time. Lane 4g + t has the strip's rows 2g
 // and 2g + 1 for the octet's rows 2t and 2t + 1.
 template <int kBandRows>
 class StripEnding {
  public:
   __device__ StripEnding(const Product& job, const Band& band, const BandRows<kBandRows>& rows,
-                         int strip, bool adds_bias = true)
-      : job_(job), rows_(rows), count_(band.count), strip_(strip) {
-    const int pair = job.weights.strip_index(band.expert, strip) * 8 + lane_index() / 4;
-    if (job.weights.bias != nullptr && adds_bias) {
-      bias_ = reinterpret_cast<const float2*>(job.weights.bias)[pair];
-    }
-    if (job.weights.row_scales != nullptr) {
-      row_scales_ = reinterpret_cast<const float2*>(job.weights.row_scales)[pair];
-    }
-  }
+                         int strip, const RowConstants& constants)
+      : job_(job), rows_(rows), count_(band.count), strip_(strip), constants_(constants) {}
+
+  __device__ StripEnding(const Product& job, const Band& band, const BandRows<kBandRows>& rows,
+                         int strip)
+      : StripEnding(job, band, rows, strip, {job.weights, band.expert, strip}) {}
 
   __device__ void store(int first, const float* sums) const {
 #pragma unroll
@@ -289,16 +309,15 @@ class StripEnding {
 
   __device__ float2 biased(int first, const float* sums, int i) const {
     const float scale = rows_.scales[place(first, i)];
-    return {sums[i] * scale * row_scales_.x + bias_.x,
-            sums[2 + i] * scale * row_scales_.y + bias_.y};
+    return {sums[i] * scale * constants_.scales.x + constants_.bias.x,
+            sums[2 + i] * scale * constants_.scales.y + constants_.bias.y};
   }
 
   const Product& job_;
   const BandRows<kBandRows>& rows_;
   int count_;
   int strip_;
-  float2 bias_ = {};
-  float2 row_scales_ = {1, 1};
+  RowConstants constants_;
 };
 
 // Ends a warp's strips of a tiled product. One copy of the endings serves them all, to spare the
@@ -306,14 +325,15 @@ class StripEnding {
 template <int kBandRows, int kStrips>
 __device__ inline void finish_strips(const Product& job, const Band& band,
                                      const BandRows<kBandRows>& rows, int first_strip,
-                                     float (&sums)[kStrips][kBandRows / 2]) {
+                                     float (&sums)[kStrips][kBandRows / 2],
+                                     RowConstants (&constants)[kStrips]) {
   static_assert(kStrips <= 2);
-  const bool adds_bias = blockIdx.z == 0;  // Of the parts of the columns.
 #pragma unroll 1
   for (int strip = first_strip; strip < first_strip + kStrips; ++strip) {
     if (strip < job.weights.strips) {
-      StripEnding<kBandRows>(job, band, rows, strip, adds_bias).finish_band(sums[0]);
+      StripEnding<kBandRows>(job, band, rows, strip, constants[0]).finish_band(sums[0]);
     }
+    constants[0] = constants[kStrips - 1];
 #pragma unroll
     for (int i = 0; i < kBandRows / 2; ++i) {
       sums[0][i] = sums[kStrips - 1][i];

@@ -2,18 +2,18 @@
 //
 //   copied_vector()                      which eight inputs of a bundle a lane brings to its place
 //   add(weights, format, input, tiles)   takes the first bundle of so many tiles
-//   total()                              the sums of the lane's two rows, which each group of four
-//                                        lanes has yet to add up
+//   total()                              in lanes 2i and 2i + 1, the sum of the strip's row i
 #pragma once
 
 #include "backend/gpu/kernels/common/ptx.cuh"
+#include "backend/gpu/kernels/common/sm90.cuh"
 #include "backend/gpu/kernels/formats/decoders.cuh"
+#include "backend/gpu/kernels/products/product.cuh"
 
 namespace moerun::gpu::tensor {
 
-// Unpacks the weights. Lane 4g + t holds inputs 8g + 2t and the next, so one load serves a tile:
-// column g of the B operand carries the tile's inputs 8g to 8g + 7, in the half where step g / 2
-// expects them. Each step has its own sums, of which columns 2 step and 2 step + 1 count.
+// Unpacks the weights. The even columns of the B operand all carry an even step's inputs, and the
+// odd ones the next step's. So one load serves a tile, and every lane gets its rows' whole sums.
 template <class Decoder>
 class SumsOfWeights {
   static constexpr int kBundle = Decoder::kBundleTiles;
@@ -21,41 +21,46 @@ class SumsOfWeights {
  public:
   __device__ static int copied_vector() { return lane_index(); }
 
-  // Past the `tiles` that are left, the last one is repeated, with inputs of zero.
   __device__ void add(const std::uint8_t* weights, const TileFormat& format, std::uint32_t input,
                       int tiles) {
-    const bool is_first_half = lane_index() / 4 % 2 == 0;
-    typename Decoder::Share shares[kBundle];
-#pragma unroll
-    for (int i = 0; i < kBundle; ++i) {
-      shares[i] = Decoder::load_from_span(weights, i == 0 ? 0 : min(i, tiles - 1), format);
+    if (kBundle > 1 && __builtin_expect(tiles < kBundle, 0)) {
+      // The tiles past the last become zeros, so that the others need no test.
+      clear(input + tiles * kTileColumns * sizeof(Bf16),
+            input + kBundle * kTileColumns * sizeof(Bf16));
+      const std::uint32_t start = shared_address(weights);
+      clear(start + tiles * Decoder::kMaxTileBytes, start + kBundle * Decoder::kMaxTileBytes);
+      publish_shared();
+      __syncwarp();
     }
-    const auto* pairs = in_shared<std::uint32_t>(input + lane_index() * 4);
+    const int vector = lane_index() / 16 * 4 + lane_index() % 2 * 2 + lane_index() / 8 % 2;
 #pragma unroll
-    for (int i = 0; i < kBundle; ++i) {
-      const std::uint32_t pair = i == 0 || i < tiles ? pairs[i * kWarpLanes] : 0;
+    for (int tile = 0; tile < kBundle; ++tile) {
+      const typename Decoder::Share share = Decoder::load_from_span(weights, tile, format);
+      std::uint32_t b[4];
+      load_matrices(b, input + (8 * tile + vector) * 16);
 #pragma unroll
       for (int step = 0; step < kTileSteps; ++step) {
         std::uint32_t a[4];
-        Decoder::unpack(shares[i], format, step, a);
-        mma(sums_[step], a, is_first_half ? pair : 0, is_first_half ? 0 : pair);
+        Decoder::unpack(share, format, step, a);
+        mma(sums_[step % 2], a, b[step / 2 * 2], b[step / 2 * 2 + 1]);
       }
     }
   }
 
-  __device__ float2 total() const {
-    const bool is_odd = lane_index() % 2 == 1;
-    const bool is_upper = lane_index() % 4 >= 2;
-    const auto own = [&](int i) {
-      const float lower = is_odd ? sums_[1][i] + sums_[1][i + 1] : sums_[0][i] + sums_[0][i + 1];
-      const float upper = is_odd ? sums_[3][i] + sums_[3][i + 1] : sums_[2][i] + sums_[2][i + 1];
-      return (is_upper ? upper : lower) * Decoder::kFactor;
-    };
-    return {own(0), own(2)};
+  __device__ float total() const {
+    const float sum = lane_index() % 4 < 2 ? sums_[0][0] + sums_[1][1] : sums_[0][2] + sums_[1][3];
+    return sum * Decoder::kFactor;
   }
 
  private:
-  float sums_[kTileSteps][4] = {};
+  __device__ static void clear(std::uint32_t begin, std::uint32_t end) {
+#pragma unroll 1
+    for (std::uint32_t at = begin + lane_index() * 16; at < end; at += kWarpVectorBytes) {
+      *in_shared<uint4>(at) = {};
+    }
+  }
+
+  float sums_[2][4] = {};  // Of even and odd steps.
 };
 
 // The tensor cores multiply the codes as they are, and scales apply to the sums. Column c of the B
@@ -125,9 +130,8 @@ class SumsOfCodes {
     sums_ = t < min(tiles, kBundle) ? more : sums_;
   }
 
-  __device__ float2 total() const {
-    constexpr float kToResult = Decoder::kFactor / kInputFactor;
-    return {sums_.x * kToResult, sums_.y * kToResult};
+  __device__ float total() const {
+    return sum_of_own_row(sums_) * (Decoder::kFactor / kInputFactor);
   }
 
  private:

@@ -10,7 +10,6 @@ template <class Decoder>
 class PlainSlice {
  public:
   static constexpr int kBundle = Decoder::kLoadedTiles;  // Tiles that a warp has in flight.
-  static constexpr bool kLacksRegisters = false;
 
   __device__ PlainSlice(const VectorProduct& job, int slice, int /*warp*/)
       : weights_(job.weights),
@@ -27,7 +26,7 @@ class PlainSlice {
   __device__ static void start_input() {}
   __device__ static void await_input() {}
 
-  __device__ float2 multiply() const {
+  __device__ float multiply() const {
     float2 sums = {};
 #pragma unroll 1
     for (int first = 0; first < tiles_; first += kBundle) {
@@ -44,7 +43,7 @@ class PlainSlice {
         }
       }
     }
-    return {sums.x * Decoder::kFactor, sums.y * Decoder::kFactor};
+    return sum_of_own_row(sums) * Decoder::kFactor;
   }
 
  private:

@@ -38,6 +38,14 @@ __device__ inline float activate_apart(const Product& job, float stored_gate, fl
   return lead * share * (has_gate ? factor_of_up(activation, up) : 1);
 }
 
+// Lanes 4g to 4g + 3 bring parts of the sums of a strip's rows 2g and 2g + 1. Lanes 2i and 2i + 1
+// get the whole of row i's.
+__device__ inline float sum_of_own_row(float2 parts) {
+  const bool is_even = lane_index() % 4 < 2;
+  const float others = from_partner(is_even ? parts.y : parts.x, 2);
+  return sum_lanes<1, 2>((is_even ? parts.x : parts.y) + others);
+}
+
 // A product that follows its sibling finds its input ready. It waits only as it ends, so that the
 // kernel after them, in waiting for it, waits for both.
 __device__ inline void await_turn(const Product& job) {

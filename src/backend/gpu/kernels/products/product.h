@@ -108,19 +108,27 @@ struct Product {
 // fills in its fields. A warp's ring holds this many bundles.
 constexpr int kRingBundles = 4;
 
-// Streams the weights once for each row: the fused and gather paths.
-struct VectorProduct : Product {
-  static constexpr const char* kName = "vector product";
-  static constexpr KernelSet kKernels = KernelSet::tensor;
-  static constexpr int kMaxSlices = 16;  // The warps of a block.
-
+// What a vector product needs to start on its weights. It comes first among the kernel's arguments,
+// since each further line of those is a miss that the first loads would wait for.
+struct Slicing {
+  int chosen_rows = 0;     // A token's routed rows whose experts the router decides.
+  int expert_shift = 0;    // From a later row's rank to its expert.
   int ranks = 1;           // A token's experts that a block has in flight.
   int slices = 1;          // Warps that share a strip of one expert.
   int slices_inverse = 0;  // Times 256 and rounded up, which divides any warp's index exactly.
   int slice_tiles = 0;     // Tiles of each.
   int slice_bytes = 0;     // And its shared memory.
+  std::uint8_t ending_warp = 0;  // The last. It may have no slice.
   bool uses_bulk_copies = false;
+  bool starts_early = false;       // Before the kernel ahead has ended.
   bool starts_next_early = false;  // So that a mixer or a router can load meanwhile.
+};
+
+// Streams the weights once for each row: the fused and gather paths.
+struct VectorProduct : Slicing, Product {
+  static constexpr const char* kName = "vector product";
+  static constexpr KernelSet kKernels = KernelSet::tensor;
+  static constexpr int kMaxSlices = 16;  // The warps of a block.
 };
 
 struct PlainVectorProduct : VectorProduct {

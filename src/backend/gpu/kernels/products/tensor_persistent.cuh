@@ -1,6 +1,7 @@
 // The product of long prompts on Hopper. Each SM keeps one block, which takes items in turn: 16
 // strips by a band of up to 128 rows. Four warps copy, and run ahead into the next item while the
-// other eight, with two strips each, end this one.
+// other eight, with two strips each, end this one. Where a matrix ends in eight strips or fewer,
+// those make short items, in which each warpgroup takes all the strips and half of the rows.
 #pragma once
 
 #include <algorithm>
@@ -16,6 +17,7 @@ constexpr int kBandRows = PersistentProduct::kBandRows;
 constexpr int kStrips = PersistentProduct::kStrips;
 constexpr int kWarpStrips = 2;
 constexpr int kMultiplyingWarps = kStrips / kWarpStrips;
+constexpr int kGroupWarps = kMultiplyingWarps / 2;
 constexpr int kCopyingWarps = PersistentProduct::kWarps - kMultiplyingWarps;
 constexpr int kCopyingThreads = kCopyingWarps * kWarpLanes;
 // Of a thread. The two kinds of warp share an SM's 64K, and the sums alone take 128.
@@ -25,11 +27,22 @@ constexpr int kRoomForBuffers = 222 << 10;  // Of Hopper's 227 KB; the items and
 constexpr int kWidthStep = 16;              // Bands are multiplied in widths of this many rows.
 static_assert(kCopyingThreads == kBandRows, "each copying thread looks up one row");
 
+// A warpgroup's part of an item.
+struct Part {
+  Band band;
+  int first_row;    // Among the item's rows.
+  int first_strip;  // Likewise.
+};
+
 struct Item {
   BandRows<kBandRows> rows;
-  Band band;
+  Part parts[2];
   int first_strip;
 };
+
+__device__ inline bool is_short(const Product& job, int first_strip) {
+  return job.weights.strips - first_strip <= kStrips / 2;
+}
 
 // A place in a ring whose places each have two barriers.
 template <int kPlaces>
@@ -139,15 +152,20 @@ template <class Decoder>
 class CopyingWarp {
   using Shared = Memory<Decoder>;
   static constexpr int kPassRows = kCopyingThreads / 8;
+  static constexpr int kPasses = kBandRows / kPassRows;
 
  public:
   __device__ explicit CopyingWarp(const PersistentProduct& job) : job_(job) {}
 
-  __device__ void copy_item(int index) {
+  __device__ void copy_item(int index, int bands) {
     Shared& shared = Shared::get();
     const PackedMatrix& weights = job_.weights;
-    const Band band = band_at(job_, shared.band_ends, index / job_.strip_groups);
-    const int first_strip = index % job_.strip_groups * kStrips;
+
+    // Short items come last, to even out the blocks' ends, and start with the rows still in L2.
+    const int groups = job_.strip_groups - is_short(job_, (job_.strip_groups - 1) * kStrips);
+    const int late = index - bands * groups;
+    const Band band = band_at(job_, shared.band_ends, late < 0 ? index / groups : bands - 1 - late);
+    const int first_strip = (late < 0 ? index % groups : groups) * kStrips;
 
     // Lane 4p + i looks up the i-th row that this warp copies in pass p.
     const int place = lane_index() / 4 * kPassRows + own_line() / 4 * 4 + lane_index() % 4;
@@ -156,21 +174,29 @@ class CopyingWarp {
     Item& item = shared.items[item_cursor_.place()];
     item.rows.results[place] = row;
     item.rows.scales[place] = Decoder::kFactor * routed_input_scale(job_, row);
-    if (place == 0) {
-      item.band = band;
+    if (place < 2) {
+      const int first_row = place * kBandRows / 2;
+      const Band half{band.expert, band.first + first_row,
+                      min(band.count - first_row, kBandRows / 2)};
+      item.parts[place] = late < 0 ? Part{band, 0, place * kStrips / 2} : Part{half, first_row, 0};
       item.first_strip = first_strip;
     }
     arrive_at(shared_address(shared.item_barriers.filled + item_cursor_.place()));
     item_cursor_.advance();
 
     const unsigned first_vector = input_row_of(job_, row) * weights.strip_tiles * 8;
+    unsigned vectors[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      vectors[pass] = from_lane(first_vector, 4 * pass + lane_index() / 8) + own_vector();
+    }
     const std::uint8_t* strip =
         weights.strip_at(band.expert, min(first_strip + own_line(), weights.strips - 1));
 #pragma unroll 1
     for (int tile = 0; tile < weights.strip_tiles; ++tile) {
       buffer_cursor_.await_emptied(shared.buffer_barriers);
       copy_weights(strip, tile);
-      copy_inputs(first_vector + tile * 8, band.count);
+      copy_inputs(vectors, tile, band.count);
       arrive_after_copies(shared_address(shared.buffer_barriers.filled + buffer_cursor_.place()));
       buffer_cursor_.advance();
     }
@@ -198,16 +224,14 @@ class CopyingWarp {
   }
 
   // Rows past the band's end are not copied. Their sums are rubbish, and are never stored.
-  __device__ void copy_inputs(unsigned first_vector, int rows) const {
+  __device__ void copy_inputs(const unsigned (&vectors)[kPasses], int tile, int rows) const {
     const std::uint32_t to = shared_address(Shared::get().inputs[buffer_cursor_.place()]) +
                              swizzled_offset(own_line(), own_vector());
-    const uint4* from = reinterpret_cast<const uint4*>(job_.input) + own_vector();
 #pragma unroll
-    for (int pass = 0; pass < kBandRows / kPassRows; ++pass) {
-      const unsigned vector = from_lane(first_vector, 4 * pass + lane_index() / 8);
-      if (pass * kPassRows + own_line() < rows) {
-        copy_async(to + swizzled_offset(pass * kPassRows, 0), from + vector);
-      }
+    for (int pass = 0; pass < kPasses; ++pass) {
+      copy_vector_if(pass * kPassRows < rows - own_line(),
+                     to + swizzled_offset(pass * kPassRows, 0), job_.input + tile * kTileColumns,
+                     vectors[pass]);
     }
   }
 
@@ -228,7 +252,13 @@ class MultiplyingWarp {
     item_cursor_.await_filled(shared.item_barriers);
     const Item& item = shared.items[item_cursor_.place()];
     float sums[kWarpStrips][kBandRows / 2];
-    const int rows = from_lane(item.band.count, 0);
+    const Part& part = item.parts[warp_ / kGroupWarps];
+    input_offset_ = from_lane(swizzled_offset(part.first_row, 0), 0);
+    own_strip_ = from_lane(part.first_strip, 0) + warp_ % kGroupWarps * kWarpStrips;
+    const int rows = from_lane(part.band.count, 0);
+    const int strip = item.first_strip + own_strip_;
+    RowConstants constants[] = {{job_.weights, part.band.expert, strip},
+                                {job_.weights, part.band.expert, strip + 1}};
     if (rows > 112) {
       multiply<128>(sums);
     } else if (rows > 96) {
@@ -242,7 +272,7 @@ class MultiplyingWarp {
     } else {
       multiply<32>(sums);
     }
-    finish_strips(job_, item.band, item.rows, item.first_strip + warp_ * kWarpStrips, sums);
+    finish_strips(job_, part.band, item.rows.from(part.first_row), strip, sums, constants);
     item_cursor_.advance();
     item_cursor_.release_before(shared.item_barriers);
   }
@@ -264,7 +294,7 @@ class MultiplyingWarp {
 #pragma unroll 1
     for (int left = job_.weights.strip_tiles; left > 0; --left) {
       const std::uint64_t input =
-          swizzled_operand(shared_address(shared.inputs[buffer_cursor_.place()]));
+          swizzled_operand(shared_address(shared.inputs[buffer_cursor_.place()]) + input_offset_);
       pin(sums[0]);
       pin(sums[1]);
       start<kWidth>(halves[0], input, sums);
@@ -287,11 +317,11 @@ class MultiplyingWarp {
   __device__ void load(Shares& shares) const {
     Shared& shared = Shared::get();
     buffer_cursor_.await_filled(shared.buffer_barriers);
-    publish_to_wgmma();
+    publish_shared();
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s) {
-      shares[s] = Decoder::load_from_span(
-          shared.weights[buffer_cursor_.place()][warp_ * kWarpStrips + s], 0, job_.weights.format);
+      shares[s] = Decoder::load_from_span(shared.weights[buffer_cursor_.place()][own_strip_ + s], 0,
+                                          job_.weights.format);
     }
   }
 
@@ -318,6 +348,8 @@ class MultiplyingWarp {
 
   const PersistentProduct& job_;
   int warp_;
+  int own_strip_ = 0;     // The first of the warp, within the item.
+  int input_offset_ = 0;  // In bytes, of its first row.
   typename Shared::BufferCursor buffer_cursor_;
   typename Shared::ItemCursor item_cursor_;
 };
@@ -335,15 +367,15 @@ __global__ __launch_bounds__(PersistentProduct::kWarps* kWarpLanes, 1) void pers
       count_bands(job, shared.band_ends);
     }
     __syncthreads();
-    const int items =
-        from_lane(shared.band_ends[job.routing.stack_experts() - 1], 0) * job.strip_groups;
+    const int bands = from_lane(shared.band_ends[job.routing.stack_experts() - 1], 0);
+    const int items = bands * job.strip_groups;
 
     if (warp >= kMultiplyingWarps) {
       give_up_registers<kCopyingRegisters>();
       CopyingWarp<Decoder> own(job);
 #pragma unroll 1
       for (int item = blockIdx.x; item < items; item += gridDim.x) {
-        own.copy_item(item);
+        own.copy_item(item, bands);
       }
       commit_copies();
       wait_for_copies<0>();

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "backend/gpu/kernels/common/sm90.cuh"
 #include "backend/gpu/kernels/common/wgmma.cuh"
 #include "backend/gpu/kernels/formats/decoders.cuh"
 #include "backend/gpu/kernels/products/bands.cuh"
@@ -86,7 +87,7 @@ class BandProduct {
     for (int column_tile = 0; column_tile < job_.part_tiles; ++column_tile) {
       wait_for_copies<S::kBuffersAhead - 1>();
       if constexpr (S::kWgmma) {
-        publish_to_wgmma();
+        publish_shared();
       }
       __syncthreads();
       typename Decoder::Share shares[S::kStrips];
@@ -215,7 +216,13 @@ __global__ __launch_bounds__(S::kThreads, S::kBlocksOnSm) void tiled_kernel(
     } else {
       BandProduct<S, S::kTokens>(job, band, rows, buffers).run(sums);
     }
-    finish_strips(job, band, rows, S::first_strip(), sums);
+    RowConstants constants[S::kStrips];
+#pragma unroll
+    for (int s = 0; s < S::kStrips; ++s) {
+      // Of the parts of the columns, the first adds the bias.
+      constants[s] = {job.weights, band.expert, S::first_strip() + s, blockIdx.z == 0};
+    }
+    finish_strips(job, band, rows, S::first_strip(), sums, constants);
   }
 }
 

@@ -20,7 +20,6 @@ class RingSlice {
 
  public:
   static constexpr int kBundle = Ring::kBundle;
-  static constexpr bool kLacksRegisters = !Decoder::kUnpacksCheaply;
 
   __device__ RingSlice(const VectorProduct& job, int slice, int warp)
       : weights_(job.weights),
@@ -49,13 +48,9 @@ class RingSlice {
     commit_copies();
   }
 
-  __device__ static void start_four(float* to, const float* from) {
-    copy_async(shared_address(to), from);
-  }
-
   __device__ static void await_input() { wait_for_copies<0>(); }
 
-  __device__ float2 multiply() {
+  __device__ float multiply() {
     Sums sums;
 #pragma unroll 1
     for (int bundle = 0, left = tiles_; left > 0; ++bundle, left -= kBundle) {

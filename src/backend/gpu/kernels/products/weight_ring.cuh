@@ -32,8 +32,8 @@ class WeightRing {
         memory_(computed_now(shared_address(memory))),
         barriers_(computed_now(shared_address(barriers))) {
     if (uses_bulk_copies_) {
-      if (lane_index() < kRingBundles) {
-        start_barrier(barriers_ + 8 * lane_index());
+      if (is_elected()) {
+        start_barrier<kRingBundles>(barriers_);
       }
       __syncwarp();
     }
@@ -51,15 +51,8 @@ class WeightRing {
       const int bytes = Decoder::bytes_of(min(tiles, kBundle), format_);
       const std::uint32_t to = place(bundle) + kLeadBytes;
       if (!uses_bulk_copies_) {
-#pragma unroll
-        for (int first = 0; first < kBundle * Decoder::kMaxTileBytes + Decoder::kHeaderBytes;
-             first += kWarpVectorBytes) {
-          const int at = first + lane_index() * 16;
-          if (at < bytes) {
-            copy_async(to + at, from + at);
-          }
-        }
-      } else if (lane_index() == 0) {
+        copy_async_once<kBundle * Decoder::kMaxTileBytes + Decoder::kHeaderBytes>(to, from, bytes);
+      } else if (is_elected()) {
         copy_bulk_once(to, from, bytes, barrier(bundle));
       }
     }

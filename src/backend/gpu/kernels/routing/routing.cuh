@@ -8,16 +8,34 @@ namespace moerun::gpu {
 
 // In this file, lane r of a warp holds what belongs to a token's routed row r.
 
+// A lane's first scores. They are loaded as this is made, so other work can hide the wait for them.
+struct Scores {
+  static constexpr int kLoaded = 4;
+
+  Scores() = default;
+  __device__ explicit Scores(const float* of_token) : own(of_token + lane_index()) {
+#pragma unroll
+    for (int i = 0; i < kLoaded; ++i) {
+      loaded[i] = own[i * kWarpLanes];
+    }
+  }
+
+  __device__ float operator[](int i) const { return i < kLoaded ? loaded[i] : own[i * kWarpLanes]; }
+
+  const float* own;
+  float loaded[kLoaded];
+};
+
 // The order keys of a lane's experts. Zero stands for none, so even a NaN's key is above that.
 template <int kPerLane>
 class ExpertKeys {
  public:
-  __device__ ExpertKeys(const Routing& routing, const float* scores) {
+  __device__ ExpertKeys(const Routing& routing, const Scores& scores) {
     const int last = routing.experts - 1;
     float values[kPerLane];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      values[i] = (scores + lane_index())[i * kWarpLanes];
+      values[i] = scores[i];
     }
     if (routing.selection_bias != nullptr) {  // Without one, the sigmoid changes no order.
 #pragma unroll
@@ -27,7 +45,8 @@ class ExpertKeys {
     }
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      keys_[i] = expert_at(i) <= last ? max(order_key(values[i]), kIndices) : 0;
+      const std::uint32_t key = max(order_key(values[i]), kIndices);
+      keys_[i] = i * kWarpLanes <= last - lane_index() ? key : 0;
     }
   }
 
@@ -40,7 +59,8 @@ class ExpertKeys {
       marked[i] = (keys_[i] & ~(kIndices - 1)) | expert_at(i);
     }
     std::uint32_t before = 0;
-    bool is_sure = true;
+    std::uint32_t least_difference = kIndices;
+    std::uint32_t of_lane = 0;
 #pragma unroll 1
     for (int rank = 0; rank <= ranks; ++rank) {
       // Keys below the one before wrap around, and so come first.
@@ -50,11 +70,12 @@ class ExpertKeys {
         own = max(own, marked[i] - before);
       }
       const std::uint32_t best = most_of_lanes(own) + before;
-      is_sure = is_sure && (best ^ before) >= kIndices;
-      choice = lane_index() == rank && rank < ranks ? best % kIndices : choice;
+      least_difference = min(least_difference, best ^ before);
+      of_lane = lane_index() == rank ? best : of_lane;
       before = best;
     }
-    return is_sure;
+    choice = lane_index() < ranks ? of_lane % kIndices : choice;
+    return least_difference == kIndices;
   }
 
   __device__ void choose_exactly(int ranks, int& choice) {
@@ -85,11 +106,10 @@ class ExpertKeys {
 };
 
 template <int kPerLane>
-__device__ inline int choose_among(const Routing& routing, const float* scores, int ranks) {
+__device__ inline int choose_among(const Routing& routing, const Scores& scores, int ranks) {
   ExpertKeys<kPerLane> keys(routing, scores);
   int choice = routing.experts + lane_index() - routing.top_k;
-  // With few keys in a lane, the quick way saves less than its further round costs.
-  if (kPerLane <= 4 || !keys.choose_quickly(ranks, choice)) {
+  if (!keys.choose_quickly(ranks, choice)) {
     keys.choose_exactly(ranks, choice);
   }
   return choice;
@@ -100,7 +120,7 @@ __device__ inline const float* scores_of(const Routing& routing, int token) {
 }
 
 // The first `ranks` experts of a token.
-__device__ inline int choose_experts(const Routing& routing, const float* scores, int ranks) {
+__device__ inline int choose_experts(const Routing& routing, const Scores& scores, int ranks) {
   if (routing.experts <= 4 * kWarpLanes) {
     return choose_among<4>(routing, scores, ranks);
   }
@@ -111,8 +131,9 @@ __device__ inline int choose_experts(const Routing& routing, const float* scores
 
 // All of a token's routed rows. A stack of shared experts alone has no choices to make.
 __device__ inline int choose_rows(const Routing& routing, int token) {
-  return routing.top_k == 0 ? lane_index()
-                            : choose_experts(routing, scores_of(routing, token), routing.top_k);
+  return routing.top_k == 0
+             ? lane_index()
+             : choose_experts(routing, Scores(scores_of(routing, token)), routing.top_k);
 }
 
 // What multiplies the input of an expert of the stack.
@@ -183,9 +204,9 @@ __device__ inline float routing_weight(const Routing& routing, int token, int ex
   return lane_index() < routing.top_k ? chosen : shared;
 }
 
-// Counts a routed row, and returns its place among the expert's.
-__device__ inline int count_row(const Routing& routing, int expert) {
-  const int place = atomicAdd(routing.counts + expert, 1);
+// Counts routed rows, and returns the first one's place among the expert's.
+__device__ inline int count_row(const Routing& routing, int expert, int rows = 1) {
+  const int place = atomicAdd(routing.counts + expert, rows);
   if (place == 0 && expert < routing.experts) {
     atomicAdd(routing.distinct_total, 1);
   }

@@ -49,6 +49,7 @@ struct Route {
   static constexpr const char* kName = "route";
   static constexpr KernelSet kKernels = KernelSet::portable;
   static constexpr int kWarps = 4;
+  static constexpr int kWarpsOfMany = 32;
 
   Routing routing;
   RoutedRows out;

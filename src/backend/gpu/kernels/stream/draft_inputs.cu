@@ -31,7 +31,8 @@ __global__ __launch_bounds__(kMaxStreamThreads,
   const int width = job.stream.width;
   const Bf16* embedding = job.stream.normed + index * job.stream.stride;
   Bf16* joined = job.joined + index * job.joined_stride;
-  wait_then_start_next();
+  start_next_kernel();
+  wait_for_inputs();
 #pragma unroll 4
   for (int column = threadIdx.x; column < width; column += blockDim.x) {
     const Bf16 first = is_blank ? Bf16{0} : embedding[column];
@@ -63,7 +64,8 @@ __global__ __launch_bounds__(kMaxStreamThreads,
     last_gains[i] = column < width ? job.last_norm.gain[column] : 0;
     hidden_gains[i] = column < width ? job.hidden_norm.gain[column] : 0;
   }
-  wait_then_start_next();
+  start_next_kernel();
+  wait_for_inputs();
 
   // Both norms' sums at once: the first one's factor can be applied to the second's.
   float values[kThreadColumns];

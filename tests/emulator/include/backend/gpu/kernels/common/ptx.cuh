@@ -12,6 +12,26 @@ inline void copy_async(std::uint32_t to, const void* from, bool valid = true) {
   emulator::copy_async(to, from, 16, valid);
 }
 
+inline void copy_vector_if(bool copies, std::uint32_t to, const void* vectors, unsigned index) {
+  if (copies) {
+    copy_async(to, static_cast<const uint4*>(vectors) + index);
+  }
+}
+
+template <int kMostBytes>
+void copy_async_once(std::uint32_t to, const std::uint8_t* from, int bytes) {
+  for (int at = lane_index() * 16; at < std::min(bytes, kMostBytes); at += kWarpLanes * 16) {
+    copy_async(to + at, from + at);
+  }
+}
+
+template <class Words>
+void load_if(bool loads, const void* from, std::int64_t offset, Words& to) {
+  if (loads) {
+    std::memcpy(&to, static_cast<const std::uint8_t*>(from) + offset, sizeof to);
+  }
+}
+
 inline void copy_async_through_l1(std::uint32_t to, const void* from) {
   copy_async(to, from);
 }

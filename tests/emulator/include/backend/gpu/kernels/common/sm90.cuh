@@ -10,8 +10,17 @@ using emulator::copy_bulk;
 using emulator::wait_for_barrier;
 using emulator::wait_for_cluster;
 
-inline void start_barrier(std::uint32_t barrier, int arrivals = 1) {
-  emulator::start_barrier(barrier, arrivals);
+inline bool is_elected() {
+  return lane_index() == 0;
+}
+
+inline void publish_shared() {}
+
+template <int kCount = 1>
+void start_barrier(std::uint32_t first, int arrivals = 1) {
+  for (int i = 0; i < kCount; ++i) {
+    emulator::start_barrier(first + 8 * i, arrivals);
+  }
 }
 
 inline void arrive_at(std::uint32_t barrier) {

@@ -11,7 +11,6 @@ inline std::uint64_t swizzled_operand(std::uint32_t address, int block_bytes = 1
   return static_cast<std::uint64_t>(block_bytes / 16) << 16 | address / 16;
 }
 
-inline void publish_to_wgmma() {}
 inline void wgmma_fence() {}
 inline void wgmma_commit() {
   emulator::commit(emulator::Unit::products);
