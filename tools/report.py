@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 TABLE = re.compile(r"(<!-- table (\w+) -->).*?(<!-- /table -->)", re.DOTALL)
 PAGES = [ROOT / page for page in ("docs/performance.md", "docs/memory.md", "benchmarks/README.md")]
 PEERS = {"llama.cpp": "llama_cpp", "vLLM": "vllm"}
+PEERS_NOTE = "The peers ran on other machines, with the same card unless another is named."
 
 # The chart's panels, by the flags of the rows that each shows.
 PANELS = {"-p 0 -n 128": "Decode, one stream", "-p 4096 -n 0": "Prefill, 4,096 tokens"}
@@ -105,7 +106,8 @@ def chart(scores: list[Score]) -> str:
         if of_test := [score for score in shown if score.row["flags"] == flags]:
             parts += panel(left, title, of_test, models)
             left += BAR_ROOM + LABEL_ROOM
-    height = TOP + ROW * len(models) + MARGIN // 2
+    height = TOP + ROW * len(models) + MARGIN + BAR
+    parts.append(text(MARGIN, height - MARGIN, PEERS_NOTE, FAINT))
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{left}" height="{height}"'
         f' viewBox="0 0 {left} {height}" font-family="sans-serif" font-size="12">'

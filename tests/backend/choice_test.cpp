@@ -238,6 +238,19 @@ TEST(CacheLayout, ALayerIsPagedUnlessItsRingsAreSmaller) {
   EXPECT_LT(layer_cache(128, capacity).pages, 128);
 }
 
+TEST(CacheLayout, ARingTurnsExactlyAtAnyPosition) {
+  constexpr int kLastIndex = std::numeric_limits<int>::max() / kPageTokens;
+  for (const int window : {1, 128, 1000, 100'000}) {
+    const LayerCache cache = layer_cache(window, {1 << 20, 2, 1 << 15, 1});
+    const int ring = cache.ring_pages;
+    for (const int first : {0, kLastIndex - 2 * ring}) {
+      for (int index = first; index <= first + 2 * ring; ++index) {
+        ASSERT_EQ(cache.page(nullptr, 1, index), ring + index % ring);
+      }
+    }
+  }
+}
+
 TEST(CacheLayout, ARingHoldsAStepAndItsWindowApartFromOtherSlots) {
   for (const int window : {1, 63, 64, 128, 200}) {
     for (const int step : {1, 64, 65, 512}) {

@@ -235,6 +235,19 @@ TEST_P(Conformance, AttentionOverMixedStepsAndReusedSlots) {
   check(*this, {.heads = 4, .window = 20, .sinks = true, .schedule = mixed()});
 }
 
+TEST_P(Conformance, AttentionOfMoreLoneRowsThanTheCardTakesAtOnce) {
+  Schedule schedule;
+  std::vector<Piece> together;
+  for (int sequence = 0; sequence < kSlots; ++sequence) {
+    schedule.push_back({{sequence, sequence % 6 == 0 ? 150 : 3 + sequence}});
+    together.push_back({sequence, 1});
+  }
+  schedule.insert(schedule.end(), 2, together);
+  for (const int head_size : {64, 128}) {
+    check(*this, {.heads = 24, .kv_heads = 24, .head_size = head_size, .schedule = schedule});
+  }
+}
+
 TEST_P(Conformance, AttentionInAWindowWhoseRingWraps) {
   const Schedule schedule = round_a_ring();
   for (const int window : {1, 7, 64, 128, 150}) {

@@ -140,7 +140,7 @@ TEST_P(Conformance, TheDraftHeadGivesTheSameBitsWithStagesAndExpertsOnTheHost) {
   const std::vector<float> resident = Script(*load(model, kCapacity), model.vocab_size).run();
   using Stages = std::vector<StagePlan>;
   for (const Stages& stages :
-       {Stages{{{0, 4}, 1}}, {{{0, 2}}, {{2, 4}}}, {{{0, 2}}, {{2, 4}, 0}}}) {
+       {Stages{{{0, 4}, 1}}, {{{0, 2}}, {{2, 4}}}, {{{0, 3}}, {{3, 4}}}, {{{0, 2}}, {{2, 4}, 0}}}) {
     Capacity capacity = kCapacity;
     capacity.stages = stages;
     EXPECT_TRUE(rows_agree(Script(*load(model, capacity), model.vocab_size).run(), resident,

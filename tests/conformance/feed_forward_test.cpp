@@ -325,6 +325,20 @@ TEST_P(Conformance, ExpertsRoundBandEdges) {
   }
 }
 
+// On Hopper these fill the persistent product, and the matrices end in four and in eight strips.
+TEST_P(Conformance, ExpertsOfALongPromptWhoseMatricesEndInFewStrips) {
+  for (const int shared_width : {0, 192}) {
+    check(*this, {.hidden = 320,
+                  .width = 192,
+                  .experts = 48,
+                  .top_k = 3,
+                  .biased = shared_width == 0,
+                  .shared_width = shared_width,
+                  .steps = {1},
+                  .gpu_steps = {2201}});
+  }
+}
+
 TEST_P(Conformance, ExpertsOfAnOddNumberOfGroups) {
   for (const Format& format :
        {Format::affine(4, 32), Format::affine(8, 32), Format::mxfp4(), Format::affine(3, 32),
@@ -452,7 +466,7 @@ TEST_P(Conformance, ExpertsOfQwen3At30B) {
                 .router = kQ8,
                 .distinct_tokens = 11,
                 .steps = {1, 2, 19},
-                .gpu_steps = {8, 65, 512, 2000}});
+                .gpu_steps = {8, 65, 112, 512, 2200}});
 }
 
 TEST_P(Conformance, ExpertsOfGptOss) {
@@ -498,7 +512,7 @@ TEST_P(Conformance, ExpertsOfGranite4Tiny) {
                 .shared_width = 1024,
                 .distinct_tokens = 7,
                 .steps = {1, 2, 19},
-                .gpu_steps = {8, 65, 512, 2000}});
+                .gpu_steps = {8, 65, 112, 512, 2200}});
 }
 
 TEST_P(Conformance, ExpertsOfMixtral) {

@@ -176,8 +176,9 @@ std::optional<ProductPlan> plan_octet(const Features& card, const Product& produ
 
 // The batch product.
 
-// An expert's blocks are small, so that all of a step's are resident at once and share memory's
-// bandwidth evenly. A dense product's hold all their weights before the wait where they can.
+// An expert's blocks are mostly small, so that all of a step's are resident at once and share
+// memory's bandwidth evenly. A dense product's hold all their weights before the wait where they
+// can.
 struct BatchBlock {
   int warps;
   int ring_places;
@@ -194,11 +195,12 @@ const BatchBlock& batch_block(const Features& card, const Product& product) {
     return kDenseBlock;
   }
   // With so many rows, small blocks read nearly half as many bytes of input as of weights. Large
-  // ones pay if they come in several waves.
+  // ones pay if they come in several waves, and an SM holds more than one.
   constexpr int kRowsOfBusyExpert = 6;
   constexpr int kLeastStripsOfSm = 64;
   const bool is_busy =
       rows_of_expert(product) >= kRowsOfBusyExpert &&
+      card.shared_bytes >= 2 * kBusyRoutedBlock.shared_bytes &&
       product.routing.experts * product.weights.strips >= kLeastStripsOfSm * card.multiprocessors;
   return is_busy ? kBusyRoutedBlock : kRoutedBlock;
 }

@@ -118,14 +118,18 @@ class DeviceAttention final : public DeviceOperation {
   }
 
   Product run(Pass& pass) const override {
+    const PieceCounts counts = pass.step().shape.pieces[kind_];
+    // Decode attention that fills the card gains by starting on the cache during the projections.
+    const int decoding = counts.lone_rows * block_.kv_heads * block_.blocks_of_group();
+    pass.leave_registers(2 * decoding > pass.card().multiprocessors);
     AttentionBlock block = projected(pass, block_, inputs_);
+    pass.leave_registers(false);
     block.mixed = pass.scratch_rows<Bf16>(output_.columns());
     const AttentionPlanner planner(pass.tables().attention_kinds[kind_],
                                    pass.card().multiprocessors);
     block.partials = pass.scratch<float>(std::int64_t{planner.most_partials(pass.tokens())} *
                                          block.heads * block.partial_floats());
 
-    const PieceCounts counts = pass.step().shape.pieces[kind_];
     const PieceLists lists = pass.step().pieces[kind_];
     const ChosenGroups chosen =
         indexer_ ? indexer_->run(pass, block.projected, counts.sparse_rows > 0) : ChosenGroups{};
@@ -164,13 +168,7 @@ class DeviceAttention final : public DeviceOperation {
     block.table_stride = pass.tables().page_stride;
     block.turns = first_pair_ < 0 ? nullptr : pass.start().turns + first_pair_;
     block.turn_stride = pass.start().pairs;
-    // Decode attention that fills the card reads much of the cache while this runs, if it can
-    // start.
-    const int blocks =
-        pass.step().shape.pieces[kind_].lone_rows * block.kv_heads * block.blocks_of_group();
-    pass.leave_registers(2 * blocks > pass.card().multiprocessors);
     float* const values = pass.project(inputs);
-    pass.leave_registers(false);
     block.projected = values;
     if (norms_span_heads_) {
       pass.launch(NormAcrossHeads{block, values}, {{pass.tokens(), 2}, NormAcrossHeads::kThreads});

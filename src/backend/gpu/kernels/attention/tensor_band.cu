@@ -35,7 +35,7 @@ class PageRing {
     }
   }
 
-  // If it holds whole pages, all threads call this instead of `await`, with the part of each page's
+  // If it holds whole pages, all threads call this, with the part of each page's
   // keys. The values of the page before stay.
   __device__ void await_page(int part) {
     wait_for_copies<kBuffers - 5>();
@@ -46,7 +46,7 @@ class PageRing {
 
   __device__ static std::uint32_t address_of(int part) { return shared_address(buffer(part)); }
 
-  // All threads call it, for each part in turn. The part before is then gone.
+  // Otherwise all threads call this, for each part in turn. The part before is then gone.
   __device__ std::uint32_t await(int part) {
     wait_for_copies<kBuffers - 2>();
     __syncthreads();

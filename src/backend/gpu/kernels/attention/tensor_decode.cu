@@ -15,7 +15,7 @@ struct SharedMemory {
   float gates[kHeadsOfBlock][kHeadSize];
 };
 
-// By one warp: the first pages of a block that starts when this one ends.
+// By one warp: the first pages of a block that starts later than this one.
 template <class Layout>
 __device__ void prefetch_later_piece(const DecodeAttention& job, int kv_head) {
   constexpr int kPages = 3;

@@ -16,7 +16,7 @@ namespace moerun::gpu {
 enum class ProductMode : std::uint8_t {
   dense,   // A row for each token.
   picked,  // The tokens that `input_rows` lists.
-  fused,   // Each token's routed rows, which every warp chooses for itself from the scores.
+  fused,   // Each token's routed rows, which the products choose from the scores themselves.
   routed,  // The routed rows that a Route has written out.
 };
 
@@ -53,6 +53,7 @@ struct DeviceActivation {
 };
 
 // Siblings are consecutive products of which none reads what another writes, so they can overlap.
+// A product can also follow a whole side pass.
 enum class Order : std::uint8_t { alone, leads, follows };
 
 // For one token's vector products, whose experts may not all be on the card yet. The blocks of the

@@ -45,7 +45,7 @@ class WeightRing {
     return memory_ + index_of(bundle) * place_bytes(format_);
   }
 
-  // Takes the first bundle of the `tiles` that are left, if there are any.
+  // By all lanes. Takes the first bundle of the `tiles` that are left, if there are any.
   __device__ void fill(int bundle, const std::uint8_t* from, int tiles) const {
     if (tiles > 0) {
       const int bytes = Decoder::bytes_of(min(tiles, kBundle), format_);

@@ -34,7 +34,8 @@ struct Routing {
   }
 };
 
-// The choices written out, for the grouped and gather paths.
+// The choices written out, for the grouped and gather paths. Without dependent launch, the fused
+// path passes the first two from gate and up to down.
 struct RoutedRows {
   int* experts = nullptr;         // [routed rows]
   float* weights = nullptr;       // [routed rows]
