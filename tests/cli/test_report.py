@@ -57,6 +57,7 @@ def test_the_table_and_chart_follow_the_last_line_that_counts(report, tmp_path):
     assert page.startswith("# Speed\n") and page.endswith("née.\n") and "stale" not in page
     words = set(ElementTree.parse(tmp_path / "page.svg").getroot().itertext())
     assert {"634", "317", "230", "62,000", "10,856", "39,361 (H100)"} <= words
+    assert any("other machines" in line for line in words)
     report(*lines)
     assert (tmp_path / "page.md").read_text() == page
 

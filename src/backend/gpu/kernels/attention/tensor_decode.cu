@@ -134,7 +134,8 @@ __global__ __launch_bounds__(kWarps* kWarpLanes, kBlocksOnSm) void decode_attent
   while (first < position) {
     reader.score(shared.queries[lane_index() / 4], scale, first);
     first += stride;
-    if (first >= position) {
+    // The last round loads nothing. With a quantized cache, this way out would spill registers.
+    if (!Layout::kIsQuantized && first >= position) {
       reader.add_values();
       break;
     }
