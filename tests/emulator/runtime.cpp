@@ -24,18 +24,21 @@ cudaError_t queue(std::function<void()> work) {
 }
 
 // Every kernel takes one struct, which the calling convention passes on the stack, where a longer
-// one serves as well.
+// one serves as well. One of two words, with a pointer or an integer in each, goes in registers.
 struct alignas(16) Arguments {
-  char bytes[1024];
+  std::uint64_t words[128];
 };
+
+using Kernel = void (*)(std::uint64_t, std::uint64_t, Arguments);
 
 cudaError_t launch(const void* kernel, dim3 blocks, dim3 threads, void** arguments,
                    std::size_t shared_bytes, int cluster_blocks) {
   Arguments copy;
   std::memcpy(&copy, *arguments, sizeof copy);
-  const auto function = reinterpret_cast<void (*)(Arguments)>(const_cast<void*>(kernel));
+  const auto function = reinterpret_cast<Kernel>(const_cast<void*>(kernel));
   return queue([=] {
-    emulator::run_grid([&] { function(copy); }, blocks, threads.x, shared_bytes, cluster_blocks);
+    emulator::run_grid([&] { function(copy.words[0], copy.words[1], copy); }, blocks, threads.x,
+                       shared_bytes, cluster_blocks);
   });
 }
 
