@@ -222,10 +222,10 @@ __device__ void walk_parts(const AttentionBlock& block, PositionRange range, boo
       const std::uint32_t keys = ring.await(part + i);
       if (has_queries) {
         queries.score(keys, i);
+        if (i + 1 == Layout::kParts) {
+          queries.weigh(block, first);
+        }
       }
-    }
-    if (has_queries) {
-      queries.weigh(block, first);
     }
     const std::uint32_t values = ring.await(part + Layout::kParts);
     if (has_queries) {
