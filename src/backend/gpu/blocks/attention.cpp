@@ -135,7 +135,7 @@ class DeviceAttention final : public DeviceOperation {
         indexer_ ? indexer_->run(pass, block.projected, counts.sparse_rows > 0) : ChosenGroups{};
     const AttentionPieces sparse_rows{block, lists.sparse_rows, chosen};
     if (pass.card().has_tensor_cores) {
-      decode(pass, {block, lists.lone_rows}, counts.lone_rows);
+      decode(pass, {block, lists.lone_rows}, counts);
       if (counts.bands + counts.sparse_rows > 0) {
         prepare(pass, block);
       }
@@ -186,7 +186,8 @@ class DeviceAttention final : public DeviceOperation {
                 {{pass.tokens(), parts}, PrepareHeads::kWarps * kWarpLanes});
   }
 
-  static void decode(Pass& pass, const AttentionPieces& job, int pieces) {
+  static void decode(Pass& pass, const AttentionPieces& job, const PieceCounts& counts) {
+    const int pieces = counts.lone_rows;
     if (pieces == 0) {
       return;
     }
@@ -194,7 +195,8 @@ class DeviceAttention final : public DeviceOperation {
     const int blocks = job.kv_heads * job.blocks_of_group();
     const bool is_one_wave = blocks * pieces <= card.multiprocessors;
     DecodeAttention decode{job};
-    decode.shares_sms = !is_one_wave;
+    // Splits are planned for an SM each: two long ones on one would leave others idle.
+    decode.shares_sms = !is_one_wave && counts.split_rows == 0;
     if (card.has_bulk_copies && is_one_wave) {
       // Memory is nearly idle while a few tokens are projected, and L2 can spare a part.
       const int parts_of_l2 = job.head_size == 64 ? 4 : 8;
