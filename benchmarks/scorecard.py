@@ -85,7 +85,16 @@ def model_flags(model: str, weights: str, folder: str) -> list[str | Path]:
 
 
 def time_row(bench: list[str | Path], row: Row, tiers: list[str], results: Path) -> None:
-    """A second tier is another arm of the same run, since loading can take longer than timing."""
+    """A second tier is another arm of the same run, since loading can take longer than timing.
+
+    Prefill of a model that loads quickly is timed apart: `sm90` takes the card to its power limit,
+    and the other arm would inherit the lowered clock.
+    """
+    is_resident = row["weights"] == "synthetic" and row["topic"] != "offload"
+    if len(tiers) > 1 and is_resident and test_of(row) == "prefill":
+        for tier in tiers:
+            time_row(bench, row, [tier], results)
+        return
     device = [] if "--device" in row["flags"] else ["--device", "cuda"]
     arm = ["--vs", f"MOERUN_KERNEL_TIER={tiers[1]}"] if len(tiers) > 1 else []
     done = subprocess.run(

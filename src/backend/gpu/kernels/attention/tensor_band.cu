@@ -10,19 +10,17 @@ constexpr int kThreads = BandAttention::kThreads;
 // Brings parts into shared memory as bf16: for each page its keys, which are several parts in a
 // wide head, and then the values that have the block's columns.
 template <class Layout>
-class PageRing {
+class PartRing {
   using Part = typename Layout::Part;
   using Widened = PageLayout<Part::kHeadSize, CacheType::bf16>;
+  static constexpr int kBuffers = Part::kHeadSize == 256 ? 3 : 4;  // They stay within 99 KB.
   static constexpr int kWidenedBytes = Part::kIsQuantized ? Widened::kBytes : 0;
   static constexpr int kPageParts = Layout::kParts + 1;
 
  public:
-  static constexpr bool kHoldsWholePages = !Layout::kIsQuantized && Layout::kHeadSize <= 128;
-  // They stay within 99 KB.
-  static constexpr int kBuffers = kHoldsWholePages ? 6 : Part::kHeadSize == 256 ? 3 : 4;
   static constexpr int kSharedBytes = kWidenedBytes + kBuffers * Part::kBytes;
 
-  __device__ PageRing(const AttentionBlock& block, int slot, PositionRange range, int first_column)
+  __device__ PartRing(const AttentionBlock& block, int slot, PositionRange range, int first_column)
       : block_(block),
         slot_(slot),
         range_(range),
@@ -30,23 +28,12 @@ class PageRing {
         next_keys_(keys_of(0)) {}
 
   __device__ void start() {
-    for (int part = 0; part < (kHoldsWholePages ? kBuffers - 3 : kBuffers - 1); ++part) {
+    for (int part = 0; part < kBuffers - 1; ++part) {
       copy(part);
     }
   }
 
-  // If it holds whole pages, all threads call this, with the part of each page's
-  // keys. The values of the page before stay.
-  __device__ void await_page(int part) {
-    wait_for_copies<kBuffers - 5>();
-    meet_at(1, kThreads);
-    copy(part + kBuffers - 3);
-    copy(part + kBuffers - 2);
-  }
-
-  __device__ static std::uint32_t address_of(int part) { return shared_address(buffer(part)); }
-
-  // Otherwise all threads call this, for each part in turn. The part before is then gone.
+  // All threads call it, for each part in turn. The part before is then gone.
   __device__ std::uint32_t await(int part) {
     wait_for_copies<kBuffers - 2>();
     __syncthreads();
@@ -120,6 +107,86 @@ class PageRing {
   const std::uint8_t* next_keys_;  // Of the next part to be copied, looked up ahead.
 };
 
+// For a bf16 cache of which shared memory holds three pages, as they lie.
+template <class Layout>
+class PageRing {
+  static constexpr int kPageBytes = 2 * Layout::kBytes;
+  static constexpr int kPassBytes = kThreads * 16;
+
+ public:
+  static constexpr int kSharedBytes = 3 * kPageBytes;
+
+  __device__ PageRing(const AttentionBlock& block, int slot, PositionRange range, int /*column*/)
+      : block_(block),
+        slot_(slot),
+        end_(range.end),
+        ahead_(range.begin),
+        memory_(computed_now(shared_address(dynamic_shared<std::uint8_t, 1024>()))),
+        page_ahead_(look_up()) {}
+
+  __device__ void start() {
+    copy_keys();
+    copy_ahead();
+  }
+
+  // All threads call it, for each page in turn. The values of the page before stay.
+  __device__ void await() {
+    wait_for_copies<1>();
+    meet_at(1, kThreads);
+    copy_ahead();
+  }
+
+  // Of the first page's keys, and of the next page's. Values follow their keys.
+  __device__ std::uint32_t first() const { return memory_; }
+  __device__ std::uint32_t after(std::uint32_t keys) const {
+    return keys == memory_ + 2 * kPageBytes ? memory_ : keys + kPageBytes;
+  }
+
+ private:
+  // A round before its use, so that nothing waits for the table.
+  __device__ int look_up() const { return Layout::page_of(block_, slot_, min(ahead_, end_ - 1)); }
+
+  __device__ void copy_ahead() {
+    copy(Layout::kBytes, ahead_ - kPageTokens);
+    place_ = after(place_);
+    copy_keys();
+  }
+
+  __device__ void copy_keys() {
+    source_ =
+        computed_now(Layout::keys_of_page(block_, page_ahead_, blockIdx.x) + threadIdx.x * 16);
+    copy(0, ahead_);
+    ahead_ += kPageTokens;
+    page_ahead_ = look_up();
+  }
+
+  // Later positions of the page hold another sequence's leavings, which may not be finite.
+  __device__ void copy(int offset, int first_position) const {
+    const int left = end_ - first_position - static_cast<int>(threadIdx.x) / kSheetVectors;
+    if (first_position < end_) {
+#pragma unroll
+      for (int at = 0; at < Layout::kBytes; at += kPassBytes) {
+        copy_async(place_ + threadIdx.x * 16 + offset + at, source_ + offset + at,
+                   at / kSheetRowBytes % kPageTokens < left);
+      }
+    }
+    commit_copies();
+  }
+
+  const AttentionBlock& block_;
+  int slot_;
+  int end_;
+  int ahead_;  // The first position of the next page whose keys are to be copied.
+  std::uint32_t memory_;
+  int page_ahead_;
+  std::uint32_t place_ = memory_;         // Of the page before that one,
+  const std::uint8_t* source_ = nullptr;  // and this thread's first vector of it in the cache.
+};
+
+template <class Layout>
+using RingOf = std::conditional_t<!Layout::kIsQuantized && Layout::kHeadSize <= 128,
+                                  PageRing<Layout>, PartRing<Layout>>;
+
 // A warp's queries, which stay in registers.
 template <int kHeadSize>
 class Queries : public RunningSoftmax<kHeadSize, kPageTokens> {
@@ -146,14 +213,15 @@ class Queries : public RunningSoftmax<kHeadSize, kPageTokens> {
     for (float& score : this->scores) {
       score = part == 0 ? 0 : score;
     }
+    const std::uint32_t own =
+        computed_now(keys + sheets_offset<kPageTokens>(lane_index() % 8, lane_index() / 8));
     const auto* queries = queries_ + part * kPartSize / 16;
 #pragma unroll
     for (int step = 0; step < kPartSize / 16; step += 2) {
 #pragma unroll
       for (int first = 0; first < kPageTokens; first += 8) {
         std::uint32_t b[4];
-        load_matrices(b, keys + sheets_offset<kPageTokens>(first + lane_index() % 8,
-                                                           2 * step + lane_index() / 8));
+        load_matrices(b, beside(own, first, 2 * step));
         mma(this->scores + first / 2, queries[step], b[0], b[1]);
         mma(this->scores + first / 2, queries[step + 1], b[2], b[3]);
       }
@@ -168,14 +236,14 @@ class Queries : public RunningSoftmax<kHeadSize, kPageTokens> {
 
   __device__ void add_values(std::uint32_t values) {
     values += sheets_offset<kPageTokens>(0, this->first_column() % kPartSize / 8);
+    const std::uint32_t own =
+        computed_now(values + sheets_offset<kPageTokens>(lane_index() % 16, lane_index() / 16));
 #pragma unroll
     for (int step = 0; step < kPageTokens / 16; ++step) {
 #pragma unroll
       for (int vector = 0; vector < this->kColumns / 8; vector += 2) {
         std::uint32_t b[4];
-        load_matrices_transposed(b,
-                                 values + sheets_offset<kPageTokens>(16 * step + lane_index() % 16,
-                                                                     vector + lane_index() / 16));
+        load_matrices_transposed(b, beside(own, 16 * step, vector));
         mma(this->weighted + 4 * vector, this->weights[step], b[0], b[1]);
         mma(this->weighted + 4 * vector + 4, this->weights[step], b[2], b[3]);
       }
@@ -183,37 +251,46 @@ class Queries : public RunningSoftmax<kHeadSize, kPageTokens> {
   }
 
  private:
+  // So many rows and vectors on from an address, by a constant and one of a few exclusive ors. The
+  // rows are a multiple of eight, and the vectors share no bit with the address's own.
+  __device__ static std::uint32_t beside(std::uint32_t own, int rows, int vectors) {
+    const int in_sheet = vectors % kSheetVectors;
+    return (own ^ in_sheet * 16) + sheets_offset<kPageTokens>(rows, vectors - in_sheet);
+  }
+
   std::uint32_t queries_[kSteps][4];
 };
 
 // Between two barriers, half of the warps take a page from its scores on, and the others from its
 // softmax to the next page's scores. So one half multiplies while the other softens.
 template <class Layout>
-__device__ void walk_pages(const AttentionBlock& block, PositionRange range, bool has_queries,
-                           PageRing<Layout>& ring, Queries<Layout::kHeadSize>& queries) {
+__device__ void walk(const AttentionBlock& block, PositionRange range, bool has_queries,
+                     PageRing<Layout>& ring, Queries<Layout::kHeadSize>& queries) {
   const bool lags = warp_index() >= kThreads / kWarpLanes / 2;
-  ring.await_page(0);
+  std::uint32_t keys = ring.first();
+  ring.await();
 #pragma unroll 1
-  for (int first = range.begin, part = 0; first < range.end; first += kPageTokens, part += 2) {
+  for (int first = range.begin; first < range.end; first += kPageTokens) {
     if (has_queries) {
-      queries.score(ring.address_of(part), 0);
+      queries.score(keys, 0);
     }
     if (lags) {
-      ring.await_page(part + 2);
+      ring.await();
     }
     if (has_queries) {
       queries.weigh(block, first);
-      queries.add_values(ring.address_of(part + 1));
+      queries.add_values(keys + Layout::kBytes);
     }
     if (!lags) {
-      ring.await_page(part + 2);
+      ring.await();
     }
+    keys = ring.after(keys);
   }
 }
 
 template <class Layout>
-__device__ void walk_parts(const AttentionBlock& block, PositionRange range, bool has_queries,
-                           PageRing<Layout>& ring, Queries<Layout::kHeadSize>& queries) {
+__device__ void walk(const AttentionBlock& block, PositionRange range, bool has_queries,
+                     PartRing<Layout>& ring, Queries<Layout::kHeadSize>& queries) {
 #pragma unroll 1
   for (int first = range.begin, part = 0; first < range.end;
        first += kPageTokens, part += Layout::kParts + 1) {
@@ -244,16 +321,12 @@ __global__ __launch_bounds__(kThreads, Layout::kHeadSize == 64 ? 2 : 1) void ban
   const PositionRange range = range_of<kPageTokens>(job, piece, piece.first_position + piece.rows);
   const int first_query = warp_index() * kWarpQueries;
   const bool has_queries = first_query < piece.rows * job.group;
-  PageRing<Layout> ring(job, piece.slot, range, Queries<Layout::kHeadSize>::first_column());
+  RingOf<Layout> ring(job, piece.slot, range, Queries<Layout::kHeadSize>::first_column());
   wait_then_start_next();
 
   ring.start();
   Queries<Layout::kHeadSize> queries(job, piece, first_query);
-  if constexpr (PageRing<Layout>::kHoldsWholePages) {
-    walk_pages(job, range, has_queries, ring, queries);
-  } else {
-    walk_parts(job, range, has_queries, ring, queries);
-  }
+  walk(job, range, has_queries, ring, queries);
   queries.store(job, job.pieces[blockIdx.y]);
 }
 
@@ -262,7 +335,7 @@ __global__ __launch_bounds__(kThreads, Layout::kHeadSize == 64 ? 2 : 1) void ban
 void launch_kernel(Queue& queue, const BandAttention& job, const LaunchShape& shape) {
   with_layout<kWidestHead>(job, [&]<class Layout>(Layout) {
     enqueue(queue, band_attention_kernel<Layout>,
-            {shape.blocks, shape.threads, PageRing<Layout>::kSharedBytes}, job);
+            {shape.blocks, shape.threads, RingOf<Layout>::kSharedBytes}, job);
   });
 }
 
