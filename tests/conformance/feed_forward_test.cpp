@@ -334,7 +334,6 @@ TEST_P(Conformance, ExpertsOfALongPromptWhoseMatricesEndInFewStrips) {
                   .top_k = 3,
                   .biased = shared_width == 0,
                   .shared_width = shared_width,
-                  .steps = {1},
                   .gpu_steps = {2201}});
   }
 }
