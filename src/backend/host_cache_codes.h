@@ -4,7 +4,10 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <functional>
+#include <numeric>
 #include <span>
+#include <vector>
 
 #include "backend/cache_codes.h"
 
@@ -16,8 +19,18 @@ std::span<Float> cache_group(std::span<Float> head, std::size_t first) {
   return head.subspan(first, std::min<std::size_t>(kCacheGroup, head.size() - first));
 }
 
-// A NaN in the group makes it one too.
-inline float group_scale(std::span<const float> group) {
+// `queries` are all those of the key's KV head, spread like it: [group, head_size].
+inline std::vector<float> guide_of(std::span<const float> queries, std::size_t head_size) {
+  std::vector<float> guide(head_size);
+  const std::size_t end = std::min(queries.size(), kGuidingQueries * head_size);
+  for (std::size_t first = 0; first < end; first += head_size) {
+    std::ranges::transform(guide, queries.subspan(first, head_size), guide.begin(), std::plus());
+  }
+  return guide;
+}
+
+// A NaN in the group makes it one too. `guide` is the same part of a key's, and a value has none.
+inline float group_scale(std::span<const float> group, std::span<const float> guide = {}) {
   float largest = 0;
   for (const float value : group) {
     largest = std::isnan(value) ? value : std::max(largest, std::abs(value));
@@ -25,15 +38,23 @@ inline float group_scale(std::span<const float> group) {
   std::array<float, kTriedScales> scales{};
   std::array<float, kTriedScales> inverses{};
   std::array<float, kTriedScales> errors{};
+  std::array<float, kTriedScales> along_guide{};
   for (int attempt = 0; attempt < kTriedScales; ++attempt) {
     scales[attempt] = cache_scale(largest, attempt);
     inverses[attempt] = 1 / scales[attempt];
   }
-  for (const float value : group) {
+  for (std::size_t index = 0; index < group.size(); ++index) {
+    const float direction = guide.empty() ? 0 : guide[index];
     for (int attempt = 0; attempt < kTriedScales; ++attempt) {
-      const float error = cache_error(value, scales[attempt], inverses[attempt]);
+      const float error = cache_error(group[index], scales[attempt], inverses[attempt]);
       errors[attempt] += error * error;
+      along_guide[attempt] += error * direction;
     }
+  }
+  const float weight =
+      guide_weight(std::inner_product(guide.begin(), guide.end(), guide.begin(), 0.0F));
+  for (int attempt = 0; attempt < kTriedScales; ++attempt) {
+    errors[attempt] += weight * along_guide[attempt] * along_guide[attempt];
   }
   return scales[std::ranges::min_element(errors) - errors.begin()];
 }

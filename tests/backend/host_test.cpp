@@ -204,6 +204,41 @@ TEST(CacheCodes, TheChosenScaleErrsLessThanTheSmallest) {
   EXPECT_LT(chosen, 0.87 * smallest);
 }
 
+// The squared error of a group's products with its guide, on average.
+double error_along_guide(bool is_guided) {
+  constexpr int kGroups = 500;
+  double squares = 0;
+  for (int seed = 0; seed < kGroups; ++seed) {
+    std::vector<float> group(kCacheGroup);
+    std::vector<float> guide(kCacheGroup);
+    for (int i = 0; i < kCacheGroup; ++i) {
+      group[i] = random_unit(seed, 3 * i) - random_unit(seed, 3 * i + 1);
+      guide[i] = random_unit(seed, 3 * i + 2) - 0.5F;
+    }
+    const float scale = is_guided ? group_scale(group, guide) : group_scale(group);
+    double product = 0;
+    for (int i = 0; i < kCacheGroup; ++i) {
+      product += (group[i] - cache_code(group[i], scale) * scale) * guide[i];
+    }
+    squares += product * product;
+  }
+  return squares / kGroups;
+}
+
+TEST(CacheCodes, AKeyErrsLittleAlongItsGuide) {
+  EXPECT_LT(error_along_guide(true), 0.2 * error_along_guide(false));
+}
+
+TEST(CacheCodes, AGuideIsTheSumOfTheFirstEightQueries) {
+  EXPECT_EQ(guide_of(Logits{1, 2, 10, 20}, 2), (Logits{11, 22}));
+  EXPECT_EQ(guide_of(Logits(9, 1), 1), Logits{8});
+}
+
+TEST(CacheCodes, AGuideOfZerosGuidesNothing) {
+  const Logits group{0.3, -0.71, 0.05, 0.9};
+  EXPECT_EQ(group_scale(group, Logits(4)), group_scale(group));
+}
+
 TEST(CacheCodes, ZerosAndValuesThatAreNotFiniteKeepTheirScale) {
   EXPECT_EQ(group_scale(Logits{0, 0}), 0);
   EXPECT_TRUE(std::isinf(group_scale(Logits{1, INFINITY})));

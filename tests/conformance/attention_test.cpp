@@ -357,6 +357,43 @@ TEST_P(Conformance, AttentionWithAQuantizedCache) {
   check_after_nans(*this, subject_of(*this, {.heads = 4, .cache_type = kType}), alone());
 }
 
+// How far q8 moves the logits, if a KV head's queries are nearly one vector. With `sign` -1 every
+// other one is its opposite, so that their sum guides nothing.
+double error_of_q8(const Conformance& target, const Case& test, float sign) {
+  constexpr float kBias = 8;
+  constexpr float kSharper = 3;  // So that most of the error is from keys.
+  ModelDescription model = model_of(test);
+  Attention& attention = std::get<Attention>(mixer_branch(model).operation);
+  attention.scale *= kSharper / kBias;
+  for (int head = 0; head < test.heads; ++head) {
+    for (const float value :
+         random_values(test.head_size, kBias, head / (test.heads / test.kv_heads))) {
+      attention.query.bias.push_back(head % 2 == 0 ? value : sign * value);
+    }
+  }
+  Capacity capacity = capacity_for(test.schedule);
+  const std::vector<float> exact = logits_of(*target.load(model, capacity), model, test.schedule);
+  capacity.cache_type = CacheType::q8;
+  return relative_error(logits_of(*target.load(model, capacity), model, test.schedule), exact);
+}
+
+TEST_P(Conformance, QuantizedKeysErrLessAlongTheirQueries) {
+  const Schedule prefill{{{0, 60}}};
+  for (const Schedule& schedule : {prefill, then_one_by_one({{{0, 1}}}, 59)}) {
+    for (const int heads : {12, 60}) {
+      // A short window gives many keys their turn as the best.
+      const Case test{.heads = heads,
+                      .kv_heads = 6,
+                      .head_size = 128,
+                      .window = 6,
+                      .rotary = false,
+                      .schedule = schedule};
+      EXPECT_LT(error_of_q8(*this, test, 1), 0.8 * error_of_q8(*this, test, -1))
+          << heads << " heads, in " << schedule.size() << " steps";
+    }
+  }
+}
+
 // A masked position must be left out, since a probability of zero does not cancel a NaN.
 TEST_P(Conformance, AttentionIgnoresNansLeftInItsPages) {
   check_after_nans(*this, subject_of(*this, {.heads = 4}), alone());

@@ -79,6 +79,13 @@ def divergence(got, expected):
     return float((p.exp() * (p - q)).sum(-1).mean())
 
 
+def compared_divergence(moerun, files):
+    """The same, from `moerun compare` on two files of logits."""
+    report = subprocess.check_output([moerun, "compare", *files], text=True)
+    print(report)
+    return float(dict(line.split(": ") for line in report.splitlines())["kl"])
+
+
 @pytest.fixture(scope="module")
 def granite(moerun, tmp_path_factory):
     return Subject(moerun, download(GRANITE), tmp_path_factory.mktemp("granite"))
@@ -144,6 +151,19 @@ def test_quantizing_on_load_loses_no_more_than_mlx(smollm2, smollm2_moe_q4):
     assert ours <= by_mlx_rule
 
 
+def test_a_q8_cache_keeps_granite_close_to_bf16(moerun, granite, device, tmp_path):
+    licence = Path(__file__).parents[2] / "LICENSE"
+    text = "".join(file.read_text() for file in (PROSE, licence, CONVERTER))
+    ids = AutoTokenizer.from_pretrained(granite.folder).encode(text)[:4000]
+    (tmp_path / "ids.txt").write_text(" ".join(map(str, ids)))
+    command = [moerun, "trace", granite.folder, "--ids", tmp_path / "ids.txt", "--device", device]
+    files = [tmp_path / "bf16.npy", tmp_path / "q8.npy"]
+    for file in files:
+        flags = ["--width", "512", "--cache-type", file.stem, "--logits", file]
+        subprocess.run([*command, *flags], stdout=subprocess.DEVNULL, check=True)
+    assert compared_divergence(moerun, files) < 0.005
+
+
 def test_q4m_keeps_granite_close_to_its_floats(moerun, tmp_path):
     floats, quantized, text = download(GRANITE), tmp_path / "q4m", tmp_path / "text.txt"
     subprocess.run([moerun, "quantize", floats, quantized], check=True)
@@ -153,5 +173,4 @@ def test_q4m_keeps_granite_close_to_its_floats(moerun, tmp_path):
     for model, file in zip([floats, quantized], files, strict=True):
         command = [moerun, "trace", model, "--text", text, "--device", "cpu", "--width", "512"]
         subprocess.run([*command, "--logits", file], stdout=subprocess.DEVNULL, check=True)
-    lines = subprocess.check_output([moerun, "compare", *files], text=True).splitlines()
-    assert float(dict(line.split(": ") for line in lines)["kl"]) <= 0.06
+    assert compared_divergence(moerun, files) <= 0.06

@@ -259,7 +259,9 @@ void AttentionBlock::prepare(const TokenPlace& place, int kv_head, float* projec
     normalize(*value_norm_, value, value);
   }
   adjust(key_norm_, 1, key);
-  cache_.store(place.view, place.position, kv_head, key, value);
+  const std::span<const float> queries(projected + kv_head * group * head_size_,
+                                       group * head_size_);
+  cache_.store(place.view, place.position, kv_head, key, value, queries);
 }
 
 void AttentionBlock::attend(const Pass& pass, const Plan& work, const Task& task, int kv_head,

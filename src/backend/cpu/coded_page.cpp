@@ -39,9 +39,11 @@ std::uint16_t& CodedPage::value_scale(int row, int element) const {
   return value_scales_[element / kCacheGroup * kPageTokens + row];
 }
 
-void CodedPage::store(int row, const float* key, const float* value) const {
+void CodedPage::store(int row, const float* key, const float* value,
+                      std::span<const float> guide) const {
   for (int first = 0; first < head_size_; first += kCacheGroup) {
-    const float of_key = group_scale(cache_group(std::span(key, head_size_), first));
+    const float of_key =
+        group_scale(cache_group(std::span(key, head_size_), first), cache_group(guide, first));
     const float of_value = group_scale(cache_group(std::span(value, head_size_), first));
     key_scale(row, first) = to_bf16(of_key);
     value_scale(row, first) = to_bf16(of_value);

@@ -16,7 +16,7 @@ class CodedPage {
   // In units of two bytes.
   static int size(int head_size);
 
-  void store(int row, const float* key, const float* value) const;
+  void store(int row, const float* key, const float* value, std::span<const float> guide) const;
 
   void widen(const KeyValueCache::Page& out) const;
   void widen_row(int row, const KeyValueCache::Page& out, int out_row) const;

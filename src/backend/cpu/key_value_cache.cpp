@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "backend/cpu/coded_page.h"
+#include "backend/host_cache_codes.h"
 
 namespace moerun::cpu {
 namespace {
@@ -54,11 +55,11 @@ KeyValueCache::Page KeyValueCache::page(const CacheView& view, int index, int he
 }
 
 void KeyValueCache::store(const CacheView& view, int position, int head, const float* key,
-                          const float* value) {
+                          const float* value, std::span<const float> queries) {
   const int index = position % kPageTokens;
   std::uint16_t* const memory = memory_of(view, position / kPageTokens, head);
   if (is_coded_) {
-    CodedPage(memory, head_size_).store(index, key, value);
+    CodedPage(memory, head_size_).store(index, key, value, guide_of(queries, head_size_));
     return;
   }
   const Page own = page_at(memory);

@@ -73,7 +73,9 @@ class KeyValueCache {
 
   [[nodiscard]] bool is_coded() const { return is_coded_; }
 
-  void store(const CacheView& view, int position, int head, const float* key, const float* value);
+  // `queries` are the token's own for this head, which guide the rounding of a coded key.
+  void store(const CacheView& view, int position, int head, const float* key, const float* value,
+             std::span<const float> queries);
 
   void copy_ring(int from, int to) {
     const std::int64_t ring = page_size_ * heads_ * layout_.ring_pages;

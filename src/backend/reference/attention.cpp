@@ -39,9 +39,10 @@ void encode_position(const std::optional<Norm>& norm, const RopePtr& rope, int p
   }
 }
 
-void round_to_codes(std::span<float> head) {
+void round_to_codes(std::span<float> head, std::span<const float> guide = {}) {
   for (std::size_t first = 0; first < head.size(); first += kCacheGroup) {
-    const float scale = group_scale(cache_group(head, first));
+    const float scale =
+        group_scale(cache_group(head, first), guide.empty() ? guide : cache_group(guide, first));
     for (float& value : cache_group(head, first)) {
       value = cache_code(value, scale) * scale;
     }
@@ -54,7 +55,8 @@ void round_as_q8(const Attention& block, std::span<float> queries, std::span<flo
   }
   for (int head = 0; head < block.kv_heads; ++head) {
     spread_head(head_of(block, cached, head));
-    round_to_codes(head_of(block, cached, head));
+    const std::span<float> own_queries = part(queries, head, queries.size() / block.kv_heads);
+    round_to_codes(head_of(block, cached, head), guide_of(own_queries, block.head_size));
     round_to_codes(head_of(block, cached, block.kv_heads + head));
   }
 }

@@ -38,6 +38,19 @@ struct Head {
     return head;
   }
 
+  __device__ static Head load(const Bf16* from) {
+    Head head;
+#pragma unroll
+    for (int first = 0; first < kValues; first += kPairs) {
+      const Rounded part = *reinterpret_cast<const Rounded*>(from + element(first));
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        head.values[first + i] = from_bf16(part.values[i]);
+      }
+    }
+    return head;
+  }
+
   __device__ static Head of_row(const AttentionBlock& block, int row, int index) {
     return load(projected_head(block, row, index));
   }
@@ -142,15 +155,15 @@ struct Head {
     }
   }
 
-  // `page` is the start of its KV head's keys or values there.
+  // `page` is the start of its KV head's keys or values there. Only a q8 key has a guide.
   template <class Layout>
-  __device__ void store_in(std::uint8_t* page, int place) const {
+  __device__ void store_in(std::uint8_t* page, int place, const Head& guide = {}) const {
 #pragma unroll
     for (int first = 0; first < kValues; first += kPairs) {
       const unsigned at = element(first);
       std::uint8_t* vector = page + Layout::vector_offset(place, at / 8);
       if constexpr (Layout::kIsQuantized) {
-        const float scale = group_scale(first);
+        const float scale = group_scale(first, guide);
         Codes codes;
 #pragma unroll
         for (int i = 0; i < kPairs; ++i) {
@@ -181,25 +194,32 @@ struct Head {
     return part;
   }
 
-  __device__ float group_scale(int first) const {
+  __device__ float group_scale(int first, const Head& guide) const {
+    constexpr int kLanes = kCacheGroup / kPairs;
     float largest = 0;
+    float squares_of_guide = 0;
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      largest = fmaxf(largest, fabsf(values[first + i]));
+    for (int i = first; i < first + kPairs; ++i) {
+      largest = fmaxf(largest, fabsf(values[i]));
+      squares_of_guide += guide.values[i] * guide.values[i];
     }
-    largest = max_lanes<1, kCacheGroup / kPairs>(largest);
+    largest = max_lanes<1, kLanes>(largest);
+    const float weight = guide_weight(sum_lanes<1, kLanes>(squares_of_guide));
     float best = 0;
     float least = 0;
 #pragma unroll
     for (int attempt = 0; attempt < kTriedScales; ++attempt) {
       const float scale = cache_scale(largest, attempt);
       float squares = 0;
+      float along_guide = 0;
 #pragma unroll
-      for (int i = 0; i < kPairs; ++i) {
-        const float error = cache_error(values[first + i], scale, fast_reciprocal(scale));
+      for (int i = first; i < first + kPairs; ++i) {
+        const float error = cache_error(values[i], scale, fast_reciprocal(scale));
         squares += error * error;
+        along_guide += error * guide.values[i];
       }
-      squares = sum_lanes<1, kCacheGroup / kPairs>(squares);
+      along_guide = sum_lanes<1, kLanes>(along_guide);
+      squares = sum_lanes<1, kLanes>(squares) + weight * along_guide * along_guide;
       if (attempt == 0 || squares < least) {
         best = scale;
         least = squares;

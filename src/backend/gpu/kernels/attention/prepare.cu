@@ -7,6 +7,27 @@ namespace {
 constexpr int kWarps = PrepareHeads::kWarps;
 constexpr int kWarpHeads = PrepareHeads::kWarpHeads;
 
+// Of a row's q8 key. A job without queries gives zeros, which guide nothing.
+template <class Layout, class Vector = Head<Layout::kHeadSize>>
+__device__ Vector guide_of(const PrepareHeads& job, int row, int kv_head,
+                           const typename Vector::Rotation& rotation) {
+  Vector guide;
+  if constexpr (Layout::kIsQuantized) {
+    const int queries = job.heads == 0 ? 0 : min(job.group, kGuidingQueries);
+#pragma unroll(Layout::kHeadSize <= kWidestWholeHead ? 2 : 1)
+    for (int i = 0; i < queries; ++i) {
+      Vector query = Vector::of_row(job, row, kv_head * job.group + i);
+      if (job.query_norm.gain != nullptr) {
+        query.normalize(Vector::gain_of(job.query_norm), job.query_norm.epsilon);
+      }
+      guide.add(1, query);
+    }
+    guide.rotate(rotation);
+    guide.template spread_for<Layout>();
+  }
+  return guide;
+}
+
 template <class Layout>
 __global__ __launch_bounds__(kWarps* kWarpLanes) void prepare_heads_kernel(
     const __grid_constant__ PrepareHeads job) {
@@ -48,8 +69,9 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void prepare_heads_kernel(
       batch[i].store(job.queries + head_offset(job, row, index));
     } else {
       const int kv_head = index - job.heads - (is_value ? job.kv_heads : 0);
+      const Vector guide = is_value ? Vector{} : guide_of<Layout>(job, row, kv_head, rotation);
       batch[i].template store_in<Layout>(keys + (2 * kv_head + is_value) * Layout::kBytes,
-                                         token.position % kPageTokens);
+                                         token.position % kPageTokens, guide);
     }
   }
 }

@@ -15,6 +15,21 @@ struct SharedMemory {
   float gates[kHeadsOfBlock][kHeadSize];
 };
 
+// Of the new token's q8 key, in the first block of its group.
+template <class Layout, class Vector = Head<Layout::kHeadSize>>
+__device__ Vector guide_of(const DecodeAttention& job,
+                           const SharedMemory<Layout::kHeadSize>& shared) {
+  static_assert(kGuidingQueries <= kHeadsOfBlock);
+  Vector guide;
+  if constexpr (Layout::kIsQuantized) {
+#pragma unroll
+    for (int head = 0; head < kGuidingQueries; ++head) {
+      guide.add(head < job.group ? 1 : 0, Vector::load(shared.queries[head]));
+    }
+  }
+  return guide;
+}
+
 // By one warp: the first pages of a block that starts later than this one.
 template <class Layout>
 __device__ void prefetch_later_piece(const DecodeAttention& job, int kv_head) {
@@ -117,7 +132,8 @@ __global__ __launch_bounds__(kWarps* kWarpLanes, kBlocksOnSm) void decode_attent
     }
     // The last warps have the fewest positions to read.
     if (own.place_in_group == kWarps - 1) {
-      key.template store_in<Layout>(new_keys, position % kPageTokens);
+      key.template store_in<Layout>(new_keys, position % kPageTokens,
+                                    guide_of<Layout>(job, shared));
     } else if (own.place_in_group == kWarps - 2) {
       value.template store_in<Layout>(new_keys + Layout::kBytes, position % kPageTokens);
     }
