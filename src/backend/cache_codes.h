@@ -11,19 +11,18 @@ namespace moerun {
 
 constexpr float kLargestCacheCode = 127;
 
-// A group tries the smallest scale that holds it and the next few bf16 numbers. It takes the first
-// with the least squared error, which is about a fifth less than that of any one of them.
+// A group tries the smallest scale that holds it and the next few bf16 numbers. Without a guide it
+// takes the first with the least squared error, which is about a fifth less than any one's.
 constexpr int kTriedScales = 8;
 
 // A key's error counts only along the queries that read it, and those resemble its own token's. So
 // a key has a guide, the sum of the first few queries of its KV head, and the part of its error
-// along that counts extra. This cuts the squared error that keys cause in attention's result to 31%
-// on Granite 3.1, and to 47% on SmolLM2. A random guide adds 12%.
+// along that counts extra. A GPU's draft head fills its cache without queries, and so has none.
 constexpr int kGuidingQueries = 8;
 
 // What multiplies the squared product of a group's error and its guide.
 MOERUN_HOST_DEVICE inline float guide_weight(float squares_of_guide) {
-  constexpr float kExtra = 32;
+  constexpr float kExtra = 32;  // More gains little on Granite 3.1, and nothing on SmolLM2.
   return squares_of_guide > 0 ? kExtra / squares_of_guide : 0;
 }
 

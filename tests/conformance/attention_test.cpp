@@ -364,7 +364,13 @@ double error_of_q8(const Conformance& target, const Case& test, float sign) {
   constexpr float kSharper = 3;  // So that most of the error is from keys.
   ModelDescription model = model_of(test);
   Attention& attention = std::get<Attention>(mixer_branch(model).operation);
-  attention.scale *= kSharper / kBias;
+  attention.scale *= test.normed ? kSharper : kSharper / kBias;
+  if (test.rotary) {
+    constexpr float kFrequency = 0.05F;  // Little within a window, and much over a sequence.
+    Rope rope = *attention.rope;
+    std::ranges::fill(rope.frequencies, kFrequency);
+    attention.rope = std::make_shared<Rope>(rope);
+  }
   for (int head = 0; head < test.heads; ++head) {
     for (const float value :
          random_values(test.head_size, kBias, head / (test.heads / test.kv_heads))) {
@@ -380,16 +386,14 @@ double error_of_q8(const Conformance& target, const Case& test, float sign) {
 TEST_P(Conformance, QuantizedKeysErrLessAlongTheirQueries) {
   const Schedule prefill{{{0, 60}}};
   for (const Schedule& schedule : {prefill, then_one_by_one({{{0, 1}}}, 59)}) {
-    for (const int heads : {12, 60}) {
-      // A short window gives many keys their turn as the best.
-      const Case test{.heads = heads,
-                      .kv_heads = 6,
-                      .head_size = 128,
-                      .window = 6,
-                      .rotary = false,
-                      .schedule = schedule};
+    for (Case test : {Case{.heads = 12, .rotary = false}, Case{.heads = 60, .rotary = false},
+                      Case{.heads = 12, .normed = true}}) {
+      test.kv_heads = 6;
+      test.head_size = 128;
+      test.window = 6;  // A short one gives many keys their turn as the best.
+      test.schedule = schedule;
       EXPECT_LT(error_of_q8(*this, test, 1), 0.8 * error_of_q8(*this, test, -1))
-          << heads << " heads, in " << schedule.size() << " steps";
+          << subject_of(*this, test).label << ", in " << schedule.size() << " steps";
     }
   }
 }

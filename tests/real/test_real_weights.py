@@ -161,7 +161,7 @@ def test_a_q8_cache_keeps_granite_close_to_bf16(moerun, granite, device, tmp_pat
     for file in files:
         flags = ["--width", "512", "--cache-type", file.stem, "--logits", file]
         subprocess.run([*command, *flags], stdout=subprocess.DEVNULL, check=True)
-    assert compared_divergence(moerun, files) < 0.005
+    assert compared_divergence(moerun, files) < (0.0045 if device == "cpu" else 0.005)
 
 
 def test_q4m_keeps_granite_close_to_its_floats(moerun, tmp_path):
