@@ -15,37 +15,25 @@ struct Head {
     return i / kPairs * kHeadSize / 2 + lane_index() * kPairs + i % kPairs;
   }
 
-  struct alignas(4 * kPairs) Floats {
-    float values[kPairs];
+  // A lane's adjacent elements, as they lie in memory.
+  template <class Element>
+  struct alignas(sizeof(Element) * kPairs) Run {
+    Element values[kPairs];
   };
-  struct alignas(2 * kPairs) Rounded {
-    Bf16 values[kPairs];
-  };
+  using Rounded = Run<Bf16>;
   struct alignas(8 * kPairs) Rotation {
     Turn turns[kPairs];
   };
 
-  __device__ static Head load(const float* from) {
+  template <class Element>
+  __device__ static Head load(const Element* from) {
     Head head;
 #pragma unroll
     for (int first = 0; first < kValues; first += kPairs) {
-      const Floats part = *reinterpret_cast<const Floats*>(from + element(first));
+      const auto part = *reinterpret_cast<const Run<Element>*>(from + element(first));
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) {
-        head.values[first + i] = part.values[i];
-      }
-    }
-    return head;
-  }
-
-  __device__ static Head load(const Bf16* from) {
-    Head head;
-#pragma unroll
-    for (int first = 0; first < kValues; first += kPairs) {
-      const Rounded part = *reinterpret_cast<const Rounded*>(from + element(first));
-#pragma unroll
-      for (int i = 0; i < kPairs; ++i) {
-        head.values[first + i] = from_bf16(part.values[i]);
+        head.values[first + i] = widen(part.values[i]);
       }
     }
     return head;
@@ -181,6 +169,9 @@ struct Head {
   }
 
  private:
+  __device__ static float widen(float value) { return value; }
+  __device__ static float widen(Bf16 value) { return from_bf16(value); }
+
   struct alignas(kPairs) Codes {
     std::uint8_t values[kPairs];
   };
