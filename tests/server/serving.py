@@ -110,7 +110,7 @@ class Server(Client):
     """Leaving it as a context sends SIGTERM, and requires a clean exit within five seconds."""
 
     def __init__(self, program: Path, *arguments: object, waits: bool = True) -> None:
-        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         command = [str(word) for word in (program, "serve", *arguments, "--port", 0)]
         self.process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=self._log, text=True
@@ -137,8 +137,9 @@ class Server(Client):
 
     @property
     def log(self) -> str:
-        self._log.seek(0)
-        return self._log.read()
+        # The server writes at this file's offset, so reading must not move it.
+        descriptor = self._log.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode()
 
     def cpu_seconds(self) -> float:
         """To the kernel's tick, which is usually 10 ms."""
