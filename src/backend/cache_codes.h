@@ -1,6 +1,6 @@
 // The rule of the q8 cache, which every backend follows. Device code includes this file.
 //
-// Each kCacheGroup elements of a head are int8 codes times one bf16 scale.
+// Each kCacheGroup elements of a head are int8 codes times one scale, of bf16's precision.
 #pragma once
 
 #include <cmath>

@@ -79,4 +79,12 @@ inline void spread_head(std::span<float> head) {
   }
 }
 
+// A value is spread within its groups alone, which gains as much. The rotation is its own inverse,
+// so it also turns attention's result back.
+inline void spread_groups(std::span<float> head) {
+  for (std::size_t first = 0; first < head.size(); first += kCacheGroup) {
+    spread_head(cache_group(head, first));
+  }
+}
+
 }  // namespace moerun

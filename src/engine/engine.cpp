@@ -18,7 +18,9 @@ std::span<Item> take_first(std::span<Item>& items, std::int64_t count) {
 
 void require_finite(const TokenEvent& event) {
   if (event.finish == Finish::not_finite) {
-    fail("the logits are not finite, so no token was drawn: the weights may be damaged");
+    fail(
+        "the logits are not finite, so no token was drawn: the weights may be damaged, or, with "
+        "a q8 cache on a GPU, a key or query may be past the range of f16");
   }
 }
 

@@ -1,134 +1,8 @@
 // Attention and its caches.
-#include <algorithm>
-#include <cmath>
-
-#include "conformance/schedule.h"
+#include "conformance/attention_case.h"
 
 namespace moerun::conformance {
 namespace {
-
-constexpr float kScoreDeviation = 1.5F;  // Sharp enough that single keys matter.
-constexpr int kTemperaturePeriod = 20;
-
-struct Case {
-  int hidden = 128;
-  int heads = 2;
-  int kv_heads = 2;
-  int head_size = 64;
-  int window = 0;
-  Format query = kBf16;
-  Format key = query;
-  Format value = query;
-  Format output = query;
-  bool biased = false;
-  bool normed = false;
-  bool sinks = false;
-  int segment = 0;
-  bool rotary = true;
-  float temperature = 0;
-  std::optional<Format> gate{};
-  bool layer_norm = false;
-  CacheType cache_type = CacheType::bf16;
-  bool norms_span_heads = false;
-  bool keys_are_values = false;
-  bool normed_values = false;
-  int still_pairs = 0;  // The last so many do not turn.
-  Schedule schedule = alone();
-  int first_checked = 0;  // The position before which no logits are asked for.
-};
-
-ModelDescription model_of(const Case& test) {
-  ModelDescription model = silent_model(test.hidden, std::max(kScheduleVocab, test.hidden + 1));
-  const int query_size = test.heads * test.head_size;
-  const MatrixShape key_shape{1, test.kv_heads * test.head_size, test.hidden};
-  Rope rope{.frequencies = {}, .amplitude = test.rotary ? 1.1F : 1};
-  for (int pair = 0; pair < test.head_size / 2; ++pair) {
-    rope.frequencies.push_back(std::pow(1e4F, -2.0F * pair / test.head_size));
-  }
-  std::fill_n(rope.frequencies.rbegin(), test.still_pairs, 0);
-  Attention& attention = std::get<Attention>(mixer_branch(model).operation);
-  attention.heads = test.heads;
-  attention.kv_heads = test.kv_heads;
-  attention.head_size = test.head_size;
-  attention.window = test.window;
-  attention.segment = test.segment;
-  attention.rope = test.rotary ? std::make_shared<Rope>(rope) : nullptr;
-  attention.temperature = test.temperature;
-  attention.temperature_period = kTemperaturePeriod;
-  const int periods = capacity_for(test.schedule).context / kTemperaturePeriod;
-  const float hottest = 1 + test.temperature * std::log1p(static_cast<float>(periods));
-  attention.scale = kScoreDeviation / std::sqrt(static_cast<float>(test.head_size)) /
-                    (rope.amplitude * rope.amplitude * hottest);
-  attention.query = random_linear({1, query_size, test.hidden}, test.query, test.biased, 21);
-  attention.key = random_linear(key_shape, test.key, test.biased, 22);
-  attention.value =
-      test.keys_are_values ? Linear{} : random_linear(key_shape, test.value, test.biased, 23);
-  attention.output = random_linear({1, test.hidden, query_size}, test.output, test.biased, 24);
-  if (test.normed) {
-    attention.query_norm = random_norm(test.norms_span_heads ? query_size : test.head_size, 25);
-    attention.key_norm = random_norm(test.norms_span_heads ? key_shape.rows : test.head_size, 26);
-    attention.query_norm->epsilon = 0.25F;
-    attention.key_norm->epsilon = 0.125F;
-  }
-  if (test.normed_values) {
-    attention.value_norm = Norm{random_norm(test.head_size, 31).gain, 0.5F};
-  }
-  for (int head = 0; test.sinks && head < test.heads; ++head) {
-    attention.sinks.push_back(4 * random_unit(27, head));
-  }
-  if (test.gate) {
-    attention.gate = random_linear({1, query_size, test.hidden}, *test.gate, test.biased, 29);
-  }
-  if (test.layer_norm) {
-    std::vector<float> embedding = random_values(model.vocab_size * test.hidden, 1, 1);
-    std::ranges::transform(embedding, embedding.begin(), [](float value) { return value + 1; });
-    model.embedding = embedding_table(std::move(embedding), test.hidden);
-    add_bias(mixer_branch(model).norm, 30);
-  }
-  return model;
-}
-
-Subject subject_of(const Conformance& target, const Case& test) {
-  ::testing::Message label;
-  label << test.heads << " heads of " << test.head_size << " over " << test.kv_heads << ", window "
-        << test.window << ", segment " << test.segment << ", temperature " << test.temperature
-        << ", q " << describe(test.query) << ", k " << describe(test.key)
-        << (test.normed ? ", normed" : "") << (test.sinks ? ", sinks" : "")
-        << (test.rotary ? "" : ", not rotary") << (test.norms_span_heads ? ", over all heads" : "")
-        << (test.keys_are_values ? ", keys as values" : "")
-        << (test.normed_values ? ", normed values" : "");
-  // A score's error is the relative error of its probability. Queries, keys, values and
-  // probabilities may each be rounded to 16 bits.
-  std::vector<Product> products{
-      {test.query, kScoreDeviation}, {test.key, kScoreDeviation}, {test.value}, {test.output}};
-  if (test.gate) {
-    label << ", gate " << describe(*test.gate);
-    products.push_back({*test.gate, 0.5});  // The slope of a sigmoid, over its value.
-  }
-  // In q8 the largest of 32 values, about 2.4 deviations, becomes 127. That step has 11 times the
-  // variance of bf16's, in keys and in values. The reference's cache stays bf16.
-  const double roundings_of_cache = test.cache_type == CacheType::q8 ? 11 : 0;
-  const double key_and_value = kScoreDeviation * kScoreDeviation + 1;
-  return {label.GetString(), model_of(test),
-          target.error_limit(products, (2 + roundings_of_cache) * key_and_value), test.cache_type};
-}
-
-void check(const Conformance& target, const Case& test) {
-  check_schedule(target, subject_of(target, test), test.schedule, {0, test.first_checked});
-}
-
-// Two sequences, each long enough to go round a ring several times, and then a new one.
-Schedule round_a_ring() {
-  Schedule schedule;
-  for (int round = 0; round < 9; ++round) {
-    schedule.push_back({{0, 61}, {1, 1}});
-    schedule.push_back({{0, 1}, {1, 1}});
-    schedule.push_back({{0, 2}, {1, 59}});
-  }
-  schedule.push_back({{kSlots, 5}, {1, 1}});
-  schedule.push_back({{kSlots, 1}});
-  return schedule;
-}
 
 TEST_P(Conformance, AttentionOfEveryShape) {
   for (const int head_size : {64, 128, 256}) {
@@ -144,6 +18,7 @@ TEST_P(Conformance, AttentionWithUnusualHeads) {
   }
   check(*this, {.heads = 4, .head_size = 40, .normed = true});
   check(*this, {.heads = 71, .kv_heads = 1, .head_size = 6});
+  check(*this, {.heads = 4, .head_size = 44, .gate = kBf16, .cache_type = CacheType::q8});
 }
 
 TEST_P(Conformance, AttentionWithNormsSinksAndBiases) {
@@ -342,62 +217,6 @@ TEST_P(Conformance, AttentionForgetsWrongDrafts) {
   check(*this, {.window = 5, .schedule = with_drafts()});
 }
 
-TEST_P(Conformance, AttentionWithAQuantizedCache) {
-  constexpr CacheType kType = CacheType::q8;
-  const Schedule deep = then_one_by_one({{{0, 600}}, {{0, 3}}}, 2);
-  for (const int size : {64, 128, 256, 512}) {
-    check(*this, {.heads = 6, .head_size = size, .cache_type = kType});
-    check(*this, {.kv_heads = 1,
-                  .head_size = size,
-                  .cache_type = kType,
-                  .schedule = deep,
-                  .first_checked = 600});
-  }
-  check(*this, {.window = 70, .cache_type = kType, .schedule = round_a_ring()});
-  check_after_nans(*this, subject_of(*this, {.heads = 4, .cache_type = kType}), alone());
-}
-
-// How far q8 moves the logits, if a KV head's queries are nearly one vector. With `sign` -1 every
-// other one is its opposite, so that their sum guides nothing.
-double error_of_q8(const Conformance& target, const Case& test, float sign) {
-  constexpr float kBias = 8;
-  constexpr float kSharper = 3;  // So that most of the error is from keys.
-  ModelDescription model = model_of(test);
-  Attention& attention = std::get<Attention>(mixer_branch(model).operation);
-  attention.scale *= test.normed ? kSharper : kSharper / kBias;
-  if (test.rotary) {
-    constexpr float kFrequency = 0.05F;  // Little within a window, and much over a sequence.
-    Rope rope = *attention.rope;
-    std::ranges::fill(rope.frequencies, kFrequency);
-    attention.rope = std::make_shared<Rope>(rope);
-  }
-  for (int head = 0; head < test.heads; ++head) {
-    for (const float value :
-         random_values(test.head_size, kBias, head / (test.heads / test.kv_heads))) {
-      attention.query.bias.push_back(head % 2 == 0 ? value : sign * value);
-    }
-  }
-  Capacity capacity = capacity_for(test.schedule);
-  const std::vector<float> exact = logits_of(*target.load(model, capacity), model, test.schedule);
-  capacity.cache_type = CacheType::q8;
-  return relative_error(logits_of(*target.load(model, capacity), model, test.schedule), exact);
-}
-
-TEST_P(Conformance, QuantizedKeysErrLessAlongTheirQueries) {
-  const Schedule prefill{{{0, 60}}};
-  for (const Schedule& schedule : {prefill, then_one_by_one({{{0, 1}}}, 59)}) {
-    for (Case test : {Case{.heads = 12, .rotary = false}, Case{.heads = 60, .rotary = false},
-                      Case{.heads = 12, .normed = true}}) {
-      test.kv_heads = 6;
-      test.head_size = 128;
-      test.window = 6;  // A short one gives many keys their turn as the best.
-      test.schedule = schedule;
-      EXPECT_LT(error_of_q8(*this, test, 1), 0.8 * error_of_q8(*this, test, -1))
-          << subject_of(*this, test).label << ", in " << schedule.size() << " steps";
-    }
-  }
-}
-
 // A masked position must be left out, since a probability of zero does not cancel a NaN.
 TEST_P(Conformance, AttentionIgnoresNansLeftInItsPages) {
   check_after_nans(*this, subject_of(*this, {.heads = 4}), alone());
@@ -405,7 +224,7 @@ TEST_P(Conformance, AttentionIgnoresNansLeftInItsPages) {
 }
 
 TEST_P(Conformance, StepsRepeatBitForBit) {
-  Case test{.heads = 8, .query = kQ4, .normed = true, .sinks = true, .schedule = mixed()};
+  AttentionCase test{.heads = 8, .query = kQ4, .normed = true, .sinks = true, .schedule = mixed()};
   test.schedule.push_back({{0, 600}});
   test.schedule.push_back({{0, 1}});
   ModelDescription model = model_of(test);

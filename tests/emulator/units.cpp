@@ -34,8 +34,8 @@ int lane() {
   return static_cast<int>(threadIdx.x % 32);
 }
 
-double half_of(std::uint32_t pair, int half) {
-  return moerun::from_bf16(pair >> 16 * half);
+double half_of(std::uint32_t pair, int half, bool is_f16) {
+  return is_f16 ? moerun::from_f16(pair >> 16 * half) : moerun::from_bf16(pair >> 16 * half);
 }
 
 double in_shared(std::uint32_t unswizzled) {
@@ -47,11 +47,12 @@ double in_shared(std::uint32_t unswizzled) {
 // The two rows of an A operand whose sums this lane holds.
 using Rows = std::array<std::array<double, 16>, 2>;
 
-Rows rows_of(const Gift* lanes) {
+Rows rows_of(const Gift* lanes, bool is_f16 = false) {
   Rows rows;
   for (int k = 0; k < 16; ++k) {
     for (int row = 0; row < 2; ++row) {
-      rows[row][k] = half_of(lanes[lane() / 4 * 4 + k / 2 % 4].words[k / 8 * 2 + row], k % 2);
+      rows[row][k] =
+          half_of(lanes[lane() / 4 * 4 + k / 2 % 4].words[k / 8 * 2 + row], k % 2, is_f16);
     }
   }
   return rows;
@@ -118,13 +119,13 @@ void wait_for_barrier(std::uint32_t address, int parity) {
   }
 }
 
-void mma(float* sums, const std::uint32_t* a, std::uint32_t b0, std::uint32_t b1) {
+void mma(float* sums, const std::uint32_t* a, std::uint32_t b0, std::uint32_t b1, bool is_f16) {
   const Gift* lanes = exchange({{a[0], a[1], a[2], a[3], b0, b1}});
-  const Rows rows = rows_of(lanes);
+  const Rows rows = rows_of(lanes, is_f16);
   for (int i = 0; i < 2; ++i) {
     const Gift* column = lanes + 4 * (lane() % 4 * 2 + i);
     add_column(rows, sums[i], sums[2 + i],
-               [&](int k) { return half_of(column[k / 2 % 4].words[4 + k / 8], k % 2); });
+               [&](int k) { return half_of(column[k / 2 % 4].words[4 + k / 8], k % 2, is_f16); });
   }
 }
 

@@ -258,6 +258,9 @@ void AttentionBlock::prepare(const TokenPlace& place, int kv_head, float* projec
   if (value_norm_) {
     normalize(*value_norm_, value, value);
   }
+  if (cache_.is_coded()) {
+    spread_groups({value, static_cast<std::size_t>(head_size_)});
+  }
   adjust(key_norm_, 1, key);
   const std::span<const float> queries(projected + kv_head * group * head_size_,
                                        group * head_size_);
@@ -343,6 +346,9 @@ void AttentionBlock::merge(const Parts& parts, int first_part, int last_part, in
       const float share = std::exp(parts.softmaxes[index].largest - all.largest) / all.total;
       const std::span sums(parts.sums + index * head_size_, head_size_);
       Destination{out.data(), head_size_, share, true}.write(head - first_head, 0, sums);
+    }
+    if (cache_.is_coded()) {
+      spread_groups(out.subspan(std::int64_t{head - first_head} * head_size_, head_size_));
     }
   }
 }

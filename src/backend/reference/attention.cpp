@@ -57,7 +57,10 @@ void round_as_q8(const Attention& block, std::span<float> queries, std::span<flo
     spread_head(head_of(block, cached, head));
     const std::span<float> own_queries = part(queries, head, queries.size() / block.kv_heads);
     round_to_codes(head_of(block, cached, head), guide_of(own_queries, block.head_size));
-    round_to_codes(head_of(block, cached, block.kv_heads + head));
+    const std::span<float> value = head_of(block, cached, block.kv_heads + head);
+    spread_groups(value);
+    round_to_codes(value);
+    spread_groups(value);
   }
 }
 

@@ -5,6 +5,18 @@
 
 using __half = _Float16;
 
+struct alignas(4) __half2 {
+  __half x;
+  __half y;
+};
+
+inline __half2 __hadd2(__half2 a, __half2 b) {
+  return {static_cast<__half>(a.x + b.x), static_cast<__half>(a.y + b.y)};
+}
+inline __half2 __hmul2(__half2 a, __half2 b) {
+  return {static_cast<__half>(a.x * b.x), static_cast<__half>(a.y * b.y)};
+}
+
 inline __half __float2half(float value) {
   return static_cast<__half>(value);
 }

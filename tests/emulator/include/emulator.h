@@ -55,7 +55,7 @@ void arrive(std::uint32_t barrier, int bytes);
 void arrive_after_copies(std::uint32_t barrier);
 void copy_bulk(std::uint32_t to, const void* from, int bytes, std::uint32_t barrier);
 void wait_for_barrier(std::uint32_t barrier, int parity);
-void mma(float* sums, const std::uint32_t* a, std::uint32_t b0, std::uint32_t b1);
+void mma(float* sums, const std::uint32_t* a, std::uint32_t b0, std::uint32_t b1, bool is_f16);
 void load_matrices(std::uint32_t* out, std::uint32_t row, bool transposed);
 // With `a` null, the descriptor `shared_a` gives that operand too.
 void wgmma(float* sums, int columns, const std::uint32_t* a, std::uint64_t shared_a,

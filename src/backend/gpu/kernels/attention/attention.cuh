@@ -86,6 +86,45 @@ __device__ inline int head_offset(const AttentionBlock& block, int row, int head
   return (row * block.heads + head) * block.head_size;
 }
 
+template <class Layout>
+__device__ inline auto* query_of(const AttentionBlock& block, int row, int head) {
+  return static_cast<typename Layout::KeyNumber*>(block.queries) + head_offset(block, row, head);
+}
+
+// spread_head, of host_cache_codes.h, whose butterflies may come in any order. It mixes the numbers
+// of kLanes neighbouring lanes whose indices differ only in kIndexBits.
+template <unsigned kIndexBits, int kLanes, int kCount>
+__device__ inline void spread(float (&numbers)[kCount]) {
+  int width = kLanes;
+#pragma unroll
+  for (int bit = 1; bit < kCount; bit *= 2) {
+    if ((bit & kIndexBits) == 0) {
+      continue;
+    }
+    width *= 2;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if ((i & bit) == 0) {
+        const float difference = numbers[i] - numbers[i | bit];
+        numbers[i] += numbers[i | bit];
+        numbers[i | bit] = difference;
+      }
+    }
+  }
+#pragma unroll
+  for (int bit = 1; bit < kLanes; bit *= 2) {
+    const float sign = (lane_index() & bit) == 0 ? 1 : -1;
+#pragma unroll
+    for (float& number : numbers) {
+      number = fmaf(sign, number, from_partner(number, bit));
+    }
+  }
+#pragma unroll
+  for (float& number : numbers) {
+    number *= rsqrtf(width);
+  }
+}
+
 // A softmax over some positions, not yet divided by its sum, as it lies in memory.
 template <int kHeadSize>
 struct alignas(16) StoredPartial {

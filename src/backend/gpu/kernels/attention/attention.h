@@ -37,7 +37,7 @@ struct AttentionBlock {
   int projected_stride = 0;
   int first_value = 0;  // Among those heads. The keys may serve as the values too.
   int first_gate = 0;
-  Bf16* queries = nullptr;    // [rows, heads, head_size]: after the norm and RoPE.
+  void* queries = nullptr;    // [rows, heads, head_size] of KeyNumber: after the norm and RoPE.
   Bf16* mixed = nullptr;      // [rows, heads, head_size]: the result.
   float* partials = nullptr;  // [partials, heads, partial_floats()]
 

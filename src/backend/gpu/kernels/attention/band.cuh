@@ -16,8 +16,9 @@ struct BandQuery {
         place(min(index / block.group, piece.rows - 1)),
         head(blockIdx.x * block.group + index % block.group) {}
 
-  __device__ const Bf16* values(const AttentionBlock& block, const Piece& piece) const {
-    return block.queries + head_offset(block, piece.first_row + place, head);
+  template <class Layout>
+  __device__ const auto* values(const AttentionBlock& block, const Piece& piece) const {
+    return query_of<Layout>(block, piece.first_row + place, head);
   }
 
   bool exists;

@@ -11,7 +11,7 @@ namespace moerun::gpu {
 constexpr int kProductPositions = 16;
 
 // A lane's part of one cached head: every kStep-th vector, from one of the first kStep on.
-template <class Layout, int kStep>
+template <class Layout, class Number, int kStep>
 class CachedVectors {
  public:
   static constexpr int kCount = Layout::kHeadSize / 8 / kStep;
@@ -37,8 +37,8 @@ class CachedVectors {
       const std::uint32_t of_sheet =
           reinterpret_cast<const std::uint32_t*>(&scales_)[i * kStep / kSheetVectors];
       const bool is_second = (first + i * kStep) % kSheetVectors >= kCacheGroup / 8;
-      return widen_codes_to_pairs(stored_[i],
-                                  __byte_perm(of_sheet, 0, is_second ? 0x3232 : 0x1010));
+      return widen_codes_to_pairs<Number>(stored_[i],
+                                          __byte_perm(of_sheet, 0, is_second ? 0x3232 : 0x1010));
     } else {
       return stored_[i];
     }
@@ -98,8 +98,9 @@ class CacheReader {
   static constexpr int kHeadSize = Layout::kHeadSize;
   // A warp has 8 KB or more in flight.
   static constexpr int kProducts = std::max(1, (Layout::kIsQuantized ? 256 : 128) / kHeadSize);
-  using Key = CachedVectors<Layout, 4>;
-  using Value = CachedVectors<Layout, 8>;
+  using KeyNumber = typename Layout::KeyNumber;
+  using Key = CachedVectors<Layout, KeyNumber, 4>;
+  using Value = CachedVectors<Layout, Bf16, 8>;
 
  public:
   static constexpr int kPositions = kProducts * kProductPositions;
@@ -134,7 +135,7 @@ class CacheReader {
   }
 
   // Turns the loaded keys into probabilities. `query` is that of head g, in shared memory.
-  __device__ void score(const Bf16* query, float scale, int first) {
+  __device__ void score(const KeyNumber* query, float scale, int first) {
     float scores[kProducts][4] = {};
     float odd_steps[kProducts][4] = {};
 #pragma unroll
@@ -144,8 +145,8 @@ class CacheReader {
       for (int product = 0; product < kProducts; ++product) {
         const uint4 upper = keys_[2 * product].pairs(v, lane_index() % 4);
         const uint4 lower = keys_[2 * product + 1].pairs(v, lane_index() % 4);
-        mma(scores[product], {upper.x, lower.x, upper.y, lower.y}, q.x, q.y);
-        mma(odd_steps[product], {upper.z, lower.z, upper.w, lower.w}, q.z, q.w);
+        mma<KeyNumber>(scores[product], {upper.x, lower.x, upper.y, lower.y}, q.x, q.y);
+        mma<KeyNumber>(odd_steps[product], {upper.z, lower.z, upper.w, lower.w}, q.z, q.w);
       }
     }
     float tops[2] = {tops_[0], tops_[1]};
@@ -239,12 +240,13 @@ struct OwnHead {
         index(blockIdx.y * block.group + min(place_in_group, block.group - 1)) {}
 
   // `load_gates` is called only if there are any.
-  template <int kHeadSize, class LoadGates>
+  template <class Layout, class LoadGates, int kHeadSize = Layout::kHeadSize>
   __device__ void end(const AttentionBlock& block, const Piece& piece, Partial<kHeadSize> result,
                       float sink, const LoadGates& load_gates, Bf16* mixed) const {
     if (place_in_group >= block.group) {
       return;
     }
+    result.weighted.template spread_groups_for<Layout>();
     if (piece.splits > 1) {
       result.store(partial_of<kHeadSize>(block, piece, 0, index));
       return;

@@ -9,6 +9,7 @@ template <int kHeadSize>
 struct Head {
   static constexpr int kPairs = kHeadSize / 2 / kWarpLanes;
   static constexpr int kValues = 2 * kPairs;
+  static constexpr int kGroupLanes = kCacheGroup / kPairs;
   float values[kValues] = {};
 
   __device__ static int element(int i) {
@@ -20,7 +21,6 @@ struct Head {
   struct alignas(sizeof(Element) * kPairs) Run {
     Element values[kPairs];
   };
-  using Rounded = Run<Bf16>;
   struct alignas(8 * kPairs) Rotation {
     Turn turns[kPairs];
   };
@@ -33,7 +33,7 @@ struct Head {
       const auto part = *reinterpret_cast<const Run<Element>*>(from + element(first));
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) {
-        head.values[first + i] = widen(part.values[i]);
+        head.values[first + i] = value_of(part.values[i]);
       }
     }
     return head;
@@ -101,31 +101,19 @@ struct Head {
     }
   }
 
-  // For the queries and keys of a q8 cache: spread_head, of host_cache_codes.h. Its butterflies may
-  // come in any order, so those within a lane come first.
+  // For the queries and keys of a q8 cache.
   template <class Layout>
   __device__ void spread_for() {
     if constexpr (Layout::kIsQuantized) {
-#pragma unroll
-      for (int bit = 1; bit < kValues; bit *= 2) {
-#pragma unroll
-        for (int i = 0; i < kValues; ++i) {
-          if ((i & bit) == 0) {
-            const float difference = values[i] - values[i | bit];
-            values[i] += values[i | bit];
-            values[i | bit] = difference;
-          }
-        }
-      }
-#pragma unroll
-      for (int bit = 1; bit < kWarpLanes; bit *= 2) {
-        const float sign = (lane_index() & bit) == 0 ? 1 : -1;
-#pragma unroll
-        for (float& value : values) {
-          value = fmaf(sign, value, from_partner(value, bit));
-        }
-      }
-      scale(rsqrtf(kHeadSize));
+      spread<kValues - 1, kWarpLanes>(values);
+    }
+  }
+
+  // For its values, and for their weighted sum: spread_groups, of host_cache_codes.h.
+  template <class Layout>
+  __device__ void spread_groups_for() {
+    if constexpr (Layout::kIsQuantized) {
+      spread<kPairs - 1, kGroupLanes>(values);
     }
   }
 
@@ -136,16 +124,18 @@ struct Head {
     }
   }
 
-  __device__ void store(Bf16* to) const {
+  template <class Number>
+  __device__ void store(Number* to) const {
 #pragma unroll
     for (int first = 0; first < kValues; first += kPairs) {
-      *reinterpret_cast<Rounded*>(to + element(first)) = rounded(first);
+      *reinterpret_cast<Run<Number>*>(to + element(first)) = rounded<Number>(first);
     }
   }
 
   // `page` is the start of its KV head's keys or values there. Only a q8 key has a guide.
   template <class Layout>
-  __device__ void store_in(std::uint8_t* page, int place, const Head& guide = {}) const {
+  __device__ void store_in(std::uint8_t* page, int place, bool is_key,
+                           const Head& guide = {}) const {
 #pragma unroll
     for (int first = 0; first < kValues; first += kPairs) {
       const unsigned at = element(first);
@@ -159,34 +149,37 @@ struct Head {
         }
         *reinterpret_cast<Codes*>(vector + at % 8) = codes;
         if (at % kCacheGroup == 0) {
-          *reinterpret_cast<Bf16*>(page + Layout::scale_offset(place, at / kCacheGroup)) =
-              round_to_bf16(scale * kCodeOffset);
+          using Number = typename Layout::KeyNumber;
+          const auto of_key = static_cast<std::uint16_t>(round_to<Number>(scale * kCodeOffset));
+          *reinterpret_cast<std::uint16_t*>(page + Layout::scale_offset(place, at / kCacheGroup)) =
+              is_key ? of_key : round_to_bf16(scale * kCodeOffset);
         }
       } else {
-        *reinterpret_cast<Rounded*>(vector + at % 8 * sizeof(Bf16)) = rounded(first);
+        *reinterpret_cast<Run<Bf16>*>(vector + at % 8 * sizeof(Bf16)) = rounded<Bf16>(first);
       }
     }
   }
 
  private:
-  __device__ static float widen(float value) { return value; }
-  __device__ static float widen(Bf16 value) { return from_bf16(value); }
+  static constexpr float kLargestF16 = 65504;
 
   struct alignas(kPairs) Codes {
     std::uint8_t values[kPairs];
   };
 
-  __device__ Rounded rounded(int first) const {
-    Rounded part;
+  template <class Number>
+  __device__ Run<Number> rounded(int first) const {
+    Run<Number> part;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      part.values[i] = round_to_bf16(values[first + i]);
+      // An infinite query could give scores of minus infinity, which would pass for masked ones.
+      const bool overflows = std::is_same_v<Number, F16> && fabsf(values[first + i]) > kLargestF16;
+      part.values[i] = round_to<Number>(overflows ? NAN : values[first + i]);
     }
     return part;
   }
 
   __device__ float group_scale(int first, const Head& guide) const {
-    constexpr int kLanes = kCacheGroup / kPairs;
     float largest = 0;
     float squares_of_guide = 0;
 #pragma unroll
@@ -194,8 +187,8 @@ struct Head {
       largest = fmaxf(largest, fabsf(values[i]));
       squares_of_guide += guide.values[i] * guide.values[i];
     }
-    largest = max_lanes<1, kLanes>(largest);
-    const float weight = guide_weight(sum_lanes<1, kLanes>(squares_of_guide));
+    largest = max_lanes<1, kGroupLanes>(largest);
+    const float weight = guide_weight(sum_lanes<1, kGroupLanes>(squares_of_guide));
     float best = 0;
     float least = 0;
 #pragma unroll
@@ -209,8 +202,8 @@ struct Head {
         squares += error * error;
         along_guide += error * guide.values[i];
       }
-      along_guide = sum_lanes<1, kLanes>(along_guide);
-      squares = sum_lanes<1, kLanes>(squares) + weight * along_guide * along_guide;
+      along_guide = sum_lanes<1, kGroupLanes>(along_guide);
+      squares = sum_lanes<1, kGroupLanes>(squares) + weight * along_guide * along_guide;
       if (attempt == 0 || squares < least) {
         best = scale;
         least = squares;

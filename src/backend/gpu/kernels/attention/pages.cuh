@@ -3,7 +3,8 @@
 // Both types are sheets of [kPageTokens, 64 elements], read in vectors of eight elements. A bf16
 // sheet is swizzled as the tensor cores want it in shared memory, so a plain copy brings it there.
 // q8 has a byte for each element, its code + 128, and after the sheets come the scales, times 128,
-// as [kPageTokens, groups]. A head that is wider than kWidestWholeHead lies as several of those.
+// as [kPageTokens, groups]: f16 for keys, and bf16 for values. A head that is wider than
+// kWidestWholeHead lies as several of those.
 #pragma once
 
 #include "backend/gpu/kernels/attention/attention.h"
@@ -23,6 +24,9 @@ struct PageLayout {
   static constexpr bool kIsQuantized = kType == CacheType::q8;
   static constexpr int kSheets = kHeadSize / kSheetColumns;
   static constexpr int kBytes = kPageTokens * cached_head_bytes(kHeadSize, kType);
+  // In which queries meet keys. With q8, rounding both to bf16 would nearly double the variance of
+  // a score's error. An element of either that is past 60,000 may make the result NaN.
+  using KeyNumber = std::conditional_t<kIsQuantized, F16, Bf16>;
   using Part = PageLayout<std::min(kSize, kWidestWholeHead), kType>;
   static constexpr int kParts = ceil_div(kSize, kWidestWholeHead);
 
@@ -69,12 +73,20 @@ __device__ inline float4 widen_codes(std::uint32_t codes, float scale) {
 }
 
 #if MOERUN_PTX
-// Eight, as bf16. A byte alone is the bf16 number byte * 2^-133.
+// Eight, as numbers of their scale's kind.
+template <class Number>
 __device__ inline uint4 widen_codes_to_pairs(uint2 codes, std::uint32_t scale_pair) {
   const auto widen = [&](std::uint32_t word, int selector) {
-    const std::uint32_t unit = multiply_add_pairs(__byte_perm(word, 0, selector),
-                                                  constant_pair(0x1p126F), constant_pair(-1));
-    return multiply_pairs(unit, scale_pair);
+    if constexpr (std::is_same_v<Number, F16>) {
+      constexpr std::uint32_t kEight = 0x48;  // With a byte below it, this is 8 + byte / 128.
+      constexpr std::uint32_t kMinusNines = 0xc880c880;
+      return add_multiply_f16_pairs(__byte_perm(word, kEight, selector), kMinusNines, scale_pair);
+    } else {
+      // A byte alone is byte * 2^-133.
+      const std::uint32_t unit = multiply_add_pairs(__byte_perm(word, 0, selector),
+                                                    constant_pair(0x1p126F), constant_pair(-1));
+      return multiply_pairs(unit, scale_pair);
+    }
   };
   return {widen(codes.x, 0x4140), widen(codes.x, 0x4342), widen(codes.y, 0x4140),
           widen(codes.y, 0x4342)};

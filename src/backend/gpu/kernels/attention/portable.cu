@@ -17,9 +17,10 @@ class Team {
   static constexpr int kHeadSize = Layout::kHeadSize;
   static constexpr int kFours = kHeadSize / kTeamLanes / 4;
   using Part = float4[kFours];
+  using KeyNumber = typename Layout::KeyNumber;
 
  public:
-  __device__ Team(const Bf16* query, float scale) : scale_(scale) {
+  __device__ Team(const KeyNumber* query, float scale) : scale_(scale) {
 #pragma unroll
     for (int i = 0; i < kFours; i += 2) {
       widen(query + element(i), query_ + i);
@@ -55,8 +56,15 @@ class Team {
 
   __device__ void store(StoredPartial<kHeadSize>& out) const {
 #pragma unroll
-    for (int i = 0; i < kFours; ++i) {
-      *reinterpret_cast<float4*>(out.weighted + element(i)) = weighted_[i];
+    for (int i = 0; i < kFours; i += 2) {
+      const float4 low = weighted_[i];
+      const float4 high = weighted_[i + 1];
+      float eight[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+      if constexpr (Layout::kIsQuantized) {
+        spread<0b111, kCacheGroup / 8>(eight);
+      }
+      store_four(out.weighted + element(i), {eight[0], eight[1], eight[2], eight[3]});
+      store_four(out.weighted + element(i + 1), {eight[4], eight[5], eight[6], eight[7]});
     }
     if (threadIdx.x % kTeamLanes == 0) {
       out.top = top_;
@@ -75,13 +83,19 @@ class Team {
     fours[1] = widen_four(pairs.z, pairs.w);
   }
 
+  __device__ static void widen(const F16* vector, float4* fours) {
+    fours[0] = {value_of(vector[0]), value_of(vector[1]), value_of(vector[2]), value_of(vector[3])};
+    fours[1] = {value_of(vector[4]), value_of(vector[5]), value_of(vector[6]), value_of(vector[7])};
+  }
+
+  template <class Number>
   __device__ static void load(const std::uint8_t* page, int place, Part& part) {
 #pragma unroll
     for (int i = 0; i < kFours; i += 2) {
       const std::uint8_t* vector = page + Layout::vector_offset(place, element(i) / 8);
       if constexpr (Layout::kIsQuantized) {
         const uint2 codes = *reinterpret_cast<const uint2*>(vector);
-        const float scale = from_bf16(*reinterpret_cast<const Bf16*>(
+        const float scale = value_of(*reinterpret_cast<const Number*>(
             page + Layout::scale_offset(place, element(i) / kCacheGroup)));
         part[i] = widen_codes(codes.x, scale);
         part[i + 1] = widen_codes(codes.y, scale);
@@ -93,7 +107,7 @@ class Team {
 
   __device__ float dot(const std::uint8_t* keys, int place) const {
     Part key;
-    load(keys, place, key);
+    load<KeyNumber>(keys, place, key);
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
@@ -104,7 +118,7 @@ class Team {
 
   __device__ void add(float weight, const std::uint8_t* values, int place) {
     Part value;
-    load(values, place, value);
+    load<Bf16>(values, place, value);
     sum_ += weight;
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
@@ -133,7 +147,7 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
   const int row = piece.first_row + place;
   const int position = piece.first_position + place;
   const int offset = head_offset(job, row, head);
-  Team<Layout> team(job.queries + offset, score_scale(job, position));
+  Team<Layout> team(query_of<Layout>(job, row, head), score_scale(job, position));
   const int kv_head = head / job.group;
   const bool is_sparse = job.chosen.starts != nullptr;
   const int begin = first_visible(job, position);

@@ -64,14 +64,16 @@ __global__ __launch_bounds__(kWarps* kWarpLanes) void prepare_heads_kernel(
     if (!is_value) {
       batch[i].rotate(rotation);
       batch[i].template spread_for<Layout>();
+    } else {
+      batch[i].template spread_groups_for<Layout>();
     }
     if (is_query) {
-      batch[i].store(job.queries + head_offset(job, row, index));
+      batch[i].store(query_of<Layout>(job, row, index));
     } else {
       const int kv_head = index - job.heads - (is_value ? job.kv_heads : 0);
       const Vector guide = is_value ? Vector{} : guide_of<Layout>(job, row, kv_head, rotation);
       batch[i].template store_in<Layout>(keys + (2 * kv_head + is_value) * Layout::kBytes,
-                                         token.position % kPageTokens, guide);
+                                         token.position % kPageTokens, !is_value, guide);
     }
   }
 }

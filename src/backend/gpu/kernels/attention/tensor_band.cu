@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kThreads = BandAttention::kThreads;
 
-// Brings parts into shared memory as bf16: for each page its keys, which are several parts in a
+// Brings parts into shared memory in 16 bits: for each page its keys, which are several parts in a
 // wide head, and then the values that have the block's columns.
 template <class Layout>
 class PartRing {
@@ -34,12 +34,13 @@ class PartRing {
   }
 
   // All threads call it, for each part in turn. The part before is then gone.
+  template <class Number>
   __device__ std::uint32_t await(int part) {
     wait_for_copies<kBuffers - 2>();
     __syncthreads();
     copy(part + kBuffers - 1);
     if constexpr (Layout::kIsQuantized) {
-      widen(part);
+      widen<Number>(part);
       __syncthreads();
       return shared_address(memory());
     } else {
@@ -85,6 +86,7 @@ class PartRing {
     }
   }
 
+  template <class Number>
   __device__ void widen(int part) const {
     const std::uint8_t* codes = buffer(part);
 #pragma unroll 4
@@ -92,11 +94,11 @@ class PartRing {
       const unsigned i = first + threadIdx.x;
       const int place = i / kSheetVectors % kPageTokens;
       const int vector = i / (kSheetVectors * kPageTokens) * kSheetVectors + i % kSheetVectors;
-      const std::uint32_t scale = *reinterpret_cast<const Bf16*>(
+      const std::uint32_t scale = *reinterpret_cast<const std::uint16_t*>(
           codes + Part::scale_offset(place, vector / (kCacheGroup / 8)));
       *reinterpret_cast<uint4*>(memory() + Widened::vector_offset(place, vector)) =
-          widen_codes_to_pairs(reinterpret_cast<const uint2*>(codes)[i],
-                               place < positions_of(part) ? scale * 0x10001 : 0);
+          widen_codes_to_pairs<Number>(reinterpret_cast<const uint2*>(codes)[i],
+                                       place < positions_of(part) ? scale * 0x10001 : 0);
     }
   }
 
@@ -188,8 +190,10 @@ using RingOf = std::conditional_t<!Layout::kIsQuantized && Layout::kHeadSize <= 
                                   PageRing<Layout>, PartRing<Layout>>;
 
 // A warp's queries, which stay in registers.
-template <int kHeadSize>
-class Queries : public RunningSoftmax<kHeadSize, kPageTokens> {
+template <class Layout>
+class Queries : public RunningSoftmax<Layout::kHeadSize, kPageTokens> {
+  using KeyNumber = typename Layout::KeyNumber;
+  static constexpr int kHeadSize = Layout::kHeadSize;
   static constexpr int kSteps = kHeadSize / 16;
   static constexpr int kPartSize = std::min(kHeadSize, kWidestWholeHead);
 
@@ -198,8 +202,8 @@ class Queries : public RunningSoftmax<kHeadSize, kPageTokens> {
       : RunningSoftmax<kHeadSize, kPageTokens>(block, piece, first_query) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const auto* pairs =
-          reinterpret_cast<const std::uint32_t*>(this->query(block, piece, r).values(block, piece));
+      const BandQuery own = this->query(block, piece, r);
+      const auto* pairs = reinterpret_cast<const std::uint32_t*>(own.values<Layout>(block, piece));
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
         queries_[i / 2][2 * (i % 2) + r] = pairs[4 * i + lane_index() % 4];
@@ -222,8 +226,8 @@ class Queries : public RunningSoftmax<kHeadSize, kPageTokens> {
       for (int first = 0; first < kPageTokens; first += 8) {
         std::uint32_t b[4];
         load_matrices(b, beside(own, first, 2 * step));
-        mma(this->scores + first / 2, queries[step], b[0], b[1]);
-        mma(this->scores + first / 2, queries[step + 1], b[2], b[3]);
+        mma<KeyNumber>(this->scores + first / 2, queries[step], b[0], b[1]);
+        mma<KeyNumber>(this->scores + first / 2, queries[step + 1], b[2], b[3]);
       }
     }
   }
@@ -265,7 +269,7 @@ class Queries : public RunningSoftmax<kHeadSize, kPageTokens> {
 // softmax to the next page's scores. So one half multiplies while the other softens.
 template <class Layout>
 __device__ void walk(const AttentionBlock& block, PositionRange range, bool has_queries,
-                     PageRing<Layout>& ring, Queries<Layout::kHeadSize>& queries) {
+                     PageRing<Layout>& ring, Queries<Layout>& queries) {
   const bool lags = warp_index() >= kThreads / kWarpLanes / 2;
   std::uint32_t keys = ring.first();
   ring.await();
@@ -290,13 +294,13 @@ __device__ void walk(const AttentionBlock& block, PositionRange range, bool has_
 
 template <class Layout>
 __device__ void walk(const AttentionBlock& block, PositionRange range, bool has_queries,
-                     PartRing<Layout>& ring, Queries<Layout::kHeadSize>& queries) {
+                     PartRing<Layout>& ring, Queries<Layout>& queries) {
 #pragma unroll 1
   for (int first = range.begin, part = 0; first < range.end;
        first += kPageTokens, part += Layout::kParts + 1) {
 #pragma unroll
     for (int i = 0; i < Layout::kParts; ++i) {
-      const std::uint32_t keys = ring.await(part + i);
+      const std::uint32_t keys = ring.template await<typename Layout::KeyNumber>(part + i);
       if (has_queries) {
         queries.score(keys, i);
         if (i + 1 == Layout::kParts) {
@@ -304,7 +308,7 @@ __device__ void walk(const AttentionBlock& block, PositionRange range, bool has_
         }
       }
     }
-    const std::uint32_t values = ring.await(part + Layout::kParts);
+    const std::uint32_t values = ring.template await<Bf16>(part + Layout::kParts);
     if (has_queries) {
       queries.add_values(values);
     }
@@ -321,12 +325,16 @@ __global__ __launch_bounds__(kThreads, Layout::kHeadSize == 64 ? 2 : 1) void ban
   const PositionRange range = range_of<kPageTokens>(job, piece, piece.first_position + piece.rows);
   const int first_query = warp_index() * kWarpQueries;
   const bool has_queries = first_query < piece.rows * job.group;
-  RingOf<Layout> ring(job, piece.slot, range, Queries<Layout::kHeadSize>::first_column());
+  RingOf<Layout> ring(job, piece.slot, range, Queries<Layout>::first_column());
   wait_then_start_next();
 
   ring.start();
-  Queries<Layout::kHeadSize> queries(job, piece, first_query);
+  Queries<Layout> queries(job, piece, first_query);
   walk(job, range, has_queries, ring, queries);
+  if constexpr (Layout::kIsQuantized) {
+    // A group of columns lies in four lanes. Bit 1 of an index chooses the query.
+    spread<0b1101, 4>(queries.weighted);
+  }
   queries.store(job, job.pieces[blockIdx.y]);
 }
 

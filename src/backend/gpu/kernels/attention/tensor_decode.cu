@@ -8,17 +8,17 @@ namespace {
 
 constexpr int kWarps = kHeadsOfBlock;  // Each also prepares and finishes one query head.
 
-template <int kHeadSize>
+template <class Layout, int kHeadSize = Layout::kHeadSize>
 struct SharedMemory {
-  Bf16 queries[kHeadsOfBlock][kHeadSize + 32];                   // Padded against bank conflicts.
+  // Padded against bank conflicts.
+  typename Layout::KeyNumber queries[kHeadsOfBlock][kHeadSize + 32];
   StoredPartial<kHeadSize> partials[kWarps + 1][kHeadsOfBlock];  // The last is the new token's.
   float gates[kHeadsOfBlock][kHeadSize];
 };
 
 // Of the new token's q8 key, in the first block of its group.
 template <class Layout, class Vector = Head<Layout::kHeadSize>>
-__device__ Vector guide_of(const DecodeAttention& job,
-                           const SharedMemory<Layout::kHeadSize>& shared) {
+__device__ Vector guide_of(const DecodeAttention& job, const SharedMemory<Layout>& shared) {
   static_assert(kGuidingQueries <= kHeadsOfBlock);
   Vector guide;
   if constexpr (Layout::kIsQuantized) {
@@ -51,7 +51,7 @@ __global__ __launch_bounds__(kWarps* kWarpLanes, kBlocksOnSm) void decode_attent
   using Reader = CacheReader<Layout>;
   using Vector = Head<kHeadSize>;
   constexpr int kRoundPositions = kWarps * Reader::kPositions;
-  auto& shared = *dynamic_shared<SharedMemory<kHeadSize>>();
+  auto& shared = *dynamic_shared<SharedMemory<Layout>>();
   const Piece piece = job.pieces[blockIdx.z];
   const int warp = warp_index();
   const int kv_head = blockIdx.y;
@@ -130,12 +130,14 @@ __global__ __launch_bounds__(kWarps* kWarpLanes, kBlocksOnSm) void decode_attent
     if (job.value_norm.gain != nullptr) {
       value.normalize(Vector::gain_of(job.value_norm), job.value_norm.epsilon);
     }
+    value.template spread_groups_for<Layout>();
     // The last warps have the fewest positions to read.
     if (own.place_in_group == kWarps - 1) {
-      key.template store_in<Layout>(new_keys, position % kPageTokens,
+      key.template store_in<Layout>(new_keys, position % kPageTokens, /*is_key=*/true,
                                     guide_of<Layout>(job, shared));
     } else if (own.place_in_group == kWarps - 2) {
-      value.template store_in<Layout>(new_keys + Layout::kBytes, position % kPageTokens);
+      value.template store_in<Layout>(new_keys + Layout::kBytes, position % kPageTokens,
+                                      /*is_key=*/false);
     }
     newest = {value, query.dot(key) * scale, 1};
   }
@@ -167,7 +169,8 @@ __global__ __launch_bounds__(kWarps* kWarpLanes, kBlocksOnSm) void decode_attent
 
   // Each warp ends one query head.
   const auto load_gates = [&] { return Vector::load(shared.gates[warp]); };
-  own.end(job, piece, Partial<kHeadSize>::merge(shared.partials, warp), sink, load_gates, mixed);
+  own.end<Layout>(job, piece, Partial<kHeadSize>::merge(shared.partials, warp), sink, load_gates,
+                  mixed);
 }
 
 }  // namespace
@@ -175,7 +178,7 @@ __global__ __launch_bounds__(kWarps* kWarpLanes, kBlocksOnSm) void decode_attent
 void launch_kernel(Queue& queue, const DecodeAttention& job, const LaunchShape& shape) {
   with_layout<kWidestWholeHead>(job, [&]<class Layout>(Layout) {
     LaunchShape sized = shape;
-    sized.shared_bytes = sizeof(SharedMemory<Layout::kHeadSize>);
+    sized.shared_bytes = sizeof(SharedMemory<Layout>);
     constexpr int kMost = Layout::kHeadSize <= 128 && !Layout::kIsQuantized ? 2 : 1;
     enqueue(queue,
             job.shares_sms ? decode_attention_kernel<Layout, kMost>

@@ -6,9 +6,10 @@ namespace {
 
 constexpr int kWarps = kHeadsOfBlock;  // Each also loads and finishes one query head.
 
-template <int kHeadSize>
+template <class Layout, int kHeadSize = Layout::kHeadSize>
 struct SharedMemory {
-  Bf16 queries[kHeadsOfBlock][kHeadSize + 32];  // Padded against bank conflicts.
+  // Padded against bank conflicts.
+  typename Layout::KeyNumber queries[kHeadsOfBlock][kHeadSize + 32];
   StoredPartial<kHeadSize> partials[kWarps][kHeadsOfBlock];
   int starts[kMaxChosenGroups + 1];
 };
@@ -19,7 +20,7 @@ __global__ __launch_bounds__(kWarps* kWarpLanes, 1) void sparse_attention_kernel
   constexpr int kHeadSize = Layout::kHeadSize;
   using Reader = CacheReader<Layout>;
   constexpr int kRoundPositions = kWarps * Reader::kPositions;
-  auto& shared = *dynamic_shared<SharedMemory<kHeadSize>>();
+  auto& shared = *dynamic_shared<SharedMemory<Layout>>();
   const Piece piece = job.pieces[blockIdx.z];
   if (piece.rows == 0) {
     return;
@@ -36,7 +37,7 @@ __global__ __launch_bounds__(kWarps* kWarpLanes, 1) void sparse_attention_kernel
   // The row's queries and choices.
   if (lane_index() < kHeadSize / 8) {
     reinterpret_cast<uint4*>(shared.queries[warp])[lane_index()] =
-        reinterpret_cast<const uint4*>(job.queries + head_offset(job, row, head))[lane_index()];
+        reinterpret_cast<const uint4*>(query_of<Layout>(job, row, head))[lane_index()];
   }
 #pragma unroll 4
   for (int i = threadIdx.x; i <= job.chosen.budget; i += kWarps * kWarpLanes) {
@@ -67,8 +68,8 @@ __global__ __launch_bounds__(kWarps* kWarpLanes, 1) void sparse_attention_kernel
 
   // Each warp ends one query head.
   const auto load_gates = [&] { return Head<kHeadSize>::load(gates_of(job, row, head)); };
-  own.end(job, piece, Partial<kHeadSize>::merge(shared.partials, warp), sink_of(job, head),
-          load_gates, job.mixed + head_offset(job, row, head));
+  own.end<Layout>(job, piece, Partial<kHeadSize>::merge(shared.partials, warp), sink_of(job, head),
+                  load_gates, job.mixed + head_offset(job, row, head));
 }
 
 }  // namespace
@@ -76,7 +77,7 @@ __global__ __launch_bounds__(kWarps* kWarpLanes, 1) void sparse_attention_kernel
 void launch_kernel(Queue& queue, const SparseAttention& job, const LaunchShape& shape) {
   with_layout<kWidestWholeHead>(job, [&]<class Layout>(Layout) {
     enqueue(queue, sparse_attention_kernel<Layout>,
-            {shape.blocks, shape.threads, sizeof(SharedMemory<Layout::kHeadSize>)}, job);
+            {shape.blocks, shape.threads, sizeof(SharedMemory<Layout>)}, job);
   });
 }
 

@@ -140,7 +140,8 @@ class Team : public RunningSoftmax<Layout::kHeadSize, Rooms<Layout>::kPositions>
   // Two threads copy each query.
   __device__ void load_queries(const AttentionBlock& block, const Piece& piece) const {
     const int index = threadIdx.x % kTeamThreads / 2;
-    const Bf16* from = BandQuery(block, piece, team_ * kTeamQueries + index).values(block, piece);
+    const Bf16* from =
+        BandQuery(block, piece, team_ * kTeamQueries + index).values<Layout>(block, piece);
     wait_then_start_next();
 #pragma unroll
     for (int first = 0; first < kHeadSize / 8; first += 2) {

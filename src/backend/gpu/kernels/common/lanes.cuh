@@ -25,6 +25,26 @@ __device__ inline Bf16 round_to_bf16(float value) {
   return static_cast<Bf16>(pack_bf16(value, 0));
 }
 
+// Code that takes either kind of 16-bit number takes this or Bf16.
+enum class F16 : std::uint16_t {};
+
+template <class Number>
+__device__ inline Number round_to(float value) {
+  return static_cast<Number>(std::is_same_v<Number, F16> ? f16_bits(value) : round_to_bf16(value));
+}
+
+__device__ inline float value_of(float number) {
+  return number;
+}
+
+__device__ inline float value_of(Bf16 number) {
+  return from_bf16(number);
+}
+
+__device__ inline float value_of(F16 number) {
+  return f16_value(static_cast<std::uint16_t>(number));
+}
+
 __device__ inline float low_half(std::uint32_t pair) {
   return __uint_as_float(pair << 16);
 }

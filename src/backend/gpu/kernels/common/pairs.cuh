@@ -1,4 +1,4 @@
-// Arithmetic on the two bf16 numbers of a word, for the tensor tiers.
+// Arithmetic on the two numbers of a word, for the tensor tiers. They are bf16 unless named f16.
 #pragma once
 
 #include "backend/gpu/kernels/common/intrinsics.cuh"
@@ -38,6 +38,14 @@ __device__ inline std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b)
 __device__ inline std::uint32_t multiply_add_pairs(std::uint32_t a, std::uint32_t b,
                                                    std::uint32_t c) {
   return bits_of_pair(__hfma2(as_bf16_pair(a), as_bf16_pair(b), as_bf16_pair(c)));
+}
+
+// (a + b) * c
+__device__ inline std::uint32_t add_multiply_f16_pairs(std::uint32_t a, std::uint32_t b,
+                                                       std::uint32_t c) {
+  const auto pair = [](std::uint32_t bits) { return *reinterpret_cast<const __half2*>(&bits); };
+  const __half2 result = __hmul2(__hadd2(pair(a), pair(b)), pair(c));
+  return *reinterpret_cast<const std::uint32_t*>(&result);
 }
 
 }  // namespace moerun::gpu

@@ -4,8 +4,9 @@
 
 namespace moerun::gpu {
 
-inline void mma(float* sums, const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t b1) {
-  emulator::mma(sums, a, b0, b1);
+template <class Number = Bf16>
+void mma(float* sums, const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t b1) {
+  emulator::mma(sums, a, b0, b1, std::is_same_v<Number, F16>);
 }
 
 inline void copy_async(std::uint32_t to, const void* from, bool valid = true) {
