@@ -61,12 +61,14 @@ TEST_P(Conformance, QuantizedAttentionPastTheRangeOfF16GivesNans) {
   // A bias of equal elements is spread into one, eight times as large. Every score is then
   // negative, and so none turns an infinity into a NaN.
   for (const auto& [of_keys, of_queries] : {std::pair{1e4F, -1.0F}, std::pair{-1.0F, 1e4F}}) {
+    // The portable tier's queries are f32.
+    const bool overflows = of_keys > 0 || GetParam().tier != Tier::portable;
     ModelDescription model = model_of({.sinks = true, .rotary = false});
     Attention& attention = std::get<Attention>(mixer_branch(model).operation);
     attention.key.bias.assign(attention.key.weight->rows(), of_keys);
     attention.query.bias.assign(attention.query.weight->rows(), of_queries);
     for (const Schedule& schedule : {Schedule{{{0, 60}}}, then_one_by_one({{{0, 1}}}, 3)}) {
-      EXPECT_TRUE(std::isnan(logits_with(*this, model, schedule, CacheType::q8).back()));
+      EXPECT_EQ(std::isnan(logits_with(*this, model, schedule, CacheType::q8).back()), overflows);
     }
   }
 }

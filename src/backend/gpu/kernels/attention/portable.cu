@@ -1,7 +1,7 @@
 // Attention in plain f32, for decode and prefill alike. A block takes one head of one token, once
 // its keys and values are in the cache. Eight lanes share a position, and keep a running softmax
 // over those that they take.
-#include "backend/gpu/kernels/attention/attention.cuh"
+#include "backend/gpu/kernels/attention/head.cuh"
 
 namespace moerun::gpu {
 namespace {
@@ -17,13 +17,12 @@ class Team {
   static constexpr int kHeadSize = Layout::kHeadSize;
   static constexpr int kFours = kHeadSize / kTeamLanes / 4;
   using Part = float4[kFours];
-  using KeyNumber = typename Layout::KeyNumber;
 
  public:
-  __device__ Team(const KeyNumber* query, float scale) : scale_(scale) {
+  __device__ Team(const float4* query, float scale) : scale_(scale) {
 #pragma unroll
-    for (int i = 0; i < kFours; i += 2) {
-      widen(query + element(i), query_ + i);
+    for (int i = 0; i < kFours; ++i) {
+      query_[i] = query[element(i) / 4];
     }
   }
 
@@ -83,11 +82,6 @@ class Team {
     fours[1] = widen_four(pairs.z, pairs.w);
   }
 
-  __device__ static void widen(const F16* vector, float4* fours) {
-    fours[0] = {value_of(vector[0]), value_of(vector[1]), value_of(vector[2]), value_of(vector[3])};
-    fours[1] = {value_of(vector[4]), value_of(vector[5]), value_of(vector[6]), value_of(vector[7])};
-  }
-
   template <class Number>
   __device__ static void load(const std::uint8_t* page, int place, Part& part) {
 #pragma unroll
@@ -107,7 +101,7 @@ class Team {
 
   __device__ float dot(const std::uint8_t* keys, int place) const {
     Part key;
-    load<KeyNumber>(keys, place, key);
+    load<typename Layout::KeyNumber>(keys, place, key);
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
@@ -133,11 +127,25 @@ class Team {
   float sum_ = 0;
 };
 
+// By one warp. PrepareHeads has done the same, but kept only the 16 bits that tensor cores take.
+template <class Layout>
+__device__ void prepare_query(const AttentionBlock& block, int row, int head, float* to) {
+  using Vector = Head<Layout::kHeadSize>;
+  Vector query = Vector::of_row(block, row, head);
+  if (block.query_norm.gain != nullptr) {
+    query.normalize(Vector::gain_of(block.query_norm), block.query_norm.epsilon);
+  }
+  query.rotate(Vector::rotation_of(block, block.turns + row * block.turn_stride));
+  query.template spread_for<Layout>();
+  query.store(to);
+}
+
 template <class Layout>
 __global__ __launch_bounds__(kThreads) void attention_kernel(
     const __grid_constant__ PlainAttention job) {
   constexpr int kHeadSize = Layout::kHeadSize;
   __shared__ StoredPartial<kHeadSize> of_teams[kTeams];
+  __shared__ float4 query[kHeadSize / 4];
   const Piece piece = job.pieces[blockIdx.z];
   const int head = blockIdx.x;
   const int place = blockIdx.y;
@@ -147,7 +155,11 @@ __global__ __launch_bounds__(kThreads) void attention_kernel(
   const int row = piece.first_row + place;
   const int position = piece.first_position + place;
   const int offset = head_offset(job, row, head);
-  Team<Layout> team(query_of<Layout>(job, row, head), score_scale(job, position));
+  if (warp_index() == 0) {
+    prepare_query<Layout>(job, row, head, reinterpret_cast<float*>(query));
+  }
+  __syncthreads();
+  Team<Layout> team(query, score_scale(job, position));
   const int kv_head = head / job.group;
   const bool is_sparse = job.chosen.starts != nullptr;
   const int begin = first_visible(job, position);
