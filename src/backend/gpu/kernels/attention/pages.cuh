@@ -24,8 +24,8 @@ struct PageLayout {
   static constexpr bool kIsQuantized = kType == CacheType::q8;
   static constexpr int kSheets = kHeadSize / kSheetColumns;
   static constexpr int kBytes = kPageTokens * cached_head_bytes(kHeadSize, kType);
-  // In which queries meet keys. With q8, rounding both to bf16 would nearly double the variance of
-  // a score's error. An element of either that is past 60,000 may make the result NaN.
+  // Of a key's scale, and of keys and queries on tensor cores. With q8, rounding both to bf16 would
+  // nearly double the variance of a score's error. An element past 60,000 may make the result NaN.
   using KeyNumber = std::conditional_t<kIsQuantized, F16, Bf16>;
   using Part = PageLayout<std::min(kSize, kWidestWholeHead), kType>;
   static constexpr int kParts = ceil_div(kSize, kWidestWholeHead);
