@@ -47,6 +47,15 @@ struct Head {
     return norm.gain == nullptr ? Head{} : load(norm.gain);
   }
 
+  // Before RoPE.
+  __device__ static Head normed_query(const AttentionBlock& block, int row, int head) {
+    Head query = of_row(block, row, head);
+    if (block.query_norm.gain != nullptr) {
+      query.normalize(gain_of(block.query_norm), block.query_norm.epsilon);
+    }
+    return query;
+  }
+
   // `turns` are those of the row.
   __device__ static Rotation rotation_of(const AttentionBlock& block, const Turn* turns) {
     if (block.turns == nullptr) {

@@ -131,10 +131,7 @@ class Team {
 template <class Layout>
 __device__ void prepare_query(const AttentionBlock& block, int row, int head, float* to) {
   using Vector = Head<Layout::kHeadSize>;
-  Vector query = Vector::of_row(block, row, head);
-  if (block.query_norm.gain != nullptr) {
-    query.normalize(Vector::gain_of(block.query_norm), block.query_norm.epsilon);
-  }
+  Vector query = Vector::normed_query(block, row, head);
   query.rotate(Vector::rotation_of(block, block.turns + row * block.turn_stride));
   query.template spread_for<Layout>();
   query.store(to);

@@ -16,11 +16,7 @@ __device__ Vector guide_of(const PrepareHeads& job, int row, int kv_head,
     const int queries = job.heads == 0 ? 0 : min(job.group, kGuidingQueries);
 #pragma unroll(Layout::kHeadSize <= kWidestWholeHead ? 2 : 1)
     for (int i = 0; i < queries; ++i) {
-      Vector query = Vector::of_row(job, row, kv_head * job.group + i);
-      if (job.query_norm.gain != nullptr) {
-        query.normalize(Vector::gain_of(job.query_norm), job.query_norm.epsilon);
-      }
-      guide.add(1, query);
+      guide.add(1, Vector::normed_query(job, row, kv_head * job.group + i));
     }
     guide.rotate(rotation);
     guide.template spread_for<Layout>();
