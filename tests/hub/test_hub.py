@@ -4,13 +4,11 @@ import fcntl
 import json
 import os
 import pty
-import random
 import re
 import resource
 import shutil
 import signal
 import subprocess
-import sys
 import termios
 import threading
 import time
@@ -18,84 +16,20 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from hub_user import (
+    HALF,
+    INDEX,
+    SHARD,
+    SHARDS,
+    STORED_SHARD,
+    TEXT,
+    UNREAD,
+    WHOLE,
+    User,
+    downloads,
+    index_of,
+)
 from mock_hub import MODEL, MockHub, Response, digest
-
-SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
-SHARD = SHARDS[0]
-STORED_SHARD = f"/lfs/{SHARD}"
-INDEX = "model.safetensors.index.json"
-HALF = 150_000
-
-
-def index_of(*names):
-    return json.dumps({"weight_map": {f"w{i}": name for i, name in enumerate(names)}}).encode()
-
-
-TEXT = {
-    "config.json": b'{"model_type": "llama"}',
-    "generation_config.json": b"{}",
-    "special_tokens_map.json": b"{}",  # Shares a blob with the file above.
-    "chat_template.jinja": b"",
-    "tokenizer_config.json": '{"eos_token": "終"}\r\n'.encode(),
-    "tokenizer.json": b'{"model": {}}',
-}
-WHOLE = TEXT | {name: random.Random(name).randbytes(2 * HALF) for name in SHARDS}
-WHOLE[INDEX] = index_of(*SHARDS, SHARD)
-UNREAD = {
-    name: name.encode()
-    for name in [
-        "README.md",
-        "vocab.json",
-        "pytorch_model.bin",
-        "consolidated.safetensors",
-        "model-00001-of-00003.safetensors",
-        "onnx/model.onnx",
-        "original/model.safetensors",
-    ]
-}
-
-
-class User:
-    """Someone with a home folder of their own, whose HF_ENDPOINT is the mock."""
-
-    def __init__(self, program, home, hub):
-        self.program = program
-        self.home = home
-        self.cache = home / ".cache/huggingface/hub"
-        self.folder = self.cache / "models--maker--tiny-model"
-        self.env = {k: v for k, v in os.environ.items() if k.endswith("SAN_OPTIONS")}
-        self.env |= {"HOME": str(home), "HF_ENDPOINT": hub.url}
-
-    def start(self, files="all", model=MODEL, stderr=subprocess.PIPE, prepare=None, **env):
-        return subprocess.Popen(
-            [self.program, model, files],
-            env=self.env | env,
-            cwd=self.home,
-            stdout=subprocess.PIPE,
-            stderr=stderr,
-            preexec_fn=prepare,
-            text=True,
-        )
-
-    def finish(self, process, status=0):
-        out, self.said = process.communicate(timeout=60)
-        assert process.returncode == status, self.said
-        return Path(out.strip())
-
-    def locate(self, *args, **env):
-        return self.finish(self.start(*args, **env))
-
-    def refusal(self, *args, **env):
-        self.finish(self.start(*args, **env), status=1)
-        return self.said
-
-    def python(self, code, **env):
-        command = [sys.executable, "-c", f"from huggingface_hub import *; M = {MODEL!r}; {code}"]
-        env = self.env | {"HF_HUB_DISABLE_XET": "1"} | env
-        return subprocess.check_output(command, env=env, text=True, timeout=120).strip()
-
-    def partial(self):
-        return self.folder / "blobs" / f"{digest(SHARD, WHOLE[SHARD])}.incomplete"
 
 
 @pytest.fixture
@@ -127,10 +61,6 @@ def contents(snapshot):
 
 def shard_offsets(hub):
     return [request.offset for request in hub.requests if request.path == STORED_SHARD]
-
-
-def downloads(hub):
-    return [r.path.rsplit("/", 1)[1] for r in hub.requests if "/resolve/" in r.path]
 
 
 def wait_for_half(user):

@@ -4,8 +4,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from hub_user import WHOLE, User, downloads
 from mock_hub import MODEL, MockHub
-from test_hub import WHOLE, User, downloads
 
 SPLIT = [f"UD-Q8_K_XL/Tiny-UD-Q8_K_XL-0000{part}-of-00002.gguf" for part in (1, 2)]
 NAMES = ["Tiny-BF16.gguf", "Tiny-F16.gguf", "Tiny-Q4_K_M.gguf", "Tiny-Q4_K_S.gguf", *SPLIT]

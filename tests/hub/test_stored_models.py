@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from hub_user import User
 from huggingface_hub import scan_cache_dir
 from mock_hub import MODEL, MockHub, digest
 from serving import COMPLETIONS, Server, wait_until
-from test_hub import User
 
 CASE = Path(__file__).resolve().parents[1] / "oracle/cases/qwen3_moe-hf"
 WEIGHTS = "model.safetensors"
